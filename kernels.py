@@ -1,0 +1,237 @@
+"""The maths of GPT-2, written out. Each backward sits under its forward.
+
+This file is the specification: it runs on any device and in any float dtype, and every faster twin is checked
+against it at start-up. Change a function here and the trainer uses your version.
+
+    B  sequences in a micro-batch     C   channels             V   tokens in the vocabulary
+    T  tokens in a sequence           NH  heads                Vp  V padded to a multiple of 128
+    N  B * T, one row per token       hs  head size, C / NH    dx  the gradient of the loss with respect to x
+
+A backward function returns the gradient of its input, and adds those of its parameters into `dw` and `db`.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+LAYERNORM_EPS = 1e-5
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+
+def _wide(x: Tensor) -> Tensor:
+    """x in at least fp32. bf16 is good enough to store a number, but not to add many of them up."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Encoder: a token's vector plus its position's vector
+
+
+def encoder_forward(tokens: Tensor, wte: Tensor, wpe: Tensor) -> Tensor:
+    """tokens: (B, T); wte: (Vp, C); wpe: (at least T, C). Returns (N, C)."""
+    B, T = tokens.shape
+    return (wte[tokens] + wpe[:T]).view(B * T, -1)
+
+
+def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
+    """dout: (N, C). Each row goes back to the two rows that it was read from; a repeated token collects a sum."""
+    B, T = tokens.shape
+    dout = _wide(dout)
+    dwpe[:T] += dout.view(B, T, -1).sum(0)
+    # Two spellings of dwte[token] += row. Each adds in a fixed order on its own device, so ranks stay identical.
+    if dwte.is_cpu:
+        dwte.index_add_(0, tokens.flatten(), dout)
+    else:
+        dwte.index_put_((tokens.flatten(),), dout, accumulate=True)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# LayerNorm, together with the residual add that comes before it, so that a twin can do both in one pass
+
+
+def layernorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x, branch: (N, C); w, b: (C). Returns LayerNorm(x + branch), x + branch, and each row's mean and rstd (N, 1)."""
+    if branch is not None:
+        x = x + branch
+    mean = _wide(x).mean(1, keepdim=True)
+    centred = x - mean
+    rstd = torch.rsqrt((centred**2).mean(1, keepdim=True) + LAYERNORM_EPS)
+    out = centred * rstd * w + b
+    return out.to(x.dtype), x, mean, rstd
+
+
+def layernorm_backward(
+    dout: Tensor, dresidual: Tensor | None, x: Tensor, mean: Tensor, rstd: Tensor, w: Tensor, dw: Tensor, db: Tensor
+) -> Tensor:
+    """dout, x: (N, C), where x is the sum that the forward returned. dresidual is what reaches x by the skip path.
+
+    The result is the gradient of both terms of that sum.
+    """
+    dout = _wide(dout)
+    norm = (x - mean) * rstd
+    dw += (dout * norm).sum(0)
+    db += dout.sum(0)
+    dnorm = dout * w
+    # Moving one input also moves its row's mean and variance: those are the two subtracted terms.
+    dx = rstd * (dnorm - dnorm.mean(1, keepdim=True) - norm * (dnorm * norm).mean(1, keepdim=True))
+    if dresidual is not None:
+        dx += dresidual
+    return dx.to(x.dtype)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Matmul: nearly all of the arithmetic. The backward is two products of the same size as the forward's one
+
+
+def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    """x: (N, in); w: (out, in); b: (out). Returns x @ w.T + b, (N, out)."""
+    return torch.addmm(b, x, w.T)
+
+
+def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
+    """dout: (N, out). db is None where there is no bias, or where another kernel has summed its gradient."""
+    if db is not None:
+        db += _wide(dout).sum(0)
+    dw.addmm_(_wide(dout).T, _wide(x))  # dw += dout.T @ x, with no temporary
+    return dout @ w
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Causal attention: the only place where one token sees another
+
+
+def _split_heads(x: Tensor, B: int, NH: int) -> Tensor:
+    """(N, C) -> (B, NH, T, hs)"""
+    return _wide(x).unflatten(0, (B, -1)).unflatten(2, (NH, -1)).transpose(1, 2).contiguous()
+
+
+def _merge_heads(x: Tensor) -> Tensor:
+    """(B, NH, T, hs) -> (N, C)"""
+    return x.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    """(B, NH, T, T): how well query i matches key j, and -inf where j is in i's future."""
+    T, hs = q.shape[2:]
+    future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu_(1)
+    return (q @ k.mT).div_(math.sqrt(hs)).masked_fill_(future, -math.inf)
+
+
+def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
+    """qkv: (N, 3C). Returns the output (N, C) and lse (B, NH, T, 1), the log of each softmax's denominator.
+
+    The T x T weights are not kept: lse is enough to rebuild them.
+    """
+    q, k, v = (_split_heads(part, B, NH) for part in qkv.chunk(3, dim=1))
+    scores = _scores(q, k)
+    top = scores.amax(3, keepdim=True)  # subtracted so that exp cannot overflow
+    att = scores.sub_(top).exp_()
+    total = att.sum(3, keepdim=True)
+    att /= total
+    return _merge_heads(att @ v).to(qkv.dtype), top + total.log()
+
+
+def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
+    """dout, out: (N, C). Returns dqkv, (N, 3C)."""
+    q, k, v = (_split_heads(part, B, NH) for part in qkv.chunk(3, dim=1))
+    dout = _split_heads(dout, B, NH)
+    att = _scores(q, k).sub_(lse).exp_()
+    dv = att.mT @ dout
+    datt = dout @ v.mT
+    # Softmax: dscores = att * (datt - sum(att * datt)). That sum over T keys equals dout . out, a sum over hs.
+    expected = (dout * _split_heads(out, B, NH)).sum(3, keepdim=True)
+    dscores = datt.sub_(expected).mul_(att).div_(math.sqrt(q.shape[3]))
+    dq = dscores @ k
+    dk = dscores.mT @ q
+    return _merge_heads(torch.cat([dq, dk, dv], dim=1)).to(qkv.dtype)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# GELU, in the tanh form that GPT-2 was trained with
+
+
+def gelu_forward(x: Tensor) -> Tensor:
+    """x: (N, 4C). With t = tanh(u(x)), gelu = x(1 + t)/2."""
+    h = _wide(x)
+    t = torch.tanh(GELU_SCALE * (h + GELU_CUBIC * h**3))
+    return (0.5 * h * (1 + t)).to(x.dtype)
+
+
+def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
+    """dout, x: (N, 4C). The product rule gives two terms.
+
+    db (4C) is the bias gradient of the matmul that made x. It is summed here, while dx is at hand.
+    """
+    h = _wide(x)
+    t = torch.tanh(GELU_SCALE * (h + GELU_CUBIC * h**3))
+    du = GELU_SCALE * (1 + 3 * GELU_CUBIC * h**2)
+    dx = dout * (0.5 * (1 + t) + 0.5 * h * (1 - t**2) * du)
+    db += dx.sum(0)
+    return dx.to(x.dtype)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Classifier: softmax, cross-entropy and their backward in one, on one chunk of rows
+
+
+def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
+    """logits: (rows, Vp); targets: (rows). Returns each row's loss, and whether its top logit was the target.
+
+    Overwrites logits with the gradient of the summed loss: softmax(logits), less 1 at the target.
+    """
+    real = _wide(logits[:, :V])  # the padding is never scored
+    rows = torch.arange(len(targets), device=targets.device)
+    top, guess = real.max(1)
+    probs = (real - top[:, None]).exp_()
+    total = probs.sum(1)
+    losses = total.log() - (real[rows, targets] - top)
+    probs /= total[:, None]
+    probs[rows, targets] -= 1
+    logits[:, :V] = probs
+    logits[:, V:].zero_()
+    return losses, guess == targets
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The update, on flat buffers
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """x: flat, a multiple of 128 long. One chunk's share of the squared gradient norm."""
+    return (x**2).sum()
+
+
+def adamw(
+    master: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    n_decay: int,
+    *,
+    t: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """Update number t of the fp32 `master`, with the gradient grad / divisor. Only the first n_decay values decay.
+
+    `weights`, if given, receives the low-precision copy. t, divisor and skip are scalars on the device: where skip
+    is 1 nothing changes, and the host never has to know.
+    """
+    keep = skip.bool()
+    g = grad / divisor
+    torch.where(keep, m, beta1 * m + (1 - beta1) * g, out=m)
+    torch.where(keep, v, beta2 * v + (1 - beta2) * g**2, out=v)
+    # m and v start at zero, so early on they are too small by these two factors.
+    change = (m / (1 - beta1**t)) / ((v / (1 - beta2**t)).sqrt() + eps)
+    change[:n_decay] += weight_decay * master[:n_decay]
+    torch.where(keep, master, master - lr * change, out=master)
+    if weights is not None:
+        weights.copy_(master)

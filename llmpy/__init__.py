@@ -1,0 +1,1 @@
+"""What a first reading of llm.py can skip: flags, data, file formats, fast kernels."""

@@ -1,0 +1,166 @@
+"""Token shards, and the order in which a run reads them.
+
+The data is cut into rows of T + 1 tokens that start T apart. Which row comes at a given position depends on the
+seed alone, so any number of ranks with any micro-batch size see the same global batches, and the position is all
+that a checkpoint must keep. Rows are read when needed: memory does not grow with the data.
+"""
+
+import bisect
+import glob
+import hashlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmpy.errors import UserError
+
+HEADER_BYTES = 1024  # llm.c's files begin with 256 little-endian int32
+MAX_SHARD_TOKENS = 2**31 - 1  # the header's count is an int32
+_TOKENS_MAGIC = 20240520
+_OTHER_MAGICS = {
+    20240801: "a Llama-3 shard of uint32 tokens",
+    20240326: "an llm.c model (which goes to --model)",
+    20240327: "an llm.c debug state",
+    20240328: "an llm.c tokenizer",
+}
+_SIGNATURES = {b"PK\x03\x04": "a zip", b"\x1f\x8b\x08": "a gzip", b"PAR1": "a Parquet", b"\x93NUMPY": "a NumPy"}
+_MAKE_SHARDS = "make GPT-2 shards with python -m dev.prepare_data, or give text to --input_text"
+_SAMPLE_TOKENS = 1 << 16
+
+
+def header(*fields: int) -> bytes:
+    return np.array([*fields] + [0] * (256 - len(fields)), "<i4").tobytes()
+
+
+def shard_header(count: int) -> bytes:
+    return header(_TOKENS_MAGIC, 1, count)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`count` uint16 tokens, from byte `offset` of a file."""
+
+    path: Path
+    offset: int
+    count: int
+
+    def read(self, start: int, count: int, V: int) -> np.ndarray:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(self.offset + 2 * start)
+                raw = file.read(2 * count)
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}; put the file back and resume") from error
+        if len(raw) < 2 * count:
+            raise UserError(f"{self.path} has been cut short since the run began; put the whole file back and resume")
+        tokens = np.frombuffer(raw, "<u2")
+        if count and tokens.max() >= V:
+            fix = "for GPT-2 tokens use --tokenizer gpt2" if V < 50257 and tokens.max() < 50257 else _MAKE_SHARDS
+            raise UserError(f"{self.path} holds token id {tokens.max()}, beyond the vocabulary of {V}; {fix}")
+        return tokens
+
+
+def open_shard(path: Path) -> Shard:
+    """An llm.c shard, or nanoGPT's bare uint16. The magics begin with a uint16 above any GPT-2 token."""
+    try:
+        size = path.stat().st_size
+        with open(path, "rb") as file:
+            start = file.read(4096)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; give a token file that you may read") from error
+    magic, version, count = np.frombuffer(start[:12].ljust(12, b"\0"), "<i4").tolist()
+    if magic == _TOKENS_MAGIC:
+        if size >= HEADER_BYTES and version != 1:
+            raise UserError(f"{path} is a token shard of version {version}, and only 1 is known; {_MAKE_SHARDS}")
+        if count < 0 or size != HEADER_BYTES + 2 * count:
+            raise UserError(
+                f"{path} is truncated or damaged: its header promises {count} tokens ({HEADER_BYTES + 2 * count} "
+                f"bytes) and the file has {size} bytes; download or make it again"
+            )
+        return Shard(path, HEADER_BYTES, count)
+    if what := _OTHER_MAGICS.get(magic) or _not_tokens(start, size):
+        raise UserError(f"{path} is {what}, not a file of uint16 tokens; {_MAKE_SHARDS}")
+    return Shard(path, 0, size // 2)
+
+
+def _not_tokens(start: bytes, size: int) -> str | None:
+    """A bare file has no header to check, so look for signs that it is something else."""
+    if size == 0:
+        return "empty"
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
+            return f"{kind} file"
+    text = start.decode("utf-8", "replace")[:-1]  # the last character may be cut in two
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or all(c != "\ufffd" and (c >= " " or c.isspace()) for c in text):
+        return "text"
+    if size % 2:
+        return "truncated (an odd number of bytes)"
+    if len(start) >= 64 and not np.frombuffer(start, "<u2")[1::2].any():
+        return "made of zeros or of 32- or 64-bit integers"
+    return None
+
+
+def find_files(pattern: str, flag: str, inside: str = "*") -> list[Path]:
+    """The files that a path, a folder or a glob names, sorted. Of a folder, those that match `inside`."""
+    path = Path(pattern).expanduser()
+    if path.is_file():
+        return [path]
+    wanted = str(Path(glob.escape(str(path))) / inside) if path.is_dir() else str(path)
+    files = [Path(name) for name in sorted(glob.glob(wanted, recursive=True)) if Path(name).is_file()]
+    if not files:
+        raise UserError(f"{flag} {pattern} matches no file; check the path, and put a glob in quotes")
+    return files
+
+
+class Dataset:
+    def __init__(self, shards: list[Shard], T: int, V: int, seed: int | None = None) -> None:
+        """Without a seed the rows come in file order. A row never spans two shards."""
+        self.shards, self.T, self.V, self.seed = shards, T, V, seed
+        self._first_row = [0, *itertools.accumulate(max(shard.count - 1, 0) // T for shard in shards)]
+        self.rows = self._first_row[-1]
+        self.tokens = sum(shard.count for shard in shards)
+        # Reading both ends of each shard finds a wrong file now, and tells data sets apart wherever they are kept.
+        digest = hashlib.sha256()
+        for shard in shards:
+            n = min(shard.count, _SAMPLE_TOKENS)
+            digest.update(b"%d:" % shard.count)
+            digest.update(shard.read(0, n, V).tobytes() + shard.read(shard.count - n, n, V).tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def batch(self, positions: Iterable[int]) -> Tensor:
+        """(B, T + 1) tokens: the rows that come at these positions, counted from the start of the first epoch."""
+        rows = []
+        for position in positions:
+            epoch, row = divmod(position, self.rows)
+            if self.seed is not None:
+                row = _permute(row, self.rows, f"{self.seed}:{epoch}")
+            i = bisect.bisect_right(self._first_row, row) - 1
+            rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
+        return torch.from_numpy(np.stack(rows).astype(np.int64))
+
+    def micro_batches(self, position: int, count: int, B: int, rank: int = 0, world: int = 1) -> list[Tensor]:
+        """This rank's share of `count` rows from `position` on. Ranks take turns, B rows at a time."""
+        end = position + count
+        return [self.batch(range(i, min(i + B, end))) for i in range(position + rank * B, end, world * B)]
+
+
+def _permute(i: int, n: int, key: str) -> int:
+    """Element i of a shuffle of range(n), with no table: a Feistel cipher, applied until it lands below n.
+
+    Checkpoints store only a position in this order, so it must never change.
+    """
+    bits = max(1, ((n - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = i >> bits, i & mask
+        for round_ in range(4):
+            noise = hashlib.blake2b(f"{key}:{round_}:{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
+        i = left << bits | right
+        if i < n:
+            return i

@@ -1,0 +1,96 @@
+"""The device that a run computes on, and its events. All use of torch.cuda goes through `Device.cuda`."""
+
+import ctypes
+import platform
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmpy.errors import UserError
+
+
+class _HostEvent:
+    """torch.cuda.Event for a device whose work is finished when the call returns."""
+
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._seconds - self._seconds)
+
+    def synchronize(self) -> None:
+        pass
+
+
+@dataclass
+class Device:
+    where: torch.device  # where tensors live
+    cuda: Any = None  # torch.cuda on a GPU. Tests put a stand-in here, to run the CUDA branch on CPU tensors
+
+    @property
+    def name(self) -> str:
+        return self.cuda.get_device_name() if self.cuda else self.where.type
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """(9, 0) on an H100, (8, 0) on an A100, (7, 5) on a T4; (0, 0) without CUDA."""
+        return self.cuda.get_device_capability() if self.cuda else (0, 0)
+
+    def event(self) -> Any:
+        """A timestamp that the current stream takes when it gets this far. The host does not wait for it."""
+        if not self.cuda:
+            return _HostEvent()
+        event = self.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Host memory that a GPU can read and write while the host does something else."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.where.type == "cuda")
+
+    def upload(self, x: Tensor) -> Tensor:
+        if not self.cuda:
+            return x.to(self.where)
+        # PyTorch does not hand out this pinned block again until the copy has run.
+        staged = self.pinned(x.shape, x.dtype).copy_(x)
+        return torch.empty_like(staged, device=self.where).copy_(staged, non_blocking=True)
+
+    def download(self, x: Tensor) -> Tensor:
+        """Starts a copy to the host. It may be read once an event recorded after this call has passed."""
+        return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=bool(self.cuda))
+
+
+def choose(name: str, local_rank: int = 0, local_ranks: int = 1) -> Device:
+    """The device that --device names; the best one present if that is empty."""
+    mps = torch.backends.mps.is_available()
+    name = name or ("cuda" if torch.cuda.is_available() else "mps" if mps and local_ranks == 1 else "cpu")
+    if name == "mps" and (not mps or local_ranks > 1):
+        raise UserError("--device mps needs a Mac with Metal, and one rank; use --device cpu")
+    if not name.startswith("cuda"):
+        return Device(torch.device(name))
+    count = torch.cuda.device_count()
+    index = torch.device(name).index
+    if count == 0:
+        raise UserError(f"--device {name}: PyTorch {torch.__version__} sees no CUDA device here; use --device cpu")
+    if local_ranks > count:
+        raise UserError(f"{local_ranks} ranks on a node with {count} GPU(s); use --nproc-per-node {count}")
+    if index is not None and (index >= count or local_ranks > 1):
+        raise UserError(f"--device {name} with {count} GPU(s) and {local_ranks} rank(s); use --device cuda")
+    where = torch.device("cuda", local_rank if index is None else index)
+    torch.cuda.set_device(where)
+    return Device(where, torch.cuda)
+
+
+def reuse_freed_memory() -> None:
+    """Makes glibc keep what PyTorch frees, as CUDA's caching allocator does. It affects the whole process.
+
+    By default each large tensor is mapped afresh, and the page faults of writing it cost more than the writing.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

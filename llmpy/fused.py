@@ -1,0 +1,150 @@
+"""Twins of kernels.py that call PyTorch's fused operators directly, with no autograd around them.
+
+Each has the signature of the function of the same name there. A backward twin may overwrite its `dout`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def _param(p: Tensor) -> Tensor:
+    """The CPU's LayerNorm keeps fp32 statistics only if its parameters are fp32. CUDA's always does."""
+    return p.float() if p.is_cpu and p.dtype in _HALF else p
+
+
+def layernorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if branch is not None:
+        x = x + branch
+    out, mean, rstd = torch.native_layer_norm(x, w.shape, _param(w), _param(b), 1e-5)
+    return out, x, mean, rstd
+
+
+def layernorm_backward(
+    dout: Tensor, dresidual: Tensor | None, x: Tensor, mean: Tensor, rstd: Tensor, w: Tensor, dw: Tensor, db: Tensor
+) -> Tensor:
+    w = _param(w)  # also stands in for the bias, of which the operator reads only the shape
+    dx, dw_now, db_now = _aten.native_layer_norm_backward(dout, x, w.shape, mean, rstd, w, w, [True] * 3)
+    dw += dw_now
+    db += db_now
+    return dx if dresidual is None else dx.add_(dresidual)
+
+
+def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
+    """For half precision on CUDA only: cuBLAS multiplies the bf16 inputs and adds straight into the fp32 gradient."""
+    if db is not None:
+        db += dout.sum(0, dtype=db.dtype)
+    _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
+    return dout @ w
+
+
+def gelu_forward(x: Tensor) -> Tensor:
+    return _aten.gelu(x, approximate="tanh")
+
+
+def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
+    dx = _aten.gelu_backward.grad_input(dout, x, approximate="tanh", grad_input=dout)
+    db += dx.sum(0, dtype=db.dtype)
+    return dx
+
+
+def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
+    """Two passes over the logits: one for the maximum, and a softmax in place."""
+    logits[:, V:].fill_(-math.inf)
+    wide = logits.float() if logits.dtype in _HALF else logits
+    rows = torch.arange(len(targets), device=targets.device)
+    # amax is vectorised and argmax is not, so find the best group of 128 first, and then the best within it.
+    groups = wide.unflatten(1, (-1, 128))
+    top, group = groups.amax(2).max(1)
+    guess = group * 128 + groups[rows, group].argmax(1)
+    margin = top - wide[rows, targets]
+    probs = torch.softmax(wide, 1, out=wide)
+    losses = margin - probs[rows, guess].log()  # the target's own probability could have underflowed; the top's cannot
+    probs[rows, targets] -= 1
+    logits.copy_(probs)  # free when they are the same tensor
+    return losses, guess == targets
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """In rows, because one long fp32 running sum loses the small terms."""
+    return torch.linalg.vector_norm(x.view(-1, 128), dim=1).square_().sum()
+
+
+def adamw(
+    master: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    n_decay: int,
+    *,
+    t: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    weight_decay: float,
+    **hyper: float,
+) -> None:
+    """Overwrites grad."""
+    options: dict[str, Any] = {"amsgrad": False, "maximize": False, **hyper}
+    options |= {"grad_scale": divisor.float(), "found_inf": skip.float()}
+    for part, decay in (slice(0, n_decay), weight_decay), (slice(n_decay, len(master)), 0.0):
+        if part.start < part.stop:
+            lists = [master[part]], [grad[part]], [m[part]], [v[part]]
+            torch._fused_adamw_(*lists, [], [t.float()], weight_decay=decay, **options)
+    if weights is not None:
+        weights.copy_(master)
+
+
+# Attention. Each operator returns, beside its output, whatever its own backward needs; that travels as `lse`.
+
+
+def _attention(
+    forward: Callable[..., Any], backward: Callable[..., Any]
+) -> tuple[Callable[..., tuple[Tensor, Any]], Callable[..., Tensor]]:
+    """Wraps a pair of operators on (B, NH, T, hs). They read strided views, so q, k and v are never copied."""
+
+    def heads(x: Tensor, B: int, NH: int) -> Tensor:
+        return x.view(B, len(x) // B, NH, -1).transpose(1, 2)
+
+    def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Any]:
+        out, *lse = forward(*heads(qkv, B, 3 * NH).chunk(3, dim=1))
+        return out.transpose(1, 2).reshape(len(qkv), -1).contiguous(), lse
+
+    def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Any, B: int, NH: int) -> Tensor:
+        grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *lse)
+        return torch.cat([g.transpose(1, 2) for g in grads[:3]], dim=2).reshape(qkv.shape)
+
+    return attention_forward, attention_backward
+
+
+# In these calls 0.0 is the dropout, and the True that follows it means causal.
+ATTENTION = {
+    "flash (CPU)": _attention(
+        lambda q, k, v: _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True),
+        lambda *tensors: _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, True),
+    ),
+    "flash": _attention(
+        lambda q, k, v: _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[:8],
+        lambda do, q, k, v, o, lse, cq, ck, mq, mk, rng, unused: _aten._scaled_dot_product_flash_attention_backward(
+            do, q, k, v, o, lse, cq, ck, mq, mk, 0.0, True, rng, unused
+        ),
+    ),
+    "cuDNN": _attention(
+        lambda q, k, v: _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[:8],
+        lambda do, q, k, v, o, lse, cq, ck, mq, mk, seed, offset: _aten._scaled_dot_product_cudnn_attention_backward(
+            do, q, k, v, o, lse, seed, offset, None, cq, ck, mq, mk, 0.0, True
+        ),
+    ),
+    "efficient": _attention(
+        lambda q, k, v: _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, True),
+        lambda do, q, k, v, o, lse, seed, offset: _aten._scaled_dot_product_efficient_attention_backward(
+            do, q, k, v, None, o, lse, seed, offset, 0.0, [True, True, True, False], True
+        ),
+    ),
+}

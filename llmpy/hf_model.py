@@ -1,0 +1,126 @@
+"""GPT-2 as Hugging Face stores it: config.json, and safetensors under its own names."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from llmpy import hub
+from llmpy.chunks import Fill
+from llmpy.config import PRESETS, PRETRAINED, Config
+from llmpy.errors import UserError
+from llmpy.tokenizer import Tokenizer, gpt2_file
+
+_MODULES = {
+    "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",
+    "fcproj": "mlp.c_proj",
+}  # fmt: skip
+_OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
+_FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
+# Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "tie_word_embeddings": (True,),
+}
+
+
+def stored_name(l: int, name: str) -> str:
+    return _OUTER.get(name) or f"h.{l}.{_MODULES[name[:-1]]}.{'weight' if name[-1] == 'w' else 'bias'}"
+
+
+def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
+    """A view of our tensor in their shape: wte has no padding, and a block's matrices are (in, out)."""
+    return tensor[:V] if name == "wte" else tensor.T if tensor.dim() == 2 and name != "wpe" else tensor
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path} as JSON ({error}); copy or download it again") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object; copy or download it again")
+    return value
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a whole safetensors file ({error}); copy or download it again") from error
+
+
+def reader(paths: list[Path], V: int, prefix: str = "") -> Fill:
+    """Fills chunks from the tensors whose names begin with `prefix`."""
+    keys = {key.removeprefix("transformer."): (path, key) for path in paths for key in _open(path).keys()}  # noqa: SIM118
+
+    def fill(l: int, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            wanted, ours = prefix + stored_name(l, name), as_stored(name, tensor, V)
+            if wanted not in keys:
+                raise UserError(f"{paths[0]} has no tensor {wanted}; give a GPT-2 that matches its config.json")
+            path, key = keys[wanted]
+            theirs = _open(path).get_tensor(key)  # opened for each tensor, so that mapped pages do not pile up
+            if theirs.shape != ours.shape:
+                raise UserError(
+                    f"{key} in {path} is {tuple(theirs.shape)}, and config.json implies {tuple(ours.shape)}; "
+                    "use the config.json that was saved with it"
+                )
+            ours.copy_(theirs)
+
+    return fill
+
+
+class Source:
+    """A hub id or a folder. Only config.json is fetched until the weights are asked for."""
+
+    def __init__(self, name: str) -> None:
+        folder = Path(name).expanduser()
+        self.repo = f"openai-community/{name}" if name in PRETRAINED else str(folder) if folder.is_dir() else name
+        choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a folder"
+        if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise UserError(f"--model {name}: no such file or folder; {choices}")
+        try:
+            path = hub.fetch(self.repo, "config.json")
+        except UserError as error:
+            raise UserError(f"--model {name}: {error}. For another model, {choices}") from error
+        stored = read_json(path)
+        for key, ours in (_FIXED | {"n_inner": (None, 4 * stored.get("n_embd", 768))}).items():
+            if stored.get(key, ours[0]) not in ours:
+                raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {choices}")
+        gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
+        self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
+        self.config.check(str(path))
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """A GPT-2 trained on another language has the same shape, but other ids for its words."""
+        if tokenizer.name != "gpt2":
+            return
+        try:
+            theirs = read_json(hub.fetch(self.repo, "vocab.json"))
+        except UserError:
+            return  # it names no vocabulary of its own
+        if any(theirs.get(token) != i for token, i in read_json(gpt2_file("vocab.json")).items()):
+            raise UserError(
+                f"{self.repo} has a vocabulary of its own, and only GPT-2's is built in; tokenize with its tokenizer, "
+                "and use --input_bin with --sample_every 0"
+            )
+
+    def open_weights(self) -> Fill:
+        try:
+            paths = [hub.fetch(self.repo, "model.safetensors")]
+        except UserError as error:
+            try:
+                index = read_json(hub.fetch(self.repo, "model.safetensors.index.json"))
+            except UserError:
+                raise error from None
+            paths = [hub.fetch(self.repo, name) for name in sorted(set(index.get("weight_map", {}).values()))]
+        return reader(paths, self.config.V)

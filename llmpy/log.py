@@ -1,0 +1,98 @@
+"""What a run prints, and metrics.jsonl. Every rank sees the same numbers; only rank 0 shows them."""
+
+import json
+import math
+import sys
+import textwrap
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from llmpy import flags
+from llmpy.errors import UserError
+from llmpy.jobs import Job
+from llmpy.protocols import Model
+
+METRICS_VERSION = 1
+MAX_SKIPPED = 10  # updates in a row, before a run is given up
+
+
+class Log:
+    def __init__(self, args: Namespace, rank: int = 0) -> None:
+        self._args, self._speaks = args, rank == 0
+        self._file = Path(args.output_dir) / "metrics.jsonl" if args.output_dir and rank == 0 else None
+        self._recent_ms: deque[float] = deque(maxlen=20)
+        self._seen = self._skipped = 0
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            encoding = sys.stdout.encoding or "utf-8"  # a sample may hold what the terminal cannot show
+            print(text.encode(encoding, "replace").decode(encoding), flush=True)
+
+    def _append(self, **row: Any) -> None:
+        if not self._file:
+            return
+        row = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._file, "a", encoding="utf-8") as file:
+                file.write(json.dumps(row | {"version": METRICS_VERSION}) + "\n")
+        except OSError as error:
+            raise UserError(f"cannot write {self._file}: {error.strerror}; make room, then resume") from error
+
+    def banner(self, job: Job, model: Model) -> None:
+        args, ranks, config = self._args, model.ranks, job.config
+        parameters = sum(layout.used for layout in model.store.layouts) - (config.Vp - config.V) * config.C
+        micro_steps = args.total_batch_size // (args.batch_size * args.sequence_length * ranks.world)
+        link = f" over {'NCCL' if ranks.device.cuda else 'gloo'}" if ranks.connected else ""
+        precision = args.dtype + " with float32 master weights" * (args.dtype != "float32")
+        precision += ", TF32" * bool(ranks.device.cuda and args.tensorcores and args.dtype == "float32")
+        lines = {
+            "model": f"{args.model}: {config}; {parameters:,} parameters",
+            "device": f"{ranks.device.name}, {precision}, {ranks.world} rank{'s' * (ranks.world > 1)}{link}",
+            "kernels": str(model.k),
+        }
+        if job.train:
+            name = args.input_bin or args.input_text or "the source of Python's standard library"
+            lines["data"] = f"{name}: {job.train.tokens:,} tokens, {job.val.tokens if job.val else 0:,} for validation"
+            lines["batch"] = f"{args.batch_size} x {args.sequence_length} tokens x {micro_steps} micro-steps a rank"
+        shown = {name: value for name in flags.DEFAULTS if (value := getattr(args, name)) not in (None, "")}
+        lines["settings"] = " ".join(f"{name}={value}" for name, value in shown.items() if name != "prompt")
+        for title, line in lines.items():
+            self.say(textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False))
+
+    def steps(self, records: Iterable[Any]) -> None:
+        """Takes profile_utils.Record. Ends the run if its gradient stays non-finite."""
+        args = self._args
+        for r in records:
+            speed = 1000 * args.total_batch_size / r.ms
+            numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}
+            self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=None)
+            self._recent_ms.append(r.ms)
+            self._seen += 1
+            self._skipped = 0 if math.isfinite(r.grad_norm) else self._skipped + 1
+            last = r.step == args.num_iterations
+            if self._seen == 1 or r.step % args.log_every == 0 or last or self._skipped:
+                left = timedelta(seconds=round(median(self._recent_ms) * (args.num_iterations - r.step) / 1000))
+                self.say(
+                    f"step {r.step:{len(str(args.num_iterations))}}/{args.num_iterations} | loss {r.loss:.6f} | "
+                    f"acc {r.accuracy:.3f} | norm {r.grad_norm:.4f} | lr {r.lr:.2e} | {r.ms:.1f} ms | "
+                    f"{speed:,.0f} tok/s | {left} left" + " | update skipped" * bool(self._skipped)
+                )
+            if self._skipped >= MAX_SKIPPED or (self._skipped and last):
+                raise UserError(
+                    f"the gradient has been non-finite since step {r.step - self._skipped + 1}, and those updates "
+                    "were skipped; lower --learning_rate, or use --dtype float32"
+                )
+
+    def validation(self, step: int, loss: float) -> None:
+        self._append(step=step, val_loss=loss)
+        self.say(f"val loss {loss:.6f} at step {step}")
+
+    def sample(self, text: str) -> None:
+        printable = "".join(c if c >= " " or c in "\n\t" else "\ufffd" for c in text)  # no escape codes
+        self.say(f"--- sample ---\n{printable}\n--------------")

@@ -1,0 +1,63 @@
+"""Text to token ids and back: GPT-2's byte-pair encoding, or plain bytes."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import tiktoken
+
+from llmpy import hub
+from llmpy.config import BYTE_VOCAB, GPT2_VOCAB
+from llmpy.errors import UserError
+
+# tiktoken's own "gpt2" is built from these same bytes, but fetches them from a host that many networks block.
+GPT2_FILES = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+}
+_GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+
+
+class Tokenizer:
+    """`name` is "gpt2" or "bytes". Nothing is downloaded until GPT-2's vocabulary is first needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size = GPT2_VOCAB if name == "gpt2" else BYTE_VOCAB
+        self.eot = self.size - 1  # end-of-text, which goes before each document
+
+    def encode(self, text: str) -> np.ndarray:
+        """uint16 ids. A literal "<|endoftext|>" is ordinary text."""
+        if self.name == "bytes":
+            return np.frombuffer(text.encode("utf-8", "replace"), np.uint8).astype(np.uint16)
+        return np.array(_gpt2().encode_ordinary(text), np.uint16)
+
+    def token_bytes(self, token: int) -> bytes:
+        if token == self.eot:
+            return b"<|endoftext|>"
+        return bytes([token]) if self.name == "bytes" else _gpt2().decode_single_token_bytes(token)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode("utf-8", "replace")
+
+
+def gpt2_file(name: str) -> Path:
+    path = hub.fetch("openai-community/gpt2", name)
+    if hashlib.sha256(path.read_bytes()).hexdigest() != GPT2_FILES[name]:
+        raise UserError(f"{path} is not GPT-2's {name}; delete it so that it is downloaded again")
+    return path
+
+
+@cache
+def _gpt2() -> tiktoken.Encoding:
+    # vocab.json spells each byte as a printable character: itself if it is one, else the next from U+0100 on.
+    printable = [b for b in range(256) if chr(b).isprintable() and b != 32]
+    others = [b for b in range(256) if b not in printable]
+    byte = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+    vocab = json.loads(gpt2_file("vocab.json").read_bytes())
+    special = {"<|endoftext|>": vocab.pop("<|endoftext|>")}
+    ranks = {bytes(byte[c] for c in token): rank for token, rank in vocab.items()}  # ids are in merge order
+    return tiktoken.Encoding("gpt2", pat_str=_GPT2_PATTERN, mergeable_ranks=ranks, special_tokens=special)
