@@ -1,0 +1,60 @@
+import hashlib
+import os
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from llmpy import hub
+from llmpy.errors import UserError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hub"):
+        try:
+            hub.fetch("openai-community/gpt2", "vocab.json")
+        except UserError as error:
+            pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_token_cache(tmp_path_factory):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shakespeare(tmp_path_factory):
+    path = Path(os.environ.get("LLMPY_TEST_DATA", "")) / "tiny_shakespeare.txt"
+    if not path.exists():
+        path = tmp_path_factory.mktemp("data") / path.name
+        try:
+            with urllib.request.urlopen(SHAKESPEARE, timeout=20) as response:
+                path.write_bytes(response.read())
+        except OSError as error:
+            pytest.skip(f"Tiny Shakespeare is not in $LLMPY_TEST_DATA and did not download: {error}")
+    assert hashlib.sha256(path.read_bytes()).hexdigest().startswith("86c4e6aa9db7c042ec79f339dcb96d42")
+    return path.resolve()
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    """Flags for a small run on two shards of byte tokens with a pattern to learn."""
+    from tests.helpers import SMALL, patterned, write_shard
+
+    train, val = write_shard(tmp_path / "train.bin", patterned(4000)), write_shard(tmp_path / "val.bin", patterned(500))
+    return f"{SMALL} --input_bin {train} --input_val_bin {val}"

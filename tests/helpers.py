@@ -1,0 +1,140 @@
+"""Small models, small files and ways to run the trainer."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dist
+import train_gpt2
+from llmpy import flags, settings
+from llmpy.config import Config
+from llmpy.device import Device
+from tests import oracle
+
+ROOT = Path(__file__).resolve().parent.parent
+SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
+CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
+CPU = Device(torch.device("cpu"))
+
+
+def build(config=CONFIG, options="", dtype=None, device=CPU):
+    args = flags.parse(shlex.split(options))
+    ranks = dist.Ranks(device, args.overlap, args.zero_stage)
+    settings.resolve(args, config, device, ranks.world)
+    args.dtype = dtype or args.dtype
+    return train_gpt2.build_model(config, args, ranks)
+
+
+def pair(config=CONFIG, options="", dtype="float64", device=CPU, scale=0.3):
+    """Our model and the float64 oracle, with the same weights. None is 0 or 1, so each gradient has work to do."""
+    torch.manual_seed(0)
+    reference = oracle.GPT2(config.L, config.NH, config.C, config.V, config.maxT).double()
+    named = reference.by_llmc_name()
+    for p in named.values():
+        p.data = (p.data + scale * torch.randn_like(p)).bfloat16().double()  # exact in every dtype that we use
+
+    def fill(l, tensors):
+        for name, tensor in tensors.items():
+            tensor[: len(named[l, name])] = named[l, name].detach()
+
+    model = build(config, options, dtype, device)
+    model.store.load(master=fill)
+    return model, reference
+
+
+def random_batch(config, B, T, seed=0):
+    return torch.randint(config.V, (B, T + 1), generator=torch.Generator().manual_seed(seed))
+
+
+def tensors(model, kind):
+    """Every parameter's "weights" or "grad", keyed like the oracle's."""
+    found = {}
+    for l, layout in enumerate(model.store.layouts):
+        flat = getattr(model.store.fetch(l, "forward" if kind == "weights" else "reduce"), kind)
+        found |= {(l, name): view.double().cpu().clone() for name, view in layout.views(flat).items()}
+        model.store.release(l)
+    return found
+
+
+def gradient_error(model, reference, batch):
+    """The worst error of the loss or of any parameter's gradient, relative to that tensor's size."""
+    n = batch[:, 1:].numel()
+    model.store.zero_gradients()
+    loss, _ = train_gpt2.forward_backward(model, batch)
+    reference.zero_grad()
+    expected = reference(batch[:, :-1], batch[:, 1:])
+    expected.backward()
+    errors, grads = [abs(loss.item() / n / expected.item() - 1)], tensors(model, "grad")
+    assert set(grads) == set(reference.by_llmc_name())
+    for key, p in reference.by_llmc_name().items():
+        assert not grads[key][len(p) :].any(), "padding has a gradient"
+        errors.append(((grads[key][: len(p)] / n - p.grad).norm() / p.grad.norm()).item())
+    return float(np.max(errors))
+
+
+def patterned(count, seed=0):
+    return np.cumsum(np.random.default_rng(seed).integers(1, 4, count)) % 200
+
+
+def write_shard(path, tokens):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
+    return path
+
+
+def run(options):
+    """train_gpt2.py in this process. Returns its exit status."""
+    return train_gpt2.main(shlex.split(options))
+
+
+def metrics(folder, key="loss"):
+    rows = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [row[key] for row in rows if key in row]
+
+
+def train(options, folder):
+    assert run(f"{options} --output_dir {folder}") == 0
+    return metrics(folder)
+
+
+def refusal(options, capsys):
+    """The message of a run that must be refused before it has taken a step."""
+    capsys.readouterr()
+    assert run(options) == 1
+    out, err = capsys.readouterr()
+    assert "| loss" not in out and "Traceback" not in err
+    return err[err.index("error: ") :]
+
+
+def start(command, cwd=ROOT, **env):
+    """Starts `python COMMAND`, with stdout and stderr in one pipe."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    return subprocess.Popen([sys.executable, *shlex.split(command)], cwd=cwd, env=os.environ | env, **pipes)
+
+
+def finish(process, status=0, timeout=300):
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    finally:
+        process.terminate()
+    assert process.returncode == status, output
+    return output
+
+
+def python(command, cwd=ROOT, status=0, **env):
+    return finish(start(command, cwd, **env), status)
+
+
+def with_transformers(folder, code):
+    """Runs code outside the checkout, whose kernels.py would shadow a package of transformers'. Returns `result`."""
+    prelude = "import json, torch, transformers\ntorch.set_grad_enabled(False)\n"
+    (folder / "script.py").write_text(f"{prelude}{code}\njson.dump(result, open('result.json', 'w'))")
+    python("script.py", cwd=folder)
+    return json.loads((folder / "result.json").read_text())

@@ -1,0 +1,63 @@
+"""The code that a GPU would run, on stand-in operators and on the meta device."""
+
+import pytest
+import torch
+
+import train_gpt2
+from llmpy import device as devices
+from llmpy.config import PRESETS, Config
+from tests import fake_cuda
+from tests.helpers import CONFIG, build, gradient_error, pair, random_batch, refusal, train
+
+CARDS = [((9, 0), "bfloat16", "cuDNN"), ((8, 0), "bfloat16", "flash"), ((7, 5), "float32", "efficient")]
+
+
+@pytest.mark.parametrize("capability, dtype, attention", CARDS)
+def test_each_card_gets_its_operator_and_the_right_gradient(capability, dtype, attention):
+    with fake_cuda.gpu(capability) as gpu:
+        model, reference = pair(dtype=None, device=gpu, scale=0.1)
+        assert model.store.dtype == getattr(torch, dtype) and model.k.chosen["attention"] == attention
+        gpu.cuda.calls.clear()
+        assert gradient_error(model, reference, random_batch(CONFIG, 3, 7)) < (4e-2 if dtype == "bfloat16" else 1e-5)
+        assert gpu.cuda.calls.count(attention) == 2 * CONFIG.L
+        assert gpu.cuda.calls.count("addmm into fp32") == (4 * CONFIG.L + 1 if dtype == "bfloat16" else 0)
+
+
+def test_a_head_size_that_no_operator_takes_gets_plain_attention():
+    with fake_cuda.gpu() as gpu:
+        assert build(Config(1, 2, 12, 200), device=gpu).k.chosen["attention"] == "plain"
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_master_weights():
+    with fake_cuda.gpu() as gpu:
+        model, _ = pair(dtype=None, device=gpu)
+        chunk, waits = model.store.fetch(0, "update"), gpu.cuda.host_waits
+        before = chunk.master.clone()
+        for _ in range(3):
+            train_gpt2.train_step(model, [random_batch(CONFIG, 2, 5)], 1e-6)
+        assert (chunk.master - before).abs().max().item() == pytest.approx(3e-6, rel=0.1)
+        assert torch.equal(chunk.weights, chunk.master.bfloat16()) and gpu.cuda.host_waits == waits
+
+
+@pytest.mark.parametrize("capability, options", [((9, 0), ""), ((8, 0), ""), ((7, 5), ""), ((8, 0), "--kernels plain")])
+def test_a_d48_step_reads_nothing_back(capability, options):
+    """A meta tensor has no values, so .item() or an `if` on one raises."""
+    config = Config(*PRESETS["d48"])
+    with fake_cuda.gpu(capability, "meta") as gpu:
+        numbers = train_gpt2.train_step(build(config, options, device=gpu), [random_batch(config, 9, 1024)], 1e-4)
+    assert numbers.is_meta and numbers.shape == (3,) and gpu.cuda.host_waits == 0
+
+
+def test_a_whole_run(tokens, tmp_path, monkeypatch, capsys):
+    options = f"{tokens} --num_iterations 20 --sample_every 20 --sample_tokens 12"
+    expected = train(options, tmp_path / "cpu")
+    with fake_cuda.gpu() as gpu:
+        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        assert train(options, tmp_path / "gpu") == pytest.approx(expected, abs=0.01)
+    assert "stand-in GPU, bfloat16 with float32 master weights" in capsys.readouterr().out
+
+
+def test_bf16_on_a_t4_is_refused(tokens, monkeypatch, capsys):
+    with fake_cuda.gpu((7, 5)) as gpu:
+        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        assert "use --dtype float32" in refusal(f"{tokens} --dtype bfloat16", capsys)

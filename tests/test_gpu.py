@@ -1,0 +1,44 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+
+import train_gpt2
+from llmpy import device as devices
+from llmpy.config import Config
+from tests.helpers import gradient_error, metrics, pair, python, random_batch, train
+
+pytestmark = pytest.mark.gpu
+CONFIG = Config(2, 2, 128, 1000, 128)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), (None, 4e-2)])
+def test_gradients(kernels, dtype, tolerance, capsys):
+    options = f"--kernels {kernels} --tensorcores 0 --loss_chunk 100"
+    model, reference = pair(CONFIG, options, dtype, devices.choose("cuda"), scale=0.02)
+    assert "not using" not in capsys.readouterr().err
+    assert gradient_error(model, reference, random_batch(CONFIG, 3, 77)) < tolerance
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_a_step_never_syncs(kernels):
+    model, _ = pair(CONFIG, f"--kernels {kernels}", None, devices.choose("cuda"), scale=0.02)
+    batches = [random_batch(CONFIG, 2, 128)] * 2
+    train_gpt2.train_step(model, batches, 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        numbers = train_gpt2.train_step(model, batches, 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert numbers.isfinite().all()
+
+
+@pytest.mark.parametrize("options", ["", "--zero_stage 1", "--overlap 0"])
+def test_nccl_on_every_gpu_gives_the_cpus_losses(options, tokens, tmp_path):
+    world = torch.cuda.device_count()
+    common = f"{tokens} --num_iterations 8 --batch_size 2 --total_batch_size {32 * world}"
+    expected = train(common, tmp_path / "cpu")
+    launch = f"-m torch.distributed.run --standalone --nproc-per-node {world} train_gpt2.py {common} {options}"
+    output = python(f"{launch} --device cuda --dtype float32 --tensorcores 0 --output_dir {tmp_path / 'gpu'}")
+    assert "NCCL" in output and metrics(tmp_path / "gpu") == pytest.approx(expected, abs=1e-4)
