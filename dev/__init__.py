@@ -1,0 +1,1 @@
+"""Benchmarks, the kernel lab and data tools. Run each as `python -m dev.NAME`."""

@@ -1,0 +1,72 @@
+"""Times llm.py beside autograd and transformers: python -m dev.bench [--cases d12:4x64 ...] [--only NAME ...]"""
+
+import argparse
+import re
+from statistics import median
+
+import torch
+
+from dev.contenders import WARMUP, Result, Workload, race
+from llmpy import device as devices
+from llmpy import flops
+from llmpy.config import PRESETS
+
+RIVALS = ["autograd", "autograd compiled", "transformers"]
+
+
+def workload(case: str, device: str) -> Workload:
+    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS. Every model has GPT-2's vocabulary here, tiny too."""
+    match = re.fullmatch(rf"({'|'.join(PRESETS)}):(\d+)x(\d+)(?:x(\d+))?", case)
+    if not match:
+        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64")
+    return Workload(*PRESETS[match[1]], int(match[2]), int(match[3]), device, int(match[4] or 1))
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def ratios(slow: Result, fast: Result) -> list[float]:
+    """Round by round, so that a slow minute on the machine cancels out."""
+    return [a / b for a, b in zip(slow.seconds, fast.seconds)]
+
+
+def report(results: dict[str, Result], work: Workload, ceiling: float) -> None:
+    first, ours = next(iter(results.items()))
+    print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")
+    for name, result in results.items():
+        speed = work.tokens / median(result.seconds)
+        share = speed * flops.per_token(work.config, work.T) / ceiling
+        print(
+            f"| {name} | {1000 * median(result.seconds):,.1f} | {speed:,.0f} | {spread(ratios(result, ours))} "
+            f"| {share:.0%} | {result.peak_bytes / 1e9:.2f} |"
+        )
+    if first not in RIVALS and (rivals := [results[name] for name in RIVALS if name in results]):
+        speedup = min(median(ratios(rival, ours)) for rival in rivals)
+        memory = ours.peak_bytes / min(rival.peak_bytes for rival in rivals)
+        print(f"\n{first}: {speedup:.2f}x the speed of the fastest rival, in {memory:.2f}x the memory of the leanest")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: three for the CPU, d12:16x1024 for a GPU)")
+    parser.add_argument("--only", nargs="+", default=["llm.py", *RIVALS], help='such as "llm.py --loss_chunk 0"')
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args(argv)
+    device = devices.choose(args.device)
+    cases = args.cases or (["d12:16x1024"] if device.cuda else ["tiny:8x128", "d12:4x64", "d12:2x1024"])
+    ceiling = flops.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
+    print(f"{device.name}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
+    print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
+    complete = True
+    for case, work in [(case, workload(case, args.device)) for case in cases]:
+        print(f"\n{case}\n", flush=True)
+        if results := race(args.only, work, args.rounds):
+            report(results, work, ceiling)
+        complete &= len(results) == len(args.only)
+    return 0 if complete else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

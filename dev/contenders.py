@@ -1,0 +1,168 @@
+"""The trainers that the benchmarks compare. Each lives in a process of its own and takes a step when told to.
+
+Separate processes keep memory and allocator settings apart; stepping them in turn gives them the same weather.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmpy import device as devices
+from llmpy.config import GPT2_VOCAB, Config
+
+ROOT = Path(__file__).resolve().parent.parent
+WARMUP = 2  # steps that are run and not counted
+
+
+@dataclass
+class Workload:
+    L: int
+    NH: int
+    C: int
+    B: int
+    T: int
+    device: str = "cpu"
+    micro_steps: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.B * self.T * self.micro_steps
+
+    @property
+    def config(self) -> Config:
+        return Config(self.L, self.NH, self.C)
+
+    def batches(self, seed: int = 0) -> list[torch.Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+        return list(torch.randint(GPT2_VOCAB, (self.micro_steps, self.B, self.T + 1), generator=generator))
+
+
+def build(work: Workload, extra: list[str], ranks: Any = None) -> Any:
+    """Our model, as `train_gpt2.py --model d12` with this shape and these flags would make it."""
+    import dist
+    import train_gpt2
+    from llmpy import flags, settings
+
+    shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C}"
+    args = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + extra)
+    ranks = ranks or dist.Ranks(devices.choose(work.device))
+    settings.resolve(args, work.config, ranks.device, ranks.world)
+    model = train_gpt2.build_model(work.config, args, ranks)
+    model.store.load(master=lambda l, w: train_gpt2.initialize(work.config, 0, l, w))
+    devices.reuse_freed_memory()
+    return model
+
+
+def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
+    import train_gpt2
+
+    model, batches = build(work, extra), work.batches()
+    return lambda: train_gpt2.train_step(model, batches, 1e-4, 0.1)
+
+
+def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where: torch.device) -> Callable[[], None]:
+    """The usual well-tuned loop: fused AdamW, gradients set to None, no .item(), and bf16 autocast on a GPU."""
+    from tests.oracle import adamw
+
+    optimizer = adamw(model, 1e-4, 0.1, fused=True)
+    batches = [batch.to(where) for batch in work.batches()]
+    bf16 = where.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    torch.set_float32_matmul_precision("high" if where.type == "cuda" else "highest")
+
+    def step() -> None:
+        for batch in batches:
+            with torch.autocast(where.type, torch.bfloat16, enabled=bf16):
+                loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            (loss / len(batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
+    from tests.oracle import GPT2
+
+    if "reuse" in extra:
+        devices.reuse_freed_memory()
+    model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
+    return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
+
+
+def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
+    import tests.oracle  # noqa: F401  (found while the checkout is still on the path)
+
+    sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    options = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
+    config = GPT2Config(n_layer=work.L, n_head=work.NH, n_embd=work.C, use_cache=False, **options)
+    model = GPT2LMHeadModel(config).to(work.device)
+
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
+
+    return autograd_step(model, loss_of, work, torch.device(work.device))
+
+
+_KINDS = {"llm.py": _ours, "autograd": _autograd, "transformers": _transformers}
+
+
+def _serve(name: str, work: Workload) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    kind, *extra = name.split()
+    step, cuda = _KINDS[kind](work, extra), work.device.startswith("cuda")
+    repeats = 1
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        if cuda:
+            torch.cuda.synchronize()
+        seconds = (time.perf_counter() - start) / repeats
+        repeats = max(1, min(10, round(1 / seconds)))  # short steps run back to back, as they do in training
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(json.dumps([seconds, torch.cuda.max_memory_allocated() if cuda else resident]), file=answers, flush=True)
+
+
+@dataclass
+class Result:
+    seconds: list[float]  # a step's time in each round
+    peak_bytes: int  # resident memory of the process; on CUDA, allocated device memory
+
+
+def race(names: list[str], work: Workload, rounds: int) -> dict[str, Result]:
+    """Names are such as "llm.py --recompute 1", "autograd compiled" or "transformers". One that dies is left out."""
+    command = [sys.executable, "-m", "dev.contenders", json.dumps(asdict(work))]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    workers: dict[str, Any] = {name: subprocess.Popen([*command, name], **pipes) for name in names}
+    results = {name: Result([], 0) for name in names}
+    try:
+        for round_ in range(-WARMUP, rounds):
+            for name in list(results)[:: 1 if round_ % 2 else -1]:
+                try:
+                    print(file=workers[name].stdin, flush=True)
+                    seconds, results[name].peak_bytes = json.loads(workers[name].stdout.readline())
+                except (OSError, ValueError):
+                    print(f"{name} failed (see above) and is left out")
+                    del results[name]
+                    continue
+                if round_ >= 0:
+                    results[name].seconds.append(seconds)
+    finally:
+        for worker in workers.values():
+            worker.communicate()
+    return results
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[2], Workload(**json.loads(sys.argv[1])))
