@@ -32,12 +32,12 @@ class Device:
 
     @property
     def name(self) -> str:
-        return self.cuda.get_device_name() if self.cuda else self.where.type
+        return self.cuda.get_device_name(self.where) if self.cuda else self.where.type
 
     @property
     def capability(self) -> tuple[int, int]:
         """(9, 0) on an H100, (8, 0) on an A100, (7, 5) on a T4; (0, 0) without CUDA."""
-        return self.cuda.get_device_capability() if self.cuda else (0, 0)
+        return self.cuda.get_device_capability(self.where) if self.cuda else (0, 0)
 
     def event(self) -> Any:
         """A timestamp that the current stream takes when it gets this far. The host does not wait for it."""

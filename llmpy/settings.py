@@ -32,7 +32,7 @@ def preset_config(args: Namespace) -> Config:
 def resolve(args: Namespace, config: Config, device: Device, world: int) -> None:
     tiny = args.model == "tiny"
     default(args, tokenizer="gpt2" if Tokenizer("gpt2").size <= config.V else "bytes")
-    default(args, batch_size=24 if tiny else 4, sequence_length=32 if tiny else min(64, config.maxT))
+    default(args, batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(args, total_batch_size=args.batch_size * args.sequence_length * world, num_iterations=400 if tiny else 100)
     if args.model in PRESETS:
         default(args, learning_rate=_LEARNING_RATES[args.model], warmup_iters=min(args.num_iterations // 10, 700))

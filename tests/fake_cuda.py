@@ -83,10 +83,10 @@ class Cuda:
         yield
         self.current = previous
 
-    def get_device_capability(self):
+    def get_device_capability(self, where):
         return self.capability
 
-    def get_device_name(self):
+    def get_device_name(self, where):
         return "stand-in GPU"
 
 
