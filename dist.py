@@ -21,6 +21,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as c10d
 from torch import Tensor
 
@@ -110,6 +111,10 @@ class Ranks:
         if self.connected:
             c10d.all_reduce(x)
         return x
+
+    def vote(self, yes: bool) -> Tensor:
+        """How many ranks say yes. It stays on the device, to be read later with the metrics."""
+        return self.sum(torch.full((1,), float(yes), device=self.device.where))
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, one after another along the first dimension."""

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from llmpy.device import Device
@@ -42,6 +43,7 @@ class Record:
     loss: float
     accuracy: float
     grad_norm: float
+    stop: bool  # some rank had been asked to stop
     ms: float
 
 
@@ -52,9 +54,9 @@ class Metrics:
         self._clock = clock
         self._queue: deque[tuple[int, float, Tensor, list[tuple[str, Any]]]] = deque()
 
-    def push(self, step: int, lr: float, numbers: Tensor) -> None:
+    def push(self, step: int, lr: float, numbers: Tensor, stop: Tensor) -> None:
         """Ends a step. `numbers` is what train_step returned."""
-        on_host = self._clock.device.download(numbers)
+        on_host = self._clock.device.download(torch.cat([numbers, stop]))
         self._queue.append((step, lr, on_host, self._clock.stop()))
 
     def read(self, everything: bool = False) -> list[Record]:
@@ -64,6 +66,6 @@ class Metrics:
             step, lr, on_host, marks = self._queue.popleft()
             (_, first), (_, last) = marks[0], marks[-1]
             last.synchronize()  # the copy must have landed before the host reads it
-            loss, accuracy, grad_norm = on_host.tolist()
-            records.append(Record(step, lr, loss, accuracy, grad_norm, first.elapsed_time(last)))
+            loss, accuracy, grad_norm, stop = on_host.tolist()
+            records.append(Record(step, lr, loss, accuracy, grad_norm, stop > 0, first.elapsed_time(last)))
         return records

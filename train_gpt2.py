@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from llmpy import evaluate, flags, jobs, kernel_set, sample
+from llmpy import evaluate, flags, jobs, kernel_set, llmc, run_folder, sample
 from llmpy.chunks import Layout, Shapes, Store
 from llmpy.config import Config
 from llmpy.device import reuse_freed_memory
 from llmpy.errors import UserError
 from llmpy.kernel_set import Kernels
 from llmpy.log import Log
+from llmpy.signals import stop_requests
 
 if __package__ and not TYPE_CHECKING:  # installed, the four files are inside the llmpy package
     from . import dist, kernels, profile_utils
@@ -280,30 +281,37 @@ def token_losses(model: Model, batch: Tensor) -> Tensor:
     return chunked_loss(model, forward(model, batch[:, :-1]), batch[:, 1:])[0].view(len(batch), -1)
 
 
-def train(args: Namespace, job: jobs.Job, model: Model, log: Log) -> None:
-    ranks, metrics = model.ranks, profile_utils.Metrics(model.clock)
-    rows = args.total_batch_size // args.sequence_length
+def examine(model: Model, job: jobs.Job, args: Namespace, log: Log, step: int, due: set[str]) -> None:
+    """What happens between steps. Here the host may wait for the device."""
+    losses = partial(token_losses, model)
+    if "evaluate" in due and job.val:
+        log.validation(step, evaluate.validation_loss(losses, job.val, args, model.ranks))
+    if "evaluate" in due and job.hellaswag:
+        log.hellaswag(step, job.hellaswag.accuracy(losses, args.batch_size, model.ranks))
+    if "sample" in due and not log.skipped:
+        log.sample(sample.continue_prompt(model, forward, job, args))
+    if "save" in due and args.output_dir and not log.skipped:  # diverged weights must not push out good ones
+        log.say(f"saved {job.save(model, args, step)}")
 
-    def due(every: int, step: int) -> bool:
-        return every > 0 and (step % every == 0 or step == args.num_iterations)
 
-    for step in range(args.num_iterations + 1):  # step 0 only looks at the model as it starts
-        if step > 0:
+def train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
+    metrics, steps = profile_utils.Metrics(model.clock), args.num_iterations
+    with stop_requests() as signals:
+        for step in range(job.step + 1, steps + 1):
             model.clock.start()
-            position = 0 if args.overfit_single_batch else (step - 1) * rows
-            batches = job.train.micro_batches(position, rows, args.batch_size, ranks.rank, ranks.world)
-            lr = learning_rate(
-                step - 1, args.learning_rate, args.warmup_iters, args.num_iterations, args.learning_rate_decay_frac
-            )
-            metrics.push(step, lr, train_step(model, batches, lr, args.weight_decay, args.grad_clip, args.beta2))
+            batches = job.next_batches(args, model.ranks)
+            lr = learning_rate(step - 1, args.learning_rate, args.warmup_iters, steps, args.learning_rate_decay_frac)
+            numbers = train_step(model, batches, lr, args.weight_decay, args.grad_clip, args.beta2)
+            metrics.push(step, lr, numbers, stop=model.ranks.vote(bool(signals)))
 
-        validate = due(args.val_loss_every, step)
-        write = due(args.sample_every, step) and (step > 0 or args.num_iterations == 0)
-        log.steps(metrics.read(everything=validate or write or step == args.num_iterations))
-        if validate:
-            log.validation(step, evaluate.validation_loss(partial(token_losses, model), job.val, args, ranks))
-        if write:
-            log.sample(sample.continue_prompt(model, forward, job, args))
+            log.steps(metrics.read())  # on a GPU, the step before this one
+            stop = log.stop and step < steps  # every rank reads the same vote, so all stop at the same step
+            if due := {"save"} if stop else jobs.due(args, step):
+                log.steps(metrics.read(everything=True))
+                examine(model, job, args, log, step, due)
+            if stop:
+                log.say(f"stopped after step {step}" + "; continue with --resume 1" * bool(args.output_dir))
+                break
 
 
 def build_model(config: Config, args: Namespace, ranks: dist.Ranks) -> Model:
@@ -312,25 +320,36 @@ def build_model(config: Config, args: Namespace, ranks: dist.Ranks) -> Model:
     torch.set_float32_matmul_precision("high" if args.tensorcores and device.cuda else "highest")  # high is TF32
     k = kernel_set.choose(kernels, config, device, dtype, kernels=args.kernels, flash=args.flash)
     layouts = [Layout(shapes, ranks.rank, ranks.shards) for shapes in parameter_shapes(config)]
-    store = Store(layouts, device, dtype)
+    store = Store(layouts, device, dtype, training=not args.inference_only)
     t = torch.zeros((), dtype=store.wide, device=device.where)
     return Model(config, store, k, ranks, profile_utils.Clock(device), t, args.loss_chunk, args.recompute)
+
+
+def run(args: Namespace, ranks: dist.Ranks) -> None:
+    job = jobs.prepare(args, ranks)
+    with run_folder.claim(args, job.step, ranks):
+        model, log = build_model(job.config, args, ranks), Log(args, ranks.rank)
+        log.banner(job, model)
+        model.store.load(**job.fills or {"master": partial(initialize, job.config, args.seed)})
+        model.t += job.updates
+        reuse_freed_memory()
+        if job.step == 0 and args.write_tensors:
+            llmc.write_tensors(model, job.train.first_batch(args.batch_size), args, forward, forward_backward)
+        if job.step == 0:
+            examine(model, job, args, log, 0, jobs.due(args, 0))
+        train(model, job, args, log)
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
         args = flags.parse(argv)
         with dist.join(args.device, args.timeout, args.overlap, args.zero_stage) as ranks:
-            job = jobs.prepare(args, ranks)
-            model = build_model(job.config, args, ranks)
-            model.store.load(master=job.weights or partial(initialize, job.config, args.seed))
-            reuse_freed_memory()
-            log = Log(args, ranks.rank)
-            log.banner(job, model)
-            train(args, job, model, log)
+            run(args, ranks)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 

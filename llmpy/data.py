@@ -6,6 +6,7 @@ that a checkpoint must keep. Rows are read when needed: memory does not grow wit
 """
 
 import bisect
+import copy
 import glob
 import hashlib
 import itertools
@@ -30,7 +31,7 @@ _OTHER_MAGICS = {
 }
 _SIGNATURES = {b"PK\x03\x04": "a zip", b"\x1f\x8b\x08": "a gzip", b"PAR1": "a Parquet", b"\x93NUMPY": "a NumPy"}
 _MAKE_SHARDS = "make GPT-2 shards with python -m dev.prepare_data, or give text to --input_text"
-_SAMPLE_TOKENS = 1 << 16
+_BLOCK, _READ_WHOLE = 1 << 16, 1 << 25  # tokens
 
 
 def header(*fields: int) -> bytes:
@@ -124,12 +125,14 @@ class Dataset:
         self._first_row = [0, *itertools.accumulate(max(shard.count - 1, 0) // T for shard in shards)]
         self.rows = self._first_row[-1]
         self.tokens = sum(shard.count for shard in shards)
-        # Reading both ends of each shard finds a wrong file now, and tells data sets apart wherever they are kept.
+        # This finds a wrong file now, and tells data sets apart wherever they are kept. Of a large set it reads only
+        # both ends of each shard. Checkpoints store the result, so the recipe must never change.
         digest = hashlib.sha256()
         for shard in shards:
-            n = min(shard.count, _SAMPLE_TOKENS)
             digest.update(b"%d:" % shard.count)
-            digest.update(shard.read(0, n, V).tobytes() + shard.read(shard.count - n, n, V).tobytes())
+            starts = range(0, shard.count, _BLOCK)
+            for start in starts if self.tokens <= _READ_WHOLE else [*starts[:1], *starts[-1:]]:
+                digest.update(shard.read(start, min(_BLOCK, shard.count - start), V).tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
     def batch(self, positions: Iterable[int]) -> Tensor:
@@ -142,6 +145,12 @@ class Dataset:
             i = bisect.bisect_right(self._first_row, row) - 1
             rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
+
+    def first_batch(self, B: int) -> Tensor:
+        """The start of the data, unshuffled."""
+        unshuffled = copy.copy(self)
+        unshuffled.seed = None
+        return unshuffled.batch(range(B))
 
     def micro_batches(self, position: int, count: int, B: int, rank: int = 0, world: int = 1) -> list[Tensor]:
         """This rank's share of `count` rows from `position` on. Ranks take turns, B rows at a time."""

@@ -36,7 +36,7 @@ _SWITCH = [0, 1]
 _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
     "Model": [
         ("model", str, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, gpt2-xl; "
-            "a Hugging Face id or folder"),
+            "a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin"),
         ("n_layer", _POSITIVE, None, "blocks of a from-scratch model (default: the preset's)"),
         ("n_head", _POSITIVE, None, "heads of a from-scratch model (default: the preset's)"),
         ("n_embd", _POSITIVE, None, "channels of a from-scratch model (default: the preset's)"),
@@ -77,6 +77,7 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("kernels", ["auto", "plain"], "auto", "auto: the fastest twins that the device has; plain: kernels.py alone"),
         ("flash", _SWITCH, 1, "fused attention; 0 for the one in kernels.py"),
         ("tensorcores", _SWITCH, 1, "TF32 for float32 matmuls on CUDA"),
+        ("compile", _SWITCH, 0, "have torch.compile fuse the functions of kernels.py"),
         ("overlap", _SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward pass"),
         ("timeout", _ABOVE_ZERO, 300.0, "seconds that a rank waits for a silent one before it ends the job"),
     ],
@@ -87,7 +88,13 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("zero_stage", _SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state"),
     ],
     "Output": [
-        ("output_dir", str, "", "folder for metrics.jsonl"),
+        ("output_dir", str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved"),
+        ("checkpoint_every", _COUNT, 1000, "steps between checkpoints; 0 for only the one at the end"),
+        ("keep_checkpoints", _COUNT, 2, "how many of the newest to keep; 0 for all"),
+        ("resume", _SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one"),
+        ("write_tensors", _SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files"),
+        ("inference_only", _SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given"),
+        ("hellaswag", str, "", "HellaSwag's JSON Lines file, to score at each validation"),
         ("log_every", _POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)"),
         ("val_loss_every", _COUNT, None, "steps between validations, also run first and last; 0 for none "
             "(default: 250 if there is validation data)"),

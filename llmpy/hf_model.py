@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llmpy import hub
 from llmpy.chunks import Fill
-from llmpy.config import PRESETS, PRETRAINED, Config
+from llmpy.config import GPT2_VOCAB, PRESETS, PRETRAINED, Config
 from llmpy.errors import UserError
 from llmpy.tokenizer import Tokenizer, gpt2_file
 
@@ -39,6 +40,18 @@ def stored_name(l: int, name: str) -> str:
 def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
     """A view of our tensor in their shape: wte has no padding, and a block's matrices are (in, out)."""
     return tensor[:V] if name == "wte" else tensor.T if tensor.dim() == 2 and name != "wpe" else tensor
+
+
+def stored_shape(name: str, shape: tuple[int, ...], V: int) -> list[int]:
+    return list(as_stored(name, torch.empty(shape, device="meta"), V).shape)
+
+
+def config_json(config: Config, window: int) -> dict[str, Any]:
+    """`trained_positions` is ours: transformers passes over it."""
+    stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
+    stored |= {key: getattr(config, ours) for ours, key in _FIELDS.items()}
+    stored |= dict.fromkeys(["bos_token_id", "eos_token_id"], min(config.V, GPT2_VOCAB) - 1)
+    return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) | {"trained_positions": window}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,7 +98,7 @@ class Source:
     def __init__(self, name: str) -> None:
         folder = Path(name).expanduser()
         self.repo = f"openai-community/{name}" if name in PRETRAINED else str(folder) if folder.is_dir() else name
-        choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a folder"
+        choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
         if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
         try:
@@ -99,6 +112,7 @@ class Source:
         gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
         self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
         self.config.check(str(path))
+        self.window: int | None = stored.get("trained_positions")
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         """A GPT-2 trained on another language has the same shape, but other ids for its words."""

@@ -2,19 +2,21 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from llmpy import data, flags, hf_model, settings, text
+from llmpy import data, evaluate, flags, hf_model, llmc, run_folder, settings, text
+from llmpy.checkpoint import Checkpoint
 from llmpy.chunks import Fill
 from llmpy.config import PRESETS, Config
 from llmpy.errors import UserError
-from llmpy.protocols import Ranks
+from llmpy.protocols import Model, Ranks
 from llmpy.tokenizer import Tokenizer
 
 _MAX_HELD_OUT = 1 << 24  # tokens
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
-_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "val_loss_every", "val_max_steps"]
+_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "val_loss_every", "val_max_steps", "checkpoint_every"]
 
 
 @dataclass
@@ -22,14 +24,39 @@ class Job:
     config: Config
     tokenizer: Tokenizer
     window: int  # how many positions have been trained, and so how far back a sample may look
-    weights: Fill | None = None  # None: start from random ones
+    fills: dict[str, Fill] = field(default_factory=dict)  # for Store.load; empty for a model trained from scratch
     train: Any = None  # a data.Dataset
     val: Any = None
+    hellaswag: evaluate.HellaSwag | None = None
+    step: int = 0  # steps done before this process began
+    updates: int = 0  # those of them that were not skipped
+    position: int = 0  # rows of the training data used so far
+
+    def next_batches(self, args: Namespace, ranks: Ranks) -> list[Any]:
+        """This rank's micro-batches for the next step."""
+        rows = args.total_batch_size // args.sequence_length
+        batches = self.train.micro_batches(self.position, rows, args.batch_size, ranks.rank, ranks.world)
+        self.position += 0 if args.overfit_single_batch else rows
+        return batches
+
+    def save(self, model: Model, args: Namespace, step: int) -> Path:
+        return run_folder.save(model, args, step, self.window, position=self.position, data=self.train.fingerprint)
+
+
+def due(args: Namespace, step: int) -> set[str]:
+    """Which of "evaluate", "sample" and "save" follow this step. Step 0 is the model before any training."""
+    last = step == args.num_iterations
+    periods = {"evaluate": args.val_loss_every, "sample": args.sample_every, "save": args.checkpoint_every}
+    tasks = {task for task, every in periods.items() if every and (last or step % every == 0)}
+    if step == 0:
+        return tasks - ({"save"} if last else {"save", "sample"})
+    return tasks | {"save"} if last else tasks
 
 
 def prepare(args: Namespace, ranks: Ranks) -> Job:
     """Completes `args` in place."""
-    job = ranks.together(lambda: _prepare(args, ranks))
+    found = ranks.collect(ranks.together(lambda: run_folder.starting_point(args) if ranks.rank == 0 else None))[0]
+    job = ranks.together(lambda: _prepare(args, found, ranks))
     ours = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
     ours |= {"validation data": job.val and job.val.fingerprint}
     ours |= {"--" + name: getattr(args, name) for name in _SAME_ON_ALL_RANKS}
@@ -39,61 +66,113 @@ def prepare(args: Namespace, ranks: Ranks) -> Job:
     return job
 
 
-def _prepare(args: Namespace, ranks: Ranks) -> Job:
-    source = None if args.model in PRESETS else hf_model.Source(args.model)
+def open_source(name: str) -> hf_model.Source | llmc.Source:
+    """A run's folder stands for its newest checkpoint."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return llmc.Source(path)
+    newest = [] if (path / "config.json").exists() else run_folder.checkpoints(path)[-1:]
+    return hf_model.Source(str(newest[0]) if newest else name)
+
+
+def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
+    if found and not found.path.exists():
+        raise UserError(f"{found.path} is not on this node; to resume, put --output_dir where every node can read it")
+    if found and args.inference_only:
+        args.model, found = str(found.path), None
+    if found:
+        settings.inherit(args, found.state["settings"], str(found.path), ranks.world)
+    name = str(found.path) if found else args.model
+    source = None if not found and name in PRESETS else open_source(name)
     config = source.config if source else settings.preset_config(args)
     settings.resolve(args, config, ranks.device, ranks.world)
-    job = Job(config, Tokenizer(args.tokenizer), config.maxT if source else args.sequence_length)
+    trained = (source.window or config.maxT) if source else 0
+    job = Job(config, Tokenizer(args.tokenizer), trained if args.num_iterations == 0 else 0)
+    job.window = job.window or max(trained, args.sequence_length)
     _open_data(args, job)
-    if source and (args.sample_every or not args.input_bin):
+    if source and (args.sample_every or args.hellaswag or not (args.input_bin or args.inference_only)):
         source.check_tokenizer(job.tokenizer)
     if args.sample_every:
         _check_sampling(args, job)
-    job.weights = source.open_weights() if source else None  # last, as it may be a long download
+    if found:
+        _resume(args, job, found)
+    elif source:
+        job.fills = {"master": source.open_weights()}  # last, as it may be a long download
     return job
+
+
+def _resume(args: Namespace, job: Job, found: Checkpoint) -> None:
+    state = found.state
+    if job.train.fingerprint != state["data"]:
+        was = state["settings"]["input_bin"] or state["settings"]["input_text"] or "the standard library"
+        raise UserError(
+            f"the training data ({data_name(args)}) is not what {found.path} was trained on ({was}, as it was then); "
+            f"restore it, or start a new run from these weights with --model {found.path} and another --output_dir"
+        )
+    job.fills = found.fills(job.config.V)
+    job.step, job.updates, job.position = state["step"], state["updates"], state["position"]
+
+
+def data_name(args: Namespace) -> str:
+    if args.input_bin or args.input_text:
+        return f"--input_bin {args.input_bin}" if args.input_bin else f"--input_text {args.input_text}"
+    return "the source of Python's standard library"
+
+
+def _shards(args: Namespace, tokenizer: Tokenizer) -> tuple[list[data.Shard], list[data.Shard]]:
+    """For training, and for validation."""
+
+    def named_by(name: str) -> list[data.Shard]:
+        files = data.find_files(getattr(args, name), "--" + name, "*.bin") if getattr(args, name) else []
+        return [data.open_shard(path) for path in files]
+
+    train, val = named_by("input_bin"), named_by("input_val_bin")
+    if args.input_text or not (train or args.inference_only):
+        files = data.find_files(args.input_text, "--input_text", "**/*") if args.input_text else text.stdlib_files()
+        whole = text.tokenize_once(files, tokenizer, args.encoding, args.text_field)
+        held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
+        held = held if held > args.sequence_length and not val else 0
+        train = [data.Shard(whole.path, 0, whole.count - held)]
+        val = [data.Shard(whole.path, 2 * (whole.count - held), held)] if held else val
+    return ([], val or train) if args.inference_only else (train, val)
 
 
 def _open_data(args: Namespace, job: Job) -> None:
     T, V = args.sequence_length, job.config.V
-
-    def shards(name: str) -> list[data.Shard]:
-        return [data.open_shard(path) for path in data.find_files(getattr(args, name), "--" + name, "*.bin")]
-
-    val = shards("input_val_bin") if args.input_val_bin else []
-    if args.input_bin:
-        train = shards("input_bin")
+    train, val = _shards(args, job.tokenizer)
+    if train:
+        job.train = data.Dataset(train, T, V, args.seed if args.shuffle and not args.overfit_single_batch else None)
+        if job.train.rows * T < args.total_batch_size:
+            raise UserError(
+                f"{data_name(args)} is too short: its {job.train.tokens} training tokens make {job.train.rows} "
+                f"sequences of {T}, and one batch takes {args.total_batch_size // T}; give more data, or lower "
+                "--batch_size, --sequence_length or --total_batch_size"
+            )
+    if val:
+        job.val = data.Dataset(val, T, V)
+        if job.val.rows == 0:
+            name = args.input_val_bin or data_name(args)
+            raise UserError(f"{name} is too short for one sequence of {T} tokens; lower --sequence_length")
+    if args.hellaswag:
+        job.hellaswag = evaluate.read_hellaswag(Path(args.hellaswag), args.encoding, job.tokenizer, job.config)
+    if job.val or job.hellaswag:
+        settings.default(args, val_loss_every=250)
     else:
-        files = data.find_files(args.input_text, "--input_text", "**/*") if args.input_text else text.stdlib_files()
-        whole = text.tokenize_once(files, job.tokenizer, args.encoding, args.text_field)
-        held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
-        held = held if held > T and not val else 0
-        train = [data.Shard(whole.path, 0, whole.count - held)]
-        if held:
-            val = [data.Shard(whole.path, 2 * (whole.count - held), held)]
-
-    job.train = data.Dataset(train, T, V, args.seed if args.shuffle and not args.overfit_single_batch else None)
-    if job.train.rows * T < args.total_batch_size:
-        raise UserError(
-            f"{args.input_bin or args.input_text or 'the built-in text'} is too short: its {job.train.tokens} training "
-            f"tokens make {job.train.rows} sequences of {T}, and one batch takes {args.total_batch_size // T}; give "
-            "more data, or lower --batch_size, --sequence_length or --total_batch_size"
-        )
-    job.val = data.Dataset(val, T, V) if val else None
-    if job.val and job.val.rows == 0:
-        raise UserError(f"{args.input_val_bin} is too short for one sequence of {T} tokens; lower --sequence_length")
-    if args.val_loss_every and not job.val:
-        print("warning: no validation; give --input_val_bin, or a longer --input_text", file=sys.stderr)
-    args.val_loss_every = 0 if not job.val else 250 if args.val_loss_every is None else args.val_loss_every
+        if args.val_loss_every:
+            print("warning: no validation; give --input_val_bin, or a longer --input_text", file=sys.stderr)
+        args.val_loss_every = 0
 
 
 def _check_sampling(args: Namespace, job: Job) -> None:
     try:
-        highest = job.tokenizer.encode(args.prompt).max(initial=0)
+        prompt = job.tokenizer.encode(args.prompt)
     except UserError as error:
-        if args.given & {"sample_every", "prompt"}:
+        if args.given & {"sample_every", "prompt", "inference_only"}:
             raise
         print(f"warning: no sample will be written: {error}", file=sys.stderr)  # training on shards needs no network
         args.sample_every = 0
         return
-    if highest >= job.config.V:
+    if (highest := prompt.max(initial=0)) >= job.config.V:
         raise UserError(f"--prompt holds token id {highest}, beyond the vocabulary of {job.config.V}; see --tokenizer")
+    if len(prompt) > job.window:
+        print(f"warning: the model sees the last {job.window} of the prompt's {len(prompt)} tokens", file=sys.stderr)

@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from llmpy import flags
+from llmpy import flags, run_folder
 from llmpy.errors import UserError
-from llmpy.jobs import Job
+from llmpy.jobs import Job, data_name
 from llmpy.protocols import Model
 
 METRICS_VERSION = 1
@@ -24,9 +24,13 @@ MAX_SKIPPED = 10  # updates in a row, before a run is given up
 class Log:
     def __init__(self, args: Namespace, rank: int = 0) -> None:
         self._args, self._speaks = args, rank == 0
-        self._file = Path(args.output_dir) / "metrics.jsonl" if args.output_dir and rank == 0 else None
+        folder = Path(args.output_dir)
+        writes = args.output_dir and rank == 0 and not (args.inference_only and run_folder.holds_a_run(folder))
+        self._file = folder / "metrics.jsonl" if writes else None
         self._recent_ms: deque[float] = deque(maxlen=20)
-        self._seen = self._skipped = 0
+        self._seen = 0
+        self.skipped = 0  # updates in a row, up to the newest one read
+        self.stop = False  # whether some rank had been asked to stop by then
 
     def say(self, text: str) -> None:
         if self._speaks:
@@ -38,7 +42,6 @@ class Log:
             return
         row = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
             with open(self._file, "a", encoding="utf-8") as file:
                 file.write(json.dumps(row | {"version": METRICS_VERSION}) + "\n")
         except OSError as error:
@@ -57,9 +60,11 @@ class Log:
             "kernels": str(model.k),
         }
         if job.train:
-            name = args.input_bin or args.input_text or "the source of Python's standard library"
+            name = data_name(args)
             lines["data"] = f"{name}: {job.train.tokens:,} tokens, {job.val.tokens if job.val else 0:,} for validation"
             lines["batch"] = f"{args.batch_size} x {args.sequence_length} tokens x {micro_steps} micro-steps a rank"
+        if args.resume:
+            lines["resume"] = f"from step {job.step}" if job.step else "no checkpoint, so from the start"
         shown = {name: value for name in flags.DEFAULTS if (value := getattr(args, name)) not in (None, "")}
         lines["settings"] = " ".join(f"{name}={value}" for name, value in shown.items() if name != "prompt")
         for title, line in lines.items():
@@ -74,24 +79,29 @@ class Log:
             self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=None)
             self._recent_ms.append(r.ms)
             self._seen += 1
-            self._skipped = 0 if math.isfinite(r.grad_norm) else self._skipped + 1
+            self.stop |= r.stop
+            self.skipped = 0 if math.isfinite(r.grad_norm) else self.skipped + 1
             last = r.step == args.num_iterations
-            if self._seen == 1 or r.step % args.log_every == 0 or last or self._skipped:
+            if self._seen == 1 or r.step % args.log_every == 0 or last or self.skipped:
                 left = timedelta(seconds=round(median(self._recent_ms) * (args.num_iterations - r.step) / 1000))
                 self.say(
                     f"step {r.step:{len(str(args.num_iterations))}}/{args.num_iterations} | loss {r.loss:.6f} | "
                     f"acc {r.accuracy:.3f} | norm {r.grad_norm:.4f} | lr {r.lr:.2e} | {r.ms:.1f} ms | "
-                    f"{speed:,.0f} tok/s | {left} left" + " | update skipped" * bool(self._skipped)
+                    f"{speed:,.0f} tok/s | {left} left" + " | update skipped" * bool(self.skipped)
                 )
-            if self._skipped >= MAX_SKIPPED or (self._skipped and last):
+            if self.skipped >= MAX_SKIPPED or (self.skipped and last):
                 raise UserError(
-                    f"the gradient has been non-finite since step {r.step - self._skipped + 1}, and those updates "
+                    f"the gradient has been non-finite since step {r.step - self.skipped + 1}, and those updates "
                     "were skipped; lower --learning_rate, or use --dtype float32"
                 )
 
     def validation(self, step: int, loss: float) -> None:
         self._append(step=step, val_loss=loss)
         self.say(f"val loss {loss:.6f} at step {step}")
+
+    def hellaswag(self, step: int, accuracy: float) -> None:
+        self._append(step=step, hellaswag=accuracy)
+        self.say(f"HellaSwag accuracy {accuracy:.4f} at step {step}")
 
     def sample(self, text: str) -> None:
         printable = "".join(c if c >= " " or c in "\n\t" else "\ufffd" for c in text)  # no escape codes

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
+from llmpy import flags
 from llmpy.config import PRESETS, Config
 from llmpy.device import Device
 from llmpy.errors import UserError
@@ -10,6 +11,10 @@ from llmpy.tokenizer import Tokenizer
 
 # d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
+
+_FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
+_INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
+_INHERITED |= {"checkpoint_every", "keep_checkpoints", "val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 
 
 def default(args: Namespace, **values: Any) -> None:
@@ -29,8 +34,29 @@ def preset_config(args: Namespace) -> Config:
     return Config(args.n_layer, args.n_head, args.n_embd, Tokenizer(args.tokenizer).size)
 
 
+def inherit(args: Namespace, saved: dict[str, Any], source: str, world: int) -> None:
+    """On resuming, what was not given is as it was, apart from the flags for speed and memory."""
+    for name in _FIXED_FOR_A_RUN:
+        if name in args.given and getattr(args, name) != saved[name]:
+            raise UserError(
+                f"--{name} is {getattr(args, name)}, and {source} was trained with {saved[name]}; "
+                "drop the flag to resume, or give another --output_dir"
+            )
+    new_data = {"input_bin", "input_text"} if args.given & {"input_bin", "input_text"} else set()
+    for name in (_INHERITED & set(saved)) - args.given - new_data:
+        setattr(args, name, saved[name])
+    if "batch_size" not in args.given:  # the global batch stays, whatever the number of ranks
+        rows = args.total_batch_size // (args.sequence_length * world)
+        args.batch_size = max(B for B in range(1, args.batch_size + 1) if rows % B == 0)
+
+
 def resolve(args: Namespace, config: Config, device: Device, world: int) -> None:
     tiny = args.model == "tiny"
+    if args.inference_only:
+        args.num_iterations = 0
+        scoring = args.hellaswag or args.input_val_bin or args.input_bin or args.input_text
+        default(args, sample_every=int(bool(args.prompt) or not scoring))
+    default(args, n_layer=config.L, n_head=config.NH, n_embd=config.C)
     default(args, tokenizer="gpt2" if Tokenizer("gpt2").size <= config.V else "bytes")
     default(args, batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(args, total_batch_size=args.batch_size * args.sequence_length * world, num_iterations=400 if tiny else 100)
@@ -59,9 +85,14 @@ def _check(args: Namespace, config: Config, device: Device, world: int) -> None:
             f"tokens; use {f'{below} or ' if below else ''}{below + unit}, or change --batch_size"
         )
     for name, actual in ("n_layer", config.L), ("n_head", config.NH), ("n_embd", config.C):
-        if getattr(args, name) not in (None, actual):
+        if getattr(args, name) != actual:
             raise UserError(f"--{name} cannot change {args.model}, which has {config}; drop it, or use --model d12")
     if args.input_text and args.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
+    for name in "resume", "write_tensors", "checkpoint_every":
+        if name in args.given and getattr(args, name) and not args.output_dir:
+            raise UserError(f"--{name} needs a folder; give --output_dir")
+    if args.write_tensors and args.inference_only:
+        raise UserError("--write_tensors needs gradients; replace --inference_only 1 with --num_iterations 0")
     if args.dtype == "bfloat16" and device.cuda and device.capability < (8, 0):
         raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32")

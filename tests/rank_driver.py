@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -12,12 +13,12 @@ import torch.distributed as c10d
 
 import dist
 import train_gpt2
-from llmpy import device, text
+from llmpy import device, evaluate, text
 from tests import fake_cuda
 from tests.helpers import run, tensors
 
 RANK = int(os.environ["RANK"])
-real_step, real_tokenize = train_gpt2.train_step, text.tokenize
+real_step, real_tokenize, real_scores = train_gpt2.train_step, text.tokenize, evaluate.HellaSwag.scores
 
 
 def step(scenario, model, *args):
@@ -44,6 +45,13 @@ def slow_tokenize(*args):
     return real_tokenize(*args)
 
 
+def checked_scores(self, token_losses, B, ranks):
+    alone = SimpleNamespace(rank=0, world=1, collect=lambda value: [value])
+    scores = real_scores(self, token_losses, B, ranks)
+    torch.testing.assert_close(scores, real_scores(self, token_losses, 1, alone))
+    return scores
+
+
 def main(scenario, *runs):
     """Several runs share one process group, which saves starting Python for each."""
     step.count = 0
@@ -51,10 +59,12 @@ def main(scenario, *runs):
     with ExitStack() as stack:
         if scenario == "slow":
             text.tokenize = slow_tokenize
+        if scenario == "scores":
+            evaluate.HellaSwag.scores = checked_scores
         if scenario == "cuda":
             gpu = stack.enter_context(fake_cuda.gpu())
             device.choose = lambda *_: gpu
-        if scenario in ("cuda", "many"):
+        if len(runs) > 1:
             c10d.init_process_group("gloo")
             stack.callback(c10d.destroy_process_group)
             stack.enter_context(mock.patch.object(dist.c10d, "init_process_group"))

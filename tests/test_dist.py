@@ -36,7 +36,7 @@ def assert_same_run(folder, expected):
         assert metrics(folder, key) == pytest.approx(metrics(expected, key), abs=1e-4), (folder.name, key)
 
 
-@pytest.mark.parametrize("world, scenario", [(1, "many"), (2, "many"), (3, "many"), (3, "cuda")])
+@pytest.mark.parametrize("world, scenario", [(1, "none"), (2, "none"), (3, "none"), (3, "cuda")])
 def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
     runs = {}
     for rows, sizes in (6, (1, 6 // world)), (576, (576 // world,)):  # 576: too many to split the embedding

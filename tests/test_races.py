@@ -37,7 +37,7 @@ def watch(options, B, without=None):
             for step in 1, 2:
                 model.clock.start()
                 host_waits = gpu.cuda.host_waits
-                metrics.push(step, 0.1, train_gpt2.train_step(model, batches, 1e-3))
+                metrics.push(step, 0.1, train_gpt2.train_step(model, batches, 1e-3), model.ranks.vote(False))
                 assert gpu.cuda.host_waits == host_waits, "the host waited during a step"
                 try:
                     metrics.read()

@@ -1,0 +1,173 @@
+"""Writes llm.c token shards: python -m dev.prepare_data INPUT [--output_dir data/NAME]
+
+INPUT is a file, a folder or a glob of text, JSON Lines or Parquet; or one of tinyshakespeare, fineweb10B and
+fineweb-edu10B, which are downloaded. The first shard is for validation.
+"""
+
+import argparse
+import hashlib
+import itertools
+import os
+import sys
+import urllib.request
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from llmpy import data, hub, text
+from llmpy.errors import UserError
+from llmpy.tokenizer import Tokenizer
+
+SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+FINEWEB = {  # name -> the data set on the hub, and llm.c's name for its shards
+    "fineweb10B": ("HuggingFaceFW/fineweb", "fineweb"),
+    "fineweb-edu10B": ("HuggingFaceFW/fineweb-edu", "edu_fineweb"),
+}
+
+
+def _shakespeare(source: str | None, folder: Path) -> Iterator[text.Piece]:
+    """As llm.c has it: each paragraph, with the blank line after it, is a document."""
+    path = Path(source) if source else folder / "tiny_shakespeare.txt"
+    if not source and not path.exists():
+        try:
+            with urllib.request.urlopen(SHAKESPEARE_URL, timeout=60) as response:
+                content = response.read()
+        except OSError as error:
+            raise UserError(f"cannot download {SHAKESPEARE_URL} ({error}); give a copy to --source") from error
+        if hashlib.sha256(content).hexdigest() != SHAKESPEARE_SHA256:
+            raise UserError(f"{SHAKESPEARE_URL} did not give Tiny Shakespeare; give a copy to --source")
+        path.write_bytes(content)
+    *paragraphs, last = "".join(piece for _, piece in text.pieces(path, "utf-8", "text")).split("\n\n")
+    yield from ((True, paragraph + "\n\n") for paragraph in paragraphs)
+    yield True, last
+
+
+def _fineweb(repo: str) -> Iterator[Path]:
+    """Each file is downloaded when its turn comes, into the hub's cache."""
+    import huggingface_hub
+
+    try:
+        entries = huggingface_hub.list_repo_tree(repo, "sample/10BT", repo_type="dataset")
+        names = sorted(entry.path for entry in entries if entry.path.endswith(".parquet"))
+    except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
+        raise UserError(f"cannot list {repo} on the hub ({error}); give its Parquet files to --source") from error
+    return (hub.fetch(repo, name, "dataset") for name in names)
+
+
+def _parquet(path: Path, field: str) -> Iterator[text.Piece]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError(f"reading {path} needs pyarrow; run pip install pyarrow") from error
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        columns = [column.name for column in file.schema_arrow if "string" in str(column.type).split("<")[0]]
+        if field not in columns:
+            raise UserError(f'{path} has no text column "{field}"; give --text_field one of {columns}')
+        for group in range(file.num_row_groups):
+            for batch in file.iter_batches(1024, row_groups=[group], columns=[field]):
+                yield from ((True, document) for document in batch.column(0).to_pylist() if document)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}); download it again") from error
+
+
+def _pieces(files: Iterable[Path], args: argparse.Namespace) -> Iterator[text.Piece]:
+    for path in files:
+        parquet = path.suffix.lower() == ".parquet"
+        yield from _parquet(path, args.text_field) if parquet else text.pieces(path, args.encoding, args.text_field)
+
+
+def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]]) -> dict[Path, int]:
+    """Fills each (path, capacity) in turn. They get their names only at the end, so a part is never taken for all."""
+    arrays = iter(stream)
+    tokens = next(arrays, None)
+    counts: dict[Path, int] = {}
+    try:
+        for path, capacity in shards:
+            if tokens is None:
+                break
+            counts[path] = 0
+            with open(f"{path}.partial", "wb") as file:
+                file.seek(data.HEADER_BYTES)
+                while tokens is not None and (room := capacity - counts[path]):
+                    counts[path] += file.write(tokens[:room].astype("<u2").tobytes()) // 2
+                    tokens = tokens[room:] if len(tokens) > room else next(arrays, None)
+                file.seek(0)
+                file.write(data.shard_header(counts[path]))
+                file.flush()
+                os.fsync(file.fileno())
+        if not any("_train" in path.name for path in counts):
+            raise UserError(f"the input has {sum(counts.values())} tokens, none left to train on; lower --val_tokens")
+        for path in counts:
+            Path(f"{path}.partial").replace(path)
+    finally:
+        for path in counts:
+            Path(f"{path}.partial").unlink(missing_ok=True)
+    return counts
+
+
+def _counted(stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, mininterval=1) as bar:
+        for tokens in stream:
+            bar.update(len(tokens))
+            yield tokens
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    known = args.input == "tinyshakespeare" or args.input in FINEWEB
+    name = args.input if known else "".join(c for c in Path(args.input).stem if c.isalnum()) or "text"
+    folder = Path(args.output_dir or f"data/{name}")
+    if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
+        raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
+    shards: Any
+    if args.input == "tinyshakespeare":
+        source, name = _shakespeare(args.source, folder), "tiny_shakespeare"
+        shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
+    else:
+        if known and not args.source:
+            files: Iterable[Path] = _fineweb(FINEWEB[name][0])
+        else:
+            files = data.find_files(args.source if known else args.input, "the input", "**/*")
+        if known:
+            name, val = FINEWEB[name][1], args.shard_tokens
+        else:  # about a tenth: English takes some 4 bytes a GPT-2 token
+            size = sum(path.stat().st_size for path in files)
+            val = min(size // (40 if args.tokenizer == "gpt2" else 10) + 1, args.shard_tokens)
+        source = _pieces(files, args)
+        train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
+        shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
+    folder.mkdir(parents=True, exist_ok=True)
+    counts = write_shards(_counted(text.tokenize(source, Tokenizer(args.tokenizer), args.workers)), shards)
+    print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
+    print(f"--tokenizer {args.tokenizer} --input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("input")
+    parser.add_argument("--output_dir", help="(default: data/NAME)")
+    parser.add_argument("--source", help="a copy of a named data set that is already on this machine")
+    parser.add_argument("--tokenizer", choices=["gpt2", "bytes"], default="gpt2")
+    parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
+    parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else about a tenth)")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--text_field", default="text", help="the JSON field or Parquet column")
+    parser.add_argument("--workers", type=int, default=0, help="tokenizing threads (default: one for each core)")
+    args = parser.parse_args(argv)
+    if not all(0 < n <= data.MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):
+        parser.error(f"a shard holds from 1 to {data.MAX_SHARD_TOKENS} tokens; change --shard_tokens or --val_tokens")
+    try:
+        _prepare(args)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

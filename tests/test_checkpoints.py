@@ -1,0 +1,215 @@
+"""No run is ever lost: saving, killing, filling the disk, resuming."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import train_gpt2
+from dev import plot
+from llmpy import checkpoint, run_folder
+from tests.helpers import finish, metrics, patterned, python, refusal, run, start, train, write_shard
+from tests.test_dist import job
+
+STEPS = "--num_iterations 8 --checkpoint_every 2 --val_loss_every 4 --total_batch_size 96"
+
+
+def names(folder):
+    return [path.name for path in run_folder.checkpoints(folder)]
+
+
+def tensor_bytes(folder):
+    return [path.read_bytes() for path in sorted(run_folder.checkpoints(folder)[-1].glob("*.safetensors"))]
+
+
+def assert_identical(folder, expected):
+    assert metrics(folder, "step") == metrics(expected, "step") and metrics(folder) == metrics(expected)
+    assert tensor_bytes(folder) == tensor_bytes(expected)
+
+
+def cut_short(options, folder, keep="step_000004"):
+    """A run as if it had died some time after one of its checkpoints, in the middle of a line of metrics."""
+    train(f"{options} --keep_checkpoints 0", folder)
+    for path in run_folder.checkpoints(folder):
+        if path.name > keep:
+            shutil.rmtree(path)
+    with open(folder / "metrics.jsonl", "a") as file:
+        file.write('{"step": 9, "lo')
+
+
+@pytest.mark.parametrize("options", ["", "--dtype bfloat16", "--kernels plain"])
+def test_resuming_is_bit_for_bit(options, tokens, tmp_path):
+    options = f"{tokens} {STEPS} {options}"
+    train(f"{options} --resume 1", tmp_path / "whole")  # with no checkpoint, it starts afresh
+    assert names(tmp_path / "whole") == ["step_000006", "step_000008"]
+    cut_short(options, tmp_path / "cut")
+    for _ in range(2):  # the second time there is nothing left to do
+        train(f"{options} --resume 1", tmp_path / "cut")
+        assert_identical(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_resuming_needs_no_other_flag(tokens, tmp_path):
+    expected = train(f"{tokens} {STEPS}", tmp_path / "whole")
+    cut_short(f"{tokens} {STEPS}", tmp_path / "cut")
+    assert train("--resume 1 --device cpu", tmp_path / "cut") == expected
+
+
+def test_resuming_on_another_layout(tokens, tmp_path):
+    expected = train(f"{tokens} {STEPS}", tmp_path / "whole")
+    cut_short(f"{tokens} {STEPS}", tmp_path / "run", keep="step_000002")
+    job(3, "none", f"--resume 1 --device cpu --zero_stage 1 --output_dir {tmp_path / 'run'}")
+    shutil.rmtree(tmp_path / "run/step_000008")
+    assert train("--resume 1 --device cpu --batch_size 3", tmp_path / "run") == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("change", ["--n_layer 3", "--model d6", "--sequence_length 4", "--seed 1", "--input_bin"])
+def test_a_changed_run_is_refused_by_name(change, tokens, tmp_path, capsys):
+    cut_short(f"{tokens} {STEPS}", tmp_path / "run")
+    before = (tmp_path / "run/metrics.jsonl").read_bytes()
+    edited = patterned(4000)
+    edited[2000] += 1
+    value = write_shard(tmp_path / "other.bin", edited) if change == "--input_bin" else ""
+    assert change.split()[0] in refusal(f"{tokens} {change} {value} --resume 1 --output_dir {tmp_path / 'run'}", capsys)
+    assert "already holds a run" in refusal(f"{tokens} --output_dir {tmp_path / 'run'}", capsys)
+    assert (tmp_path / "run/metrics.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_damaged_checkpoint_is_passed_over_and_kept(file, tokens, tmp_path):
+    train(f"{tokens} {STEPS}", tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "run")
+    with open(tmp_path / "run/step_000008" / file, "r+b") as damaged:
+        damaged.seek(-20, os.SEEK_END)
+        damaged.write(b"\xff")
+    train(f"{tokens} --resume 1", tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+    assert (tmp_path / "run/step_000008.damaged" / file).exists()
+
+
+def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
+    train(f"{tokens} {STEPS}", tmp_path / "run")
+    (tmp_path / "run/step_000008/state.json").write_text('{"version": 99}')
+    assert "format version 99" in refusal(f"--resume 1 --output_dir {tmp_path / 'run'}", capsys)
+
+
+KILLER = """
+import os, signal, sys, torch, torch._dynamo, train_gpt2
+from llmpy import run_folder
+torch.set_num_threads(1)
+real_save = run_folder.save
+
+def save(model, args, step, *rest, **state):
+    def count_down(frame, event, function):
+        global calls
+        if event == "c_call" and function.__name__ in ("write", "fsync", "rename", "unlink", "rmdir", "mkdir"):
+            if (calls := calls - 1) == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.setprofile(count_down if step == 4 else None)
+    return real_save(model, args, step, *rest, **state)
+
+run_folder.save = save
+for calls in [1, *range(2, 85, 14), *range(87, 200)]:
+    if os.fork() == 0:
+        os._exit(train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}/{calls}"]))
+    if os.wait()[1] == 0:
+        break
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_kill_9_at_each_moment_of_a_save(tokens, tmp_path):
+    """The process is killed before its n-th file operation: some of the writes, and every sync, rename and delete."""
+    options = f"{tokens} {STEPS} --keep_checkpoints 1"
+    (tmp_path / "killer.py").write_text(KILLER)
+    python(f"{tmp_path / 'killer.py'} {tmp_path / 'killed'} {options}", PYTHONPATH=".")
+    train(options, tmp_path / "whole")
+    states = set()
+    for folder in (tmp_path / "killed").iterdir():
+        states.add(tuple(sorted(path.name for path in folder.glob("*step_*"))))
+        assert all(isinstance(checkpoint.examine(path), checkpoint.Checkpoint) for path in folder.glob("step_*"))
+        train(f"{options} --resume 1", folder)
+        assert metrics(folder) == pytest.approx(metrics(tmp_path / "whole"), abs=1e-6)
+        assert [path.name for path in folder.glob("*step_*")] == ["step_000008"]
+    assert states == {
+        ("step_000002",),
+        (".step_000004.partial", "step_000002"),
+        ("step_000002", "step_000004"),
+        (".step_000002.pruned", "step_000004"),
+        ("step_000004",),
+        ("step_000008",),
+    }
+
+
+def test_everything_is_synced_before_the_rename(tokens, tmp_path, monkeypatch):
+    events, fsync, rename = [], os.fsync, Path.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
+    monkeypatch.setattr(Path, "rename", lambda *paths: (events.append("rename"), rename(*paths))[1])
+    train(f"{tokens} --num_iterations 1", tmp_path / "run")
+    saved = tmp_path / "run/step_000001"
+    assert set(events[:-2]) == {p.stat().st_ino for p in [saved, *saved.iterdir(), tmp_path / "run/metrics.jsonl"]}
+    assert events[-2:] == ["rename", saved.parent.stat().st_ino]
+
+
+def test_a_failed_write_keeps_the_last_checkpoint(tokens, tmp_path):
+    """A limit on the size of a file makes writes fail part of the way through, as a full disk does."""
+    options = f"{tokens} {STEPS} --keep_checkpoints 1 --resume 1"
+    cut_short(options, tmp_path / "run", keep="step_000002")
+    limit = "import resource, sys, train_gpt2; resource.setrlimit(resource.RLIMIT_FSIZE, (120000, 120000))"
+    output = python(f"-c '{limit}; sys.exit(train_gpt2.main())' {options} --output_dir {tmp_path / 'run'}", status=1)
+    assert "cannot write" in output and "--resume 1" in output and "Traceback" not in output
+    assert [path.name for path in tmp_path.glob("run/*step_*")] == ["step_000002"]
+    assert train(options, tmp_path / "run") == train(options, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits(number, tokens, tmp_path, capsys):
+    process = start(f"train_gpt2.py {tokens} --num_iterations 1000000 --output_dir {tmp_path / 'run'}")
+    next(line for line in process.stdout if "| loss" in line)
+    assert "another run is writing" in refusal(f"{tokens} --resume 1 --output_dir {tmp_path / 'run'}", capsys)
+    process.send_signal(number)
+    assert "continue with --resume 1" in finish(process)
+    assert names(tmp_path / "run")[-1] == f"step_{len(metrics(tmp_path / 'run')):06}"
+
+
+def test_a_signal_to_one_rank_saves_on_all(tokens, tmp_path):
+    options = f"{tokens} {STEPS} --batch_size 6 --checkpoint_every 0"
+    assert "stopped after step 3" in job(2, "SIGTERM", f"{options} --zero_stage 1 --output_dir {tmp_path / 'run'}")
+    assert names(tmp_path / "run") == ["step_000003"]
+    assert train(f"{options} --resume 1", tmp_path / "run") == pytest.approx(train(options, tmp_path / "one"), abs=1e-5)
+
+
+def test_diverged_weights_do_not_push_out_good_ones(tokens, tmp_path):
+    train(f"{tokens} {STEPS}", tmp_path / "run")
+    assert run(f"--resume 1 --num_iterations 40 --learning_rate 1e30 --output_dir {tmp_path / 'run'}") == 1
+    assert names(tmp_path / "run") == ["step_000006", "step_000008"]
+
+
+def test_llmcs_124m_command_line(tmp_path, monkeypatch):
+    """As far as building the model, which is too large to train here."""
+    with open(tmp_path / "fineweb_train_000001.bin", "wb") as file:
+        file.write(write_shard(tmp_path / "fineweb_val_000000.bin", patterned(600_000)).read_bytes())
+    monkeypatch.setattr(train_gpt2, "build_model", lambda config, args, ranks: sys.exit(json.dumps(vars(config))))
+    with pytest.raises(SystemExit, match='"L": 12, "NH": 12, "C": 768, "V": 50257'):
+        run(
+            f"--input_bin '{tmp_path}/fineweb_train_*.bin' --input_val_bin '{tmp_path}/fineweb_val_*.bin' "
+            f"--val_loss_every 250 --sample_every 0 --output_dir {tmp_path / 'log'} --write_tensors 0 --model d12 "
+            "--batch_size 32 --sequence_length 1024 --total_batch_size 524288 --dtype bfloat16 --compile 1 "
+            "--tensorcores 1 --flash 1 --num_iterations 18865 --weight_decay 0.1 --zero_stage 1 "
+            "--learning_rate 0.0006 --warmup_iters 700 --learning_rate_decay_frac 0.0 --overfit_single_batch 0"
+        )
+
+
+def test_plot(tokens, tmp_path):
+    losses = train(f"{tokens} {STEPS}", tmp_path / "a")
+    cut_short(f"{tokens} {STEPS} --val_loss_every 0", tmp_path / "b")
+    figure = plot.draw({name: plot.read(tmp_path / name) for name in "ab"})
+    assert list(figure.axes[0].lines[0].get_ydata()) == losses
+    assert list(figure.axes[1].lines[0].get_xdata()) == [0, 4, 8]
+    plot.main([str(tmp_path / "a"), str(tmp_path / "b"), "--output", str(tmp_path / "plot.png")])
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="does not exist"):
+        plot.main([str(tmp_path)])
