@@ -26,7 +26,7 @@ import torch.distributed as c10d
 from torch import Tensor
 
 from llmpy import device as devices
-from llmpy.device import Device
+from llmpy.device import Device, Move
 from llmpy.errors import UserError
 
 _Result = TypeVar("_Result")
@@ -36,34 +36,42 @@ _reduce_scatter = getattr(c10d, "reduce_scatter_single", None) or c10d.reduce_sc
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
 
 
+def _see_through(work: Any, move: Move) -> None:
+    """A thread of ours waits for gloo, to note when it has finished."""
+    with move:
+        work.wait()
+
+
 class Ranks:
     """This process's place in the job. Without a process group it is the only rank, and there is nothing to send."""
 
     def __init__(self, device: Device, overlap: bool = True, zero_stage: int = 0) -> None:
-        self.device, self.overlap = device, overlap
+        self.device = device
         self.connected = c10d.is_initialized()
         self.rank, self.world = (c10d.get_rank(), c10d.get_world_size()) if self.connected else (0, 1)
-        self.zero = self.connected and zero_stage == 1
-        self.shards = self.world if self.zero else 1
+        self.configure(overlap, zero_stage)
         if device.cuda:
             self._side = device.cuda.Stream(priority=-1)  # high priority: a collective must not queue behind matmuls
         else:
-            self._waiter = futures.ThreadPoolExecutor(1)  # sees gloo's work through, in the order it was started
+            self._waiter = futures.ThreadPoolExecutor(1)
         self._running: list[Any] = []
+
+    def configure(self, overlap: bool, zero_stage: int) -> None:
+        self.overlap, self.zero = overlap, self.connected and zero_stage == 1
 
     # -----------------------------------------------------------------------------------------------------------------
     # Collectives that run beside the computation
 
-    def _start(self, collective: Callable[..., Any]) -> Any:
+    def _start(self, collective: Callable[..., Any], move: Move) -> Any:
         """Starts a collective, and returns something that marks its end: a CUDA event, or a future."""
         cuda = self.device.cuda
         if cuda:
             self._side.wait_stream(cuda.current_stream())  # the chunk must be complete before NCCL reads it
-            with cuda.stream(self._side):
+            with cuda.stream(self._side), move:  # `move` puts an event before and after, for the report
                 collective(async_op=False)  # to NCCL this means "on the current stream"; the host carries on
-                done = self.device.event()
+            done = move.end
         else:
-            done = self._waiter.submit(collective(async_op=True).wait)
+            done = self._waiter.submit(_see_through, collective(async_op=True), move)
         self._running.append(done)
         return done
 
@@ -80,16 +88,18 @@ class Ranks:
     def reduce(self, grad: Tensor) -> Any:
         """Starts summing one chunk's gradient over the ranks, in place. Under ZeRO only our shard gets the sum."""
         if not self.connected:
-            return None
+            return self.device.event()
+        move = self.device.move("reduce-scatter" if self.zero else "all-reduce", grad.nbytes)
         if self.zero:
-            return self._start(partial(_reduce_scatter, self._shard(grad), grad))
-        return self._start(partial(c10d.all_reduce, grad))
+            return self._start(partial(_reduce_scatter, self._shard(grad), grad), move)
+        return self._start(partial(c10d.all_reduce, grad), move)
 
     def share_weights(self, weights: Tensor) -> Any:
         """Under ZeRO each rank has updated one shard of a chunk. Starts sending it, and receiving the others."""
         if not self.zero:
             return None
-        return self._start(partial(_all_gather, weights, self._shard(weights)))
+        move = self.device.move("all-gather of weights", weights.nbytes)
+        return self._start(partial(_all_gather, weights, self._shard(weights)), move)
 
     def _shard(self, flat: Tensor) -> Tensor:
         return flat.chunk(self.world)[self.rank]
@@ -121,7 +131,8 @@ class Ranks:
         if not self.connected:
             return x
         everyone = x.new_empty(self.world * len(x), *x.shape[1:])
-        _all_gather(everyone, x.contiguous())
+        with self.device.move("all-gather of token rows", everyone.nbytes):
+            _all_gather(everyone, x.contiguous())
         return everyone
 
     # -----------------------------------------------------------------------------------------------------------------
@@ -164,7 +175,7 @@ class Ranks:
 
 
 @contextmanager
-def join(device_name: str, timeout: float, overlap: bool = True, zero_stage: int = 0) -> Iterator[Ranks]:
+def join(device_name: str, timeout: float) -> Iterator[Ranks]:
     """Joins the job that torchrun has described in the environment, if there is one, and leaves it at the end."""
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = devices.choose(device_name, local_rank, local_ranks)
@@ -172,7 +183,7 @@ def join(device_name: str, timeout: float, overlap: bool = True, zero_stage: int
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ and device.where.type != "mps":
             backend, device_id = ("nccl", device.where) if device.cuda else ("gloo", None)
             c10d.init_process_group(backend, timeout=timedelta(seconds=timeout), device_id=device_id)
-        yield Ranks(device, overlap, zero_stage)
+        yield Ranks(device)
     except RuntimeError as error:
         if not isinstance(error, c10d.DistError) and "gloo" not in str(error).lower():
             raise

@@ -1,17 +1,29 @@
-"""Watching a run without slowing it down.
+"""Watching a run without slowing it down: timers, metrics, the profiler window and the closing report.
 
 `loss.item()` makes the host wait until the device has run dry, and then the device waits for the host. So a step
 only queues things: timestamps, and a copy of its numbers into pinned memory. They are read a step later.
 """
 
-from collections import deque
+import os
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from llmpy.device import Device
+from llmpy.device import Device, Move
+from llmpy.errors import UserError
+
+WARMUP_STEPS = 2  # they pay for compiling, autotuning and first touches of memory
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Timers
 
 
 class Clock:
@@ -19,19 +31,51 @@ class Clock:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.naming = False  # whether marks also open named ranges, as they do in the profiler's window
         self._marks: list[tuple[str, Any]] = []
+        self._range = ExitStack()
+        self._now: tuple[str, int | None] = ("data", None)
 
     def start(self) -> None:
-        self._marks = [("data", self.device.event())]
+        self._marks, self.device.moves = [("data", self.device.event())], []
+        self.mark("data")
 
     def mark(self, phase: str, block: int | None = None) -> None:
-        if self._marks and self._marks[-1][0] != phase:  # outside a step, nothing is timed
+        if not self._marks:
+            return  # between steps nothing is timed
+        if phase != self._marks[-1][0]:
             self._marks.append((phase, self.device.event()))
+        self._now = phase, block
+        if self.naming:
+            self._range.close()
+            self._range.enter_context(_named_range(phase if block is None else f"{phase} block {block}", self.device))
 
-    def stop(self) -> list[tuple[str, Any]]:
-        self.mark("end")
-        marks, self._marks = self._marks, []
-        return marks
+    @contextmanager
+    def aside(self, phase: str) -> Iterator[None]:
+        """An interruption, after which the phase that was running goes on."""
+        before = self._now
+        self.mark(phase)
+        yield
+        self.mark(*before)
+
+    def stop(self) -> tuple[list[tuple[str, Any]], list[Move]]:
+        self._range.close()
+        marks, moves = [*self._marks, ("end", self.device.event())], self.device.moves or []
+        self._marks, self.device.moves = [], None
+        return marks, moves
+
+
+@contextmanager
+def _named_range(name: str, device: Device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.profiler.record_function(name))  # for Perfetto
+        if device.cuda:
+            stack.enter_context(device.cuda.nvtx.range(name))  # for Nsight
+        yield
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Metrics without syncs
 
 
 @dataclass
@@ -52,20 +96,133 @@ class Metrics:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._queue: deque[tuple[int, float, Tensor, list[tuple[str, Any]]]] = deque()
+        self._queue: deque[tuple[Any, ...]] = deque()
+        self.report = Report()
 
     def push(self, step: int, lr: float, numbers: Tensor, stop: Tensor) -> None:
         """Ends a step. `numbers` is what train_step returned."""
         on_host = self._clock.device.download(torch.cat([numbers, stop]))
-        self._queue.append((step, lr, on_host, self._clock.stop()))
+        self._queue.append((step, lr, on_host, self._clock.naming, *self._clock.stop()))
 
     def read(self, everything: bool = False) -> list[Record]:
         """On a GPU this leaves the newest step alone, so the device has work for as long as the host is here."""
         records = []
         while len(self._queue) > (1 if self._clock.device.cuda and not everything else 0):
-            step, lr, on_host, marks = self._queue.popleft()
-            (_, first), (_, last) = marks[0], marks[-1]
-            last.synchronize()  # the copy must have landed before the host reads it
+            step, lr, on_host, profiled, marks, moves = self._queue.popleft()
+            marks[-1][1].synchronize()  # the copy must have landed before the host reads it
             loss, accuracy, grad_norm, stop = on_host.tolist()
-            records.append(Record(step, lr, loss, accuracy, grad_norm, stop > 0, first.elapsed_time(last)))
+            phases = [(phase, start.elapsed_time(end)) for (phase, start), (_, end) in pairwise(marks)]
+            records.append(Record(step, lr, loss, accuracy, grad_norm, stop > 0, sum(ms for _, ms in phases)))
+            self.report.add(phases, moves, profiled)
         return records
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Where the time went
+
+
+class Report:
+    """Totals over the steps that count: not the warm-up, and not those that the profiler slowed down."""
+
+    def __init__(self) -> None:
+        self.seen = self.steps = 0
+        self.phase_ms: Counter[str] = Counter()
+        self.move_ms: Counter[str] = Counter()
+        self.move_bytes: Counter[str] = Counter()
+        self.move_count: Counter[str] = Counter()
+        self._moving: list[Move] = []
+
+    def add(self, phases: list[tuple[str, Any]], moves: list[Move], profiled: bool) -> None:
+        self.seen += 1
+        if self.seen > WARMUP_STEPS and not profiled:
+            self.steps += 1
+            for phase, ms in phases:
+                self.phase_ms[phase] += ms
+            self._moving += moves
+        self._count_moves()
+
+    def _count_moves(self) -> None:
+        moving, self._moving = self._moving, []
+        for move in moving:
+            if move.end is None or not move.end.query():  # a write-back may outlast its step: look again later
+                self._moving.append(move)
+                continue
+            self.move_ms[move.kind] += move.start.elapsed_time(move.end)
+            self.move_bytes[move.kind] += move.nbytes
+            self.move_count[move.kind] += 1
+
+    def lines(self) -> list[str]:
+        """Call it once the device is idle."""
+        self._count_moves()
+        n, warmup = self.steps, min(self.seen, WARMUP_STEPS)
+        left_out = f"{warmup} warm-up steps" + " and the profiled ones" * (self.seen > n + warmup) + " are left out"
+        if n == 0:
+            return [f"no steps to report on: {left_out}"]
+        total = sum(self.phase_ms.values())
+        lines = [f"time in a step, as the mean of {n}; {left_out}"]
+        lines += [f"  {phase:26}{ms / n:12.2f} ms {ms / total:7.1%}" for phase, ms in self.phase_ms.items()]
+        lines += [f"  {'step':26}{total / n:12.2f} ms {1:7.1%}", f"{'moved in a step':28}{'MB':>12}   count      MB/s"]
+        for kind, nbytes in self.move_bytes.items():
+            rate = nbytes / 1e3 / max(self.move_ms[kind], 1e-6)
+            lines.append(f"  {kind:26}{nbytes / 1e6 / n:12.3f} {self.move_count[kind] / n:7.0f} {rate:9,.0f}")
+        if busy := sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-"))):
+            exposed = self.phase_ms["reduce"]
+            lines.append(f"communication: {exposed / n:.2f} ms exposed, {max(busy - exposed, 0) / n:.2f} ms hidden")
+        if busy := sum(ms for kind, ms in self.move_ms.items() if kind.startswith("offload")):
+            lines.append(f"offload: {self.phase_ms['stall'] / n:.2f} ms stalled, {busy / n:.2f} ms copying")
+        return lines
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The profiler window
+
+
+def _under_nsight() -> bool:
+    exported = "NSYS_PROFILING_", "NV_NSIGHT_INJECTION_", "CUDA_INJECTION64_"  # by nsys and ncu, to what they start
+    return any(name.startswith(exported) for name in os.environ)
+
+
+def _check(call: str, cuda: Any) -> None:
+    if status := int(getattr(cuda.cudart(), call)()):
+        raise UserError(f"{call} failed with CUDA error {status}; check that this user may profile the GPU")
+
+
+class Profiler(ExitStack):
+    """Records steps `window` and nothing else. As a context, it stops whatever it has started, also on an error."""
+
+    def __init__(self, window: range | None, folder: str, clock: Clock, rank: int) -> None:
+        super().__init__()
+        self._window, self._folder, self._clock, self._rank = window or range(0), Path(folder), clock, rank
+
+    @contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            if step in self._window:
+                if not self._clock.naming:
+                    self._open()
+                stack.enter_context(_named_range(f"step {step}", self._clock.device))
+            self._clock.start()
+            stack.callback(self._clock._range.close)
+            yield
+        if step + 1 not in self._window:
+            self.close()
+
+    def _open(self) -> None:
+        """Each thing started is given its stop at once; they are stopped in the opposite order."""
+        device, cuda = self._clock.device, self._clock.device.cuda
+        device.drain()  # earlier steps' kernels must not land in the window
+        if not _under_nsight():  # CUPTI serves one client
+            kinds = torch.profiler.ProfilerActivity
+            tracer = torch.profiler.profile(activities=[kinds.CPU] + [kinds.CUDA] * (device.where.type == "cuda"))
+            tracer.start()
+            self.callback(tracer.export_chrome_trace, str(self._folder / f"trace_rank{self._rank}.json"))
+            self.callback(tracer.stop)
+        if cuda:
+            cuda.memory._record_memory_history(max_entries=200_000)
+            self.callback(cuda.memory._record_memory_history, enabled=None)
+            self.callback(cuda.memory._dump_snapshot, str(self._folder / f"memory_rank{self._rank}.pickle"))
+            _check("cudaProfilerStart", cuda)
+            self.callback(_check, "cudaProfilerStop", cuda)
+        self.callback(device.drain)  # and the window's own kernels must
+        self._clock.naming = True
+        self.callback(setattr, self._clock, "naming", False)

@@ -7,6 +7,7 @@ The maths of each call, and the notation (B, T, C, N, ...), are in kernels.py.
 import math
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -15,11 +16,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from llmpy import evaluate, flags, jobs, kernel_set, llmc, run_folder, sample
+from llmpy import evaluate, flags, host, jobs, kernel_set, llmc, memory, offload, plan, run_folder, sample
 from llmpy.chunks import Layout, Shapes, Store
 from llmpy.config import Config
-from llmpy.device import reuse_freed_memory
-from llmpy.errors import UserError
+from llmpy.device import Device
+from llmpy.errors import exit_status
 from llmpy.kernel_set import Kernels
 from llmpy.log import Log
 from llmpy.signals import stop_requests
@@ -179,7 +180,6 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
     """From dx, the gradient of forward's result, to every parameter. With `reduce`, each chunk leaves when done."""
     k, store, ranks, L = model.k, model.store, model.ranks, model.config.L
     B, NH = len(tokens), model.config.NH
-    model.clock.mark("backward")
     outer, s = store.fetch(L, "backward"), saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
@@ -264,7 +264,7 @@ def train_step(
     ranks.wait()
 
     model.clock.mark("norm")
-    totals[2] = store.gradient_squares(model.k.sum_of_squares, ranks.rank, ranks.world)
+    totals[2] = store.squared_norm()
     loss, hits, squares = ranks.sum(totals)
     norm = squares.sqrt() / n_tokens
     update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
@@ -296,13 +296,14 @@ def examine(model: Model, job: jobs.Job, args: Namespace, log: Log, step: int, d
 
 def train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
     metrics, steps = profile_utils.Metrics(model.clock), args.num_iterations
-    with stop_requests() as signals:
+    profiler = profile_utils.Profiler(args.profile_steps, args.output_dir, model.clock, model.ranks.rank)
+    with stop_requests() as signals, profiler:
         for step in range(job.step + 1, steps + 1):
-            model.clock.start()
-            batches = job.next_batches(args, model.ranks)
             lr = learning_rate(step - 1, args.learning_rate, args.warmup_iters, steps, args.learning_rate_decay_frac)
-            numbers = train_step(model, batches, lr, args.weight_decay, args.grad_clip, args.beta2)
-            metrics.push(step, lr, numbers, stop=model.ranks.vote(bool(signals)))
+            with profiler.step(step):
+                batches = job.next_batches(args, model.ranks)
+                numbers = train_step(model, batches, lr, args.weight_decay, args.grad_clip, args.beta2)
+                metrics.push(step, lr, numbers, stop=model.ranks.vote(bool(signals)))
 
             log.steps(metrics.read())  # on a GPU, the step before this one
             stop = log.stop and step < steps  # every rank reads the same vote, so all stop at the same step
@@ -312,45 +313,57 @@ def train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
             if stop:
                 log.say(f"stopped after step {step}" + "; continue with --resume 1" * bool(args.output_dir))
                 break
+    if steps > job.step:
+        model.store.device.drain()
+        log.say("\n".join(metrics.report.lines()))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Wiring
 
 
 def build_model(config: Config, args: Namespace, ranks: dist.Ranks) -> Model:
     """A model whose weights are all zero, until `model.store.load`."""
-    device, dtype = ranks.device, getattr(torch, args.dtype)
+    device, clock = ranks.device, profile_utils.Clock(ranks.device)
     torch.set_float32_matmul_precision("high" if args.tensorcores and device.cuda else "highest")  # high is TF32
-    k = kernel_set.choose(kernels, config, device, dtype, kernels=args.kernels, flash=args.flash)
-    layouts = [Layout(shapes, ranks.rank, ranks.shards) for shapes in parameter_shapes(config)]
-    store = Store(layouts, device, dtype, training=not args.inference_only)
+    k = kernel_set.choose(kernels, config, device, args)
+    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+    store = offload.open_store(args, layouts, device, k, clock.aside)
     t = torch.zeros((), dtype=store.wide, device=device.where)
-    return Model(config, store, k, ranks, profile_utils.Clock(device), t, args.loss_chunk, args.recompute)
+    return Model(config, store, k, ranks, clock, t, args.loss_chunk, args.recompute)
 
 
-def run(args: Namespace, ranks: dist.Ranks) -> None:
-    job = jobs.prepare(args, ranks)
-    with run_folder.claim(args, job.step, ranks):
-        model, log = build_model(job.config, args, ranks), Log(args, ranks.rank)
+def memory_predictor(config: Config, device: Device, world: int) -> memory.Predictor:
+    return memory.Predictor(config, parameter_shapes, saved_activations, device, world)
+
+
+def run(args: Namespace) -> None:
+    if args.plan:
+        return plan.show(args, memory_predictor, lambda c, device: build_model(c, args, dist.Ranks(device)), train_step)
+    with ExitStack() as cleanup:
+        ranks = cleanup.enter_context(dist.join(args.device, args.timeout))
+        job = jobs.prepare(args, ranks, memory_predictor)  # every check that can be made before the work
+        ranks.configure(args.overlap, args.zero_stage)
+        cleanup.enter_context(run_folder.claim(args, job.step, ranks))
+        log = Log(args, job.config, ranks)
+        log.prediction(job.memory)
+        model = build_model(job.config, args, ranks)
+        cleanup.callback(model.store.close)
         log.banner(job, model)
+
         model.store.load(**job.fills or {"master": partial(initialize, job.config, args.seed)})
         model.t += job.updates
-        reuse_freed_memory()
+        host.reuse_freed_memory()
         if job.step == 0 and args.write_tensors:
             llmc.write_tensors(model, job.train.first_batch(args.batch_size), args, forward, forward_backward)
         if job.step == 0:
             examine(model, job, args, log, 0, jobs.due(args, 0))
         train(model, job, args, log)
+        log.measured_peak()
 
 
 def main(argv: list[str] | None = None) -> int:
-    try:
-        args = flags.parse(argv)
-        with dist.join(args.device, args.timeout, args.overlap, args.zero_stage) as ranks:
-            run(args, ranks)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return exit_status(lambda: run(flags.parse(argv)))
 
 
 if __name__ == "__main__":

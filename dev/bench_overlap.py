@@ -40,7 +40,7 @@ def _steps(work: contenders.Workload, ranks: dist.Ranks) -> dict[str, Callable[[
     reference = GPT2(work.L, work.NH, work.C, work.config.Vp).to(ranks.device.where)
     ddp = DistributedDataParallel(reference, gradient_as_bucket_view=True)
     return {
-        SILENT: variant(connected=False, rank=0, world=1),
+        SILENT: variant(connected=False),
         AFTER: variant(overlap=False),
         "overlapped, embedding not split": variant(splits_embedding=lambda *_: False),
         OURS: variant(),

@@ -4,7 +4,6 @@ Separate processes keep memory and allocator settings apart; stepping them in tu
 """
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from llmpy import device as devices
+from llmpy import host
 from llmpy.config import GPT2_VOCAB, Config
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,14 +57,23 @@ def build(work: Workload, extra: list[str], ranks: Any = None) -> Any:
     settings.resolve(args, work.config, ranks.device, ranks.world)
     model = train_gpt2.build_model(work.config, args, ranks)
     model.store.load(master=lambda l, w: train_gpt2.initialize(work.config, 0, l, w))
-    devices.reuse_freed_memory()
+    host.reuse_freed_memory()
     return model
 
 
 def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
     import train_gpt2
 
-    model, batches = build(work, extra), work.batches()
+    if "item" in extra:  # the habit that we avoid: read the loss after every micro-step
+        real = train_gpt2.forward_backward
+
+        def reading(*args: Any, **kwargs: Any) -> torch.Tensor:
+            totals = real(*args, **kwargs)
+            totals[0].item()
+            return totals
+
+        train_gpt2.forward_backward = reading
+    model, batches = build(work, [word for word in extra if word != "item"]), work.batches()
     return lambda: train_gpt2.train_step(model, batches, 1e-4, 0.1)
 
 
@@ -93,7 +102,7 @@ def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
     from tests.oracle import GPT2
 
     if "reuse" in extra:
-        devices.reuse_freed_memory()
+        host.reuse_freed_memory()
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
@@ -130,14 +139,15 @@ def _serve(name: str, work: Workload) -> None:
             torch.cuda.synchronize()
         seconds = (time.perf_counter() - start) / repeats
         repeats = max(1, min(10, round(1 / seconds)))  # short steps run back to back, as they do in training
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps([seconds, torch.cuda.max_memory_allocated() if cuda else resident]), file=answers, flush=True)
+        peak = torch.cuda.max_memory_allocated() if cuda else host.peak_resident()
+        print(json.dumps([seconds, peak, host.cached_share()]), file=answers, flush=True)
 
 
 @dataclass
 class Result:
     seconds: list[float]  # a step's time in each round
     peak_bytes: int  # resident memory of the process; on CUDA, allocated device memory
+    cached: float = 1.0  # of the bytes that it read, the share that the page cache served
 
 
 def race(names: list[str], work: Workload, rounds: int) -> dict[str, Result]:
@@ -151,7 +161,9 @@ def race(names: list[str], work: Workload, rounds: int) -> dict[str, Result]:
             for name in list(results)[:: 1 if round_ % 2 else -1]:
                 try:
                     print(file=workers[name].stdin, flush=True)
-                    seconds, results[name].peak_bytes = json.loads(workers[name].stdout.readline())
+                    seconds, results[name].peak_bytes, results[name].cached = json.loads(
+                        workers[name].stdout.readline()
+                    )
                 except (OSError, ValueError):
                     print(f"{name} failed (see above) and is left out")
                     del results[name]

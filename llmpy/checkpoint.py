@@ -118,7 +118,7 @@ class Writer:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
-        settings = {name: getattr(args, name) for name in flags.DEFAULTS}
+        settings = {name: getattr(args, name) for name in flags.DEFAULTS if name != "profile_steps"}
         for name in "input_bin", "input_val_bin", "input_text", "hellaswag":  # resuming may start from another folder
             settings[name] = settings[name] and os.path.abspath(os.path.expanduser(settings[name]))
         documents = {"config.json": hf_model.config_json(self._model.config, window)}

@@ -20,18 +20,19 @@ Fill = Callable[[int, dict[str, Tensor]], None]  # writes the values of chunk l 
 
 
 class Layout:
-    """Where each tensor lies in a chunk, and which slice of it this rank updates: one of `shards` equal ones."""
+    """Where each tensor lies in a chunk, and which slices of the chunk are this rank's."""
 
-    def __init__(self, shapes: Shapes, rank: int = 0, shards: int = 1) -> None:
+    def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
         self.shapes = shapes
         self._sizes = [math.prod(shape) for shape in shapes.values()]
         self.used = sum(self._sizes)
-        self.shard_size = -(-self.used // (128 * shards)) * 128  # the padding stays zero
-        self.size = self.shard_size * shards
-        start = rank % shards * self.shard_size
-        self.shard = slice(start, start + self.shard_size)
+        each = -(-self.used // (128 * world)) * 128
+        self.size = each * world  # the padding stays zero
+        self.share = slice(rank * each, (rank + 1) * each)  # whose squares this rank adds up for the norm
+        self.shard = self.share if zero else slice(0, self.size)  # which this rank updates
+        self.shard_size = self.shard.stop - self.shard.start
         matrices = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)  # they come first
-        self.n_decay = min(max(matrices - start, 0), self.shard_size)
+        self.n_decay = min(max(matrices - self.shard.start, 0), self.shard_size)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = flat[: self.used].split(self._sizes)
@@ -68,7 +69,15 @@ class Chunk:
 class Store:
     """Chunks 0 to L-1 are the blocks; chunk L is the embeddings and the last LayerNorm. All stay on the device."""
 
-    def __init__(self, layouts: list[Layout], device: Device, dtype: torch.dtype, training: bool = True) -> None:
+    def __init__(
+        self,
+        layouts: list[Layout],
+        device: Device,
+        dtype: torch.dtype,
+        sum_of_squares: Callable[[Tensor], Tensor],
+        training: bool,
+    ) -> None:
+        self.sum_of_squares = sum_of_squares
         self.layouts, self.device, self.dtype, self.training = layouts, device, dtype, training
         self.wide = torch.promote_types(dtype, torch.float32)
         self._chunks = self._allocate()
@@ -102,30 +111,26 @@ class Store:
         for chunk in self._chunks.values():
             chunk.grad = None
 
-    def gradient_squares(self, sum_of_squares: Callable[[Tensor], Tensor], rank: int, world: int) -> Tensor:
-        """This rank's share of the squared norm of the reduced gradient."""
-        return torch.stack([sum_of_squares(share(c, rank, world)) for c in self._chunks.values()]).sum()
+    def squared_norm(self) -> Tensor:
+        """This rank's share of that of the reduced gradient."""
+        return torch.stack([self.sum_of_squares(c.grad[c.layout.share]) for c in self._chunks.values()]).sum()
 
     def load(self, **fills: Fill) -> None:
         """Sets `master` (and with it the weights), `m` and `v`, a chunk at a time. What has no fill becomes zero."""
         for l, layout in enumerate(self.layouts):
             chunk = self.fetch(l, "load")
             for name in ("master", "m", "v") if self.training else ("master",):
-                flat = torch.zeros(layout.size, dtype=self.wide) if name in fills else None
-                if flat is None:
+                if name not in fills:
                     getattr(chunk, name).zero_()
                     continue
+                flat = torch.zeros(layout.size, dtype=self.wide)
                 fills[name](l, layout.views(flat))
                 if name == "master":
                     chunk.weights.copy_(flat)
                 if self.training:
                     getattr(chunk, name).copy_(flat[layout.shard])
+                del flat  # before the next is made
             self.release(l)
 
     def close(self) -> None:
-        pass
-
-
-def share(chunk: Chunk, rank: int, world: int) -> Tensor:
-    """The part of a gradient whose squares this rank adds up. Under ZeRO it is the rank's shard."""
-    return chunk.grad.view(-1, 128).tensor_split(world)[rank].flatten()
+        """Gives back threads and files, where the store has any."""

@@ -1,8 +1,8 @@
 """The device that a run computes on, and its events. All use of torch.cuda goes through `Device.cuda`."""
 
-import ctypes
-import platform
+import importlib.util
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +24,33 @@ class _HostEvent:
     def synchronize(self) -> None:
         pass
 
+    def query(self) -> bool:
+        return True
+
+
+@dataclass
+class Move:
+    """One copy or collective. As a context, it times what is queued inside it on the current stream."""
+
+    device: "Device"
+    kind: str
+    nbytes: int
+    start: Any = None
+    end: Any = None
+
+    def __enter__(self) -> "Move":
+        self.start = self.device.event()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end = self.device.event()
+
 
 @dataclass
 class Device:
     where: torch.device  # where tensors live
     cuda: Any = None  # torch.cuda on a GPU. Tests put a stand-in here, to run the CUDA branch on CPU tensors
+    moves: list[Move] | None = None  # those of the step that is being timed
 
     @property
     def name(self) -> str:
@@ -38,6 +60,24 @@ class Device:
     def capability(self) -> tuple[int, int]:
         """(9, 0) on an H100, (8, 0) on an A100, (7, 5) on a T4; (0, 0) without CUDA."""
         return self.cuda.get_device_capability(self.where) if self.cuda else (0, 0)
+
+    @property
+    def triton(self) -> bool:
+        return self.capability >= (8, 0) and self.where.type != "cpu" and bool(importlib.util.find_spec("triton"))
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        return self.cuda.stream(stream) if self.cuda else nullcontext()
+
+    def drain(self) -> None:
+        """The host waits for every stream. Never part of a step."""
+        if self.cuda:
+            self.cuda.synchronize(self.where)
+
+    def move(self, kind: str, nbytes: int) -> Move:
+        move = Move(self, kind, nbytes)
+        if self.moves is not None:
+            self.moves.append(move)
+        return move
 
     def event(self) -> Any:
         """A timestamp that the current stream takes when it gets this far. The host does not wait for it."""
@@ -52,15 +92,15 @@ class Device:
         return torch.empty(shape, dtype=dtype, pin_memory=self.where.type == "cuda")
 
     def upload(self, x: Tensor) -> Tensor:
-        if not self.cuda:
-            return x.to(self.where)
         # PyTorch does not hand out this pinned block again until the copy has run.
-        staged = self.pinned(x.shape, x.dtype).copy_(x)
-        return torch.empty_like(staged, device=self.where).copy_(staged, non_blocking=True)
+        staged = self.pinned(x.shape, x.dtype).copy_(x) if self.cuda else x
+        with self.move("batches to the device", x.nbytes):
+            return torch.empty_like(x, device=self.where).copy_(staged, non_blocking=bool(self.cuda))
 
     def download(self, x: Tensor) -> Tensor:
         """Starts a copy to the host. It may be read once an event recorded after this call has passed."""
-        return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=bool(self.cuda))
+        with self.move("metrics to the host", x.nbytes):
+            return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=bool(self.cuda))
 
 
 def choose(name: str, local_rank: int = 0, local_ranks: int = 1) -> Device:
@@ -82,15 +122,3 @@ def choose(name: str, local_rank: int = 0, local_ranks: int = 1) -> Device:
     where = torch.device("cuda", local_rank if index is None else index)
     torch.cuda.set_device(where)
     return Device(where, torch.cuda)
-
-
-def reuse_freed_memory() -> None:
-    """Makes glibc keep what PyTorch frees, as CUDA's caching allocator does. It affects the whole process.
-
-    By default each large tensor is mapped afresh, and the page faults of writing it cost more than the writing.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)

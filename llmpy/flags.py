@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -22,6 +23,18 @@ def _checked(kind: Callable[[str], Any], good: Callable[[Any], bool], wanted: st
     return convert
 
 
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"([\d.]+) *([KMGT]?)(I?)B?", text.strip().upper())
+    if not match or not (match[2] or float(match[1]) >= 1e6):  # a bare 8 was not meant as bytes
+        raise ValueError
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def _window(text: str) -> range:
+    first, last = map(int, text.split(":"))
+    return range(first, last + 1)
+
+
 _POSITIVE = _checked(int, lambda n: n > 0, "a whole number, 1 or more")
 _COUNT = _checked(int, lambda n: n >= 0, "a whole number, 0 or more")
 _SEED = _checked(int, lambda n: 0 <= n < 2**32, "a whole number from 0 to 4294967295")
@@ -30,6 +43,10 @@ _ABOVE_ZERO = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
 _FRACTION = _checked(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
 _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, lambda s: bool(re.fullmatch(r"(cpu|mps|cuda(:\d+)?)?", s)), "cpu, cuda, cuda:N or mps")
+_KERNELS = _checked(str, lambda s: s in ("auto", "fused", "plain") or os.path.isfile(s), "auto, fused, plain or a file")
+_SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
+_BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
+_WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
 _SWITCH = [0, 1]
 
 # group -> (name, type or choices, default, help). A default of None follows the model or the device: see settings.py.
@@ -74,7 +91,8 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("device", _DEVICE, "", "cpu, cuda, cuda:N or mps (default: the best present)"),
         ("dtype", ["float32", "bfloat16", "float16"], None, "of weights and activations "
             "(default: bfloat16 on a GPU that has it, else float32)"),
-        ("kernels", ["auto", "plain"], "auto", "auto: the fastest twins that the device has; plain: kernels.py alone"),
+        ("kernels", _KERNELS, "auto", "auto: the fastest twins that the device has; fused: the same without Triton; "
+            "plain: kernels.py alone; FILE.py: auto, with the functions that the file defines"),
         ("flash", _SWITCH, 1, "fused attention; 0 for the one in kernels.py"),
         ("tensorcores", _SWITCH, 1, "TF32 for float32 matmuls on CUDA"),
         ("compile", _SWITCH, 0, "have torch.compile fuse the functions of kernels.py"),
@@ -86,6 +104,14 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("recompute", [0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the block "
             "(default: 0; without CUDA, 2 once activations pass 1 GB)"),
         ("zero_stage", _SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state"),
+        ("offload", ["none", "cpu", "disk"], "none", "keep blocks in host memory or on disk, fetching each in turn"),
+        ("offload_dir", str, None, "folder for the scratch files of --offload disk (default: --output_dir, else here)"),
+        ("offload_slots", _SLOTS, 2, "blocks on the device at a time, under --offload"),
+        ("memory_budget", _BYTES, None, "such as 8GB, for each rank: sets --batch_size and the flags above, where you "
+            "have not, to the fastest that fit (default: none)"),
+        ("plan", _SWITCH, 0, "print the memory that the run would need, and stop"),
+        ("plan_ranks", _POSITIVE, None, "plan for this many ranks (default: those of this launch)"),
+        ("plan_measure", _SWITCH, 0, "with --plan 1, also run one step and draw what it really held"),
     ],
     "Output": [
         ("output_dir", str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved"),
@@ -95,6 +121,8 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("write_tensors", _SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files"),
         ("inference_only", _SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given"),
         ("hellaswag", str, "", "HellaSwag's JSON Lines file, to score at each validation"),
+        ("profile_steps", _WINDOW, None, "A:B, to profile steps A to B, both included (default: none)"),
+        ("peak_tflops", _ABOVE_ZERO, None, "one device's peak, for MFU (default: from a table, or measured on a CPU)"),
         ("log_every", _POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)"),
         ("val_loss_every", _COUNT, None, "steps between validations, also run first and last; 0 for none "
             "(default: 250 if there is validation data)"),

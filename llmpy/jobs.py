@@ -2,21 +2,31 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmpy import data, evaluate, flags, hf_model, llmc, run_folder, settings, text
+from llmpy import data, evaluate, flags, hf_model, llmc, planner, run_folder, settings, text, tiers
 from llmpy.checkpoint import Checkpoint
 from llmpy.chunks import Fill
 from llmpy.config import PRESETS, Config
 from llmpy.errors import UserError
+from llmpy.memory import Prediction, Predictor
 from llmpy.protocols import Model, Ranks
 from llmpy.tokenizer import Tokenizer
 
 _MAX_HELD_OUT = 1 << 24  # tokens
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
-_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "val_loss_every", "val_max_steps", "checkpoint_every"]
+_SAME_ON_ALL_RANKS += [
+    "dtype",
+    "overlap",
+    "zero_stage",
+    "val_loss_every",
+    "val_max_steps",
+    "checkpoint_every",
+    "memory_budget",
+]
 
 
 @dataclass
@@ -24,6 +34,7 @@ class Job:
     config: Config
     tokenizer: Tokenizer
     window: int  # how many positions have been trained, and so how far back a sample may look
+    memory: Prediction
     fills: dict[str, Fill] = field(default_factory=dict)  # for Store.load; empty for a model trained from scratch
     train: Any = None  # a data.Dataset
     val: Any = None
@@ -53,10 +64,10 @@ def due(args: Namespace, step: int) -> set[str]:
     return tasks | {"save"} if last else tasks
 
 
-def prepare(args: Namespace, ranks: Ranks) -> Job:
+def prepare(args: Namespace, ranks: Ranks, predictor: Callable[..., Predictor]) -> Job:
     """Completes `args` in place."""
     found = ranks.collect(ranks.together(lambda: run_folder.starting_point(args) if ranks.rank == 0 else None))[0]
-    job = ranks.together(lambda: _prepare(args, found, ranks))
+    job = ranks.together(lambda: _prepare(args, found, ranks, predictor))
     ours = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
     ours |= {"validation data": job.val and job.val.fingerprint}
     ours |= {"--" + name: getattr(args, name) for name in _SAME_ON_ALL_RANKS}
@@ -75,7 +86,7 @@ def open_source(name: str) -> hf_model.Source | llmc.Source:
     return hf_model.Source(str(newest[0]) if newest else name)
 
 
-def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
+def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks, predictor: Callable[..., Predictor]) -> Job:
     if found and not found.path.exists():
         raise UserError(f"{found.path} is not on this node; to resume, put --output_dir where every node can read it")
     if found and args.inference_only:
@@ -86,9 +97,14 @@ def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     source = None if not found and name in PRESETS else open_source(name)
     config = source.config if source else settings.preset_config(args)
     settings.resolve(args, config, ranks.device, ranks.world)
+    predict = predictor(config, ranks.device, ranks.world)
+    planner.fit(args, predict)
+    prediction = predict(args)
+    if prediction.offloaded:
+        tiers.check_room(args, prediction.offloaded, prediction.peak.total, ranks.device)
     trained = (source.window or config.maxT) if source else 0
-    job = Job(config, Tokenizer(args.tokenizer), trained if args.num_iterations == 0 else 0)
-    job.window = job.window or max(trained, args.sequence_length)
+    window = trained if trained and args.num_iterations == 0 else max(trained, args.sequence_length)
+    job = Job(config, Tokenizer(args.tokenizer), window, prediction)
     _open_data(args, job)
     if source and (args.sample_every or args.hellaswag or not (args.input_bin or args.inference_only)):
         source.check_tokenizer(job.tokenizer)

@@ -12,20 +12,24 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from llmpy import flags, run_folder
+from llmpy import flags, flops, host, run_folder
+from llmpy.config import Config
 from llmpy.errors import UserError
 from llmpy.jobs import Job, data_name
-from llmpy.protocols import Model
+from llmpy.memory import Prediction, size
+from llmpy.protocols import Model, Ranks
 
 METRICS_VERSION = 1
 MAX_SKIPPED = 10  # updates in a row, before a run is given up
 
 
 class Log:
-    def __init__(self, args: Namespace, rank: int = 0) -> None:
-        self._args, self._speaks = args, rank == 0
+    def __init__(self, args: Namespace, config: Config, ranks: Ranks) -> None:
+        self._args, self._speaks, self._device = args, ranks.rank == 0, ranks.device
+        self._peak_flops = flops.peak(ranks.device, args) if args.num_iterations else None
+        self._step_flops = flops.per_token(config, args.sequence_length) * args.total_batch_size / ranks.world
         folder = Path(args.output_dir)
-        writes = args.output_dir and rank == 0 and not (args.inference_only and run_folder.holds_a_run(folder))
+        writes = args.output_dir and self._speaks and not (args.inference_only and run_folder.holds_a_run(folder))
         self._file = folder / "metrics.jsonl" if writes else None
         self._recent_ms: deque[float] = deque(maxlen=20)
         self._seen = 0
@@ -47,6 +51,21 @@ class Log:
         except OSError as error:
             raise UserError(f"cannot write {self._file}: {error.strerror}; make room, then resume") from error
 
+    def prediction(self, prediction: Prediction) -> None:
+        self._prediction = prediction
+        line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"
+        self.say(f"{'memory':9}{line}; {size(prediction.needed)} with the allowance for the rest")
+        if self._speaks and not self._device.cuda and prediction.peak.total > host.free_memory():
+            print(f"warning: only {size(host.free_memory())} is free; try --memory_budget", file=sys.stderr)
+
+    def measured_peak(self) -> None:
+        cuda, predicted = self._device.cuda, self._prediction
+        if cuda:
+            measured = f"{size(cuda.max_memory_allocated())} of tensors (predicted {size(predicted.peak.total)})"
+        else:
+            measured = f"{size(host.peak_resident())} resident (predicted {size(predicted.needed)} with the allowance)"
+        self.say(f"{'memory':9}measured peak {measured}")
+
     def banner(self, job: Job, model: Model) -> None:
         args, ranks, config = self._args, model.ranks, job.config
         parameters = sum(layout.used for layout in model.store.layouts) - (config.Vp - config.V) * config.C
@@ -63,10 +82,15 @@ class Log:
             name = data_name(args)
             lines["data"] = f"{name}: {job.train.tokens:,} tokens, {job.val.tokens if job.val else 0:,} for validation"
             lines["batch"] = f"{args.batch_size} x {args.sequence_length} tokens x {micro_steps} micro-steps a rank"
+        if self._peak_flops:
+            source = "measured here" if ranks.device.where.type == "cpu" and not args.peak_tflops else "for each device"
+            lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {source}"
         if args.resume:
             lines["resume"] = f"from step {job.step}" if job.step else "no checkpoint, so from the start"
         shown = {name: value for name in flags.DEFAULTS if (value := getattr(args, name)) not in (None, "")}
-        lines["settings"] = " ".join(f"{name}={value}" for name, value in shown.items() if name != "prompt")
+        lines["settings"] = " ".join(
+            f"{name}={value}" for name, value in shown.items() if name not in ("prompt", "profile_steps")
+        )
         for title, line in lines.items():
             self.say(textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False))
 
@@ -76,7 +100,8 @@ class Log:
         for r in records:
             speed = 1000 * args.total_batch_size / r.ms
             numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}
-            self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=None)
+            mfu = self._peak_flops and 1000 * self._step_flops / r.ms / self._peak_flops
+            self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=mfu)
             self._recent_ms.append(r.ms)
             self._seen += 1
             self.stop |= r.stop
@@ -87,7 +112,9 @@ class Log:
                 self.say(
                     f"step {r.step:{len(str(args.num_iterations))}}/{args.num_iterations} | loss {r.loss:.6f} | "
                     f"acc {r.accuracy:.3f} | norm {r.grad_norm:.4f} | lr {r.lr:.2e} | {r.ms:.1f} ms | "
-                    f"{speed:,.0f} tok/s | {left} left" + " | update skipped" * bool(self.skipped)
+                    f"{speed:,.0f} tok/s | mfu {f'{mfu:.1%}' if mfu else 'n/a'} | {left} left"
+                    + " | update skipped"
+                    * bool(self.skipped)
                 )
             if self.skipped >= MAX_SKIPPED or (self.skipped and last):
                 raise UserError(

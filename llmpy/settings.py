@@ -71,6 +71,9 @@ def resolve(args: Namespace, config: Config, device: Device, world: int) -> None
     default(args, recompute=2 if saved_bytes > 1e9 and not device.cuda else 0)  # beside a CPU's matmuls it is cheap
     default(args, log_every=min(max(args.num_iterations // 25, 1), 20), sample_every=max(args.num_iterations, 1))
     default(args, sample_tokens=256 if args.tokenizer == "bytes" else 64)
+    default(args, offload_dir=args.output_dir or ".")
+    if args.memory_budget and "batch_size" not in args.given:
+        args.batch_size = 1  # divides any batch, until the planner has chosen
     _check(args, config, device, world)
 
 
@@ -94,5 +97,9 @@ def _check(args: Namespace, config: Config, device: Device, world: int) -> None:
             raise UserError(f"--{name} needs a folder; give --output_dir")
     if args.write_tensors and args.inference_only:
         raise UserError("--write_tensors needs gradients; replace --inference_only 1 with --num_iterations 0")
+    if args.profile_steps and args.profile_steps[0] > args.num_iterations:
+        raise UserError(f"--profile_steps begins after the last of {args.num_iterations} steps; raise --num_iterations")
+    if args.offload != "none" and device.where.type == "mps":
+        raise UserError("--offload does not work on mps; add --device cpu")
     if args.dtype == "bfloat16" and device.cuda and device.capability < (8, 0):
         raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32")

@@ -94,7 +94,7 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
 def _records(file: IO[str], path: Path, field: str) -> Iterator[Piece]:
     for number, record in json_lines(file, path):
         text = record.get(field) if isinstance(record, dict) else record
-        if not isinstance(text, str):
+        if not isinstance(text, str) and not (text is None and isinstance(record, dict) and field in record):
             has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not an object"
             raise UserError(f'{path}, line {number} has no text in "{field}" ({has}); name the field with --text_field')
         if text:

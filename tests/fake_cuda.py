@@ -6,12 +6,17 @@ which tests/races.py reads.
 
 import itertools
 import math
+import threading
 import time
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 
 import torch
+import torch.distributed as c10d
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from llmpy.device import Device
 
@@ -23,6 +28,7 @@ class NotReady(Exception):
 class Stream:
     def __init__(self, cuda):
         self.cuda, self.id = cuda, next(cuda.ids)
+        cuda.streams.append(self)
         self.clock = Counter()  # for each stream, how much of its work comes before our next operator
 
     def wait_stream(self, other):
@@ -30,9 +36,6 @@ class Stream:
 
     def wait_event(self, event):
         self.cuda.order(self, event.clock)
-
-    def synchronize(self):
-        self.cuda.block_host(self.clock)
 
 
 class Event:
@@ -45,6 +48,9 @@ class Event:
     def synchronize(self):
         self.cuda.block_host(self.clock)
 
+    def query(self):
+        return self.clock <= self.cuda.host.clock
+
     def elapsed_time(self, later):
         if not (self.clock | later.clock) <= self.cuda.host.clock:
             raise NotReady
@@ -56,10 +62,14 @@ class Cuda:
 
     def __init__(self, capability):
         self.capability, self.ids = capability, itertools.count()
+        self.streams, self._thread = [], threading.local()
         self.host, self.main = Stream(self), Stream(self)
-        self.current = self.main
         self.host_waits = 0
         self.calls = []  # the CUDA-only operators that have run
+
+    @property
+    def current(self):
+        return getattr(self._thread, "stream", self.main)
 
     def order(self, stream, clock):
         stream.clock |= clock
@@ -79,9 +89,17 @@ class Cuda:
 
     @contextmanager
     def stream(self, stream):
-        previous, self.current = self.current, stream
-        yield
-        self.current = previous
+        previous, self._thread.stream = self.current, stream
+        try:
+            yield
+        finally:
+            self._thread.stream = previous
+
+    def synchronize(self, where):
+        self.block_host(reduce(or_, [Counter(stream.clock) for stream in self.streams]))
+
+    def max_memory_allocated(self):
+        return 0
 
     def get_device_capability(self, where):
         return self.capability
@@ -176,3 +194,15 @@ def gpu(capability=(8, 0), where="cpu", cuda=None):
         yield Device(torch.device(where), cuda)
     finally:
         library._destroy()
+
+
+@contextmanager
+def one_rank_of(world, rank=0):
+    """A process group whose collectives send nothing."""
+    if world > 1:
+        c10d.init_process_group("fake", rank=rank, world_size=world, store=FakeStore())
+    try:
+        yield
+    finally:
+        if world > 1:
+            c10d.destroy_process_group()

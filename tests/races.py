@@ -9,6 +9,7 @@ may get the same bytes.
 import sys
 import weakref
 from collections import defaultdict
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -17,7 +18,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from llmpy import lanes
 from llmpy.device import Device
+from llmpy.tiers import Files
 from tests import fake_cuda
 from tests.helpers import ROOT
 
@@ -73,9 +76,9 @@ class Checker(TorchDispatchMode):
             weakref.finalize(t.untyped_storage(), self._free, key, stream)
         first = t.storage_offset() * t.itemsize
         end = first + (1 + sum((n - 1) * stride for n, stride in zip(t.shape, t.stride()))) * t.itemsize
-        self._log(key, first, end, write, stream, operator)
+        self.log(key, first, end, write, stream, operator)
 
-    def _log(self, key, first, end, write, stream, operator):
+    def log(self, key, first, end, write, stream, operator):
         stream.clock |= self.cuda.host.clock  # what the host has seen finish is before anything that it queues
         stream.clock[stream.id] += 1
         for (other, a, b, wrote), (tick, earlier) in self.history[key].items():
@@ -85,16 +88,40 @@ class Checker(TorchDispatchMode):
 
     def _free(self, key, stream):
         if key not in self.pinned:  # PyTorch holds back freed pinned memory until its copies are done
-            self._log(key, 0, 2**62, True, stream, "free")
+            self.log(key, 0, 2**62, True, stream, "free")
         self.pinned.discard(key)
         del self.history[key]
+
+
+class _Thread:
+    """In place of a ThreadPoolExecutor: the job runs at once, but on the clock of another host thread."""
+
+    def __init__(self, cuda):
+        self.cuda, self.host = cuda, fake_cuda.Stream(cuda)
+
+    def submit(self, function, *args):
+        cuda, caller, future = self.cuda, self.cuda.host, Future()
+        self.host.clock |= caller.clock
+        cuda.host = self.host
+        value = function(*args)
+        cuda.host, clock = caller, self.host.clock.copy()
+
+        def result():  # not a wait that could be left out: it is how the caller gets the job's event
+            cuda.host.clock |= clock
+            return value
+
+        future.result = result
+        return future
+
+    def shutdown(self):
+        self.cuda.host.clock |= self.host.clock
 
 
 @contextmanager
 def watched_gpu(without=None):
     """Yields a stand-in device and its checker. The wait at the site `without` does nothing."""
     checker = Checker(_Cuda(without))
-    pinned, tolist = Device.pinned, torch.Tensor.tolist
+    pinned, tolist, transfer = Device.pinned, torch.Tensor.tolist, Files._transfer
 
     def watched_pinned(*args):
         t = pinned(*args)
@@ -106,7 +133,14 @@ def watched_gpu(without=None):
             checker.access(t, False, checker.cuda.host, "tolist")
         return tolist(t)
 
+    def watched_transfer(files, write, kind, l, start, data):
+        transfer(files, write, kind, l, start, data)
+        checker.access(data, not write, checker.cuda.host, "file transfer")
+        checker.log((kind, l), start, start + len(data), write, checker.cuda.host, "file transfer")
+
     with (
+        mock.patch.object(lanes, "ThreadPoolExecutor", lambda _: _Thread(checker.cuda)),
+        mock.patch.object(Files, "_transfer", watched_transfer),
         fake_cuda.gpu(cuda=checker.cuda) as gpu,
         mock.patch.object(Device, "pinned", watched_pinned),
         mock.patch.object(torch.Tensor, "tolist", watched_tolist),

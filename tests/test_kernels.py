@@ -1,5 +1,7 @@
 """kernels.py against autograd in float64, and the fused twins against kernels.py."""
 
+from argparse import Namespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,11 @@ from llmpy.kernel_check import OPS, Case, check
 from tests.helpers import CONFIG, CPU
 
 SHAPES = [(1, 1, 1, 3), (1, 7, 2, 6), (3, 1, 3, 9), (2, 5, 4, 16)]  # B, T, NH, C
+
+
+def chosen(config=CONFIG, dtype=torch.float32, name="auto"):
+    args = Namespace(dtype=str(dtype).removeprefix("torch."), kernels=name, flash=1, compile=0)
+    return kernel_set.choose(kernels, config, CPU, args)
 
 
 def leaves(*shapes):
@@ -98,7 +105,7 @@ def test_adamw_is_torch_optims():
 def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     B, T, NH, hs, V = sizes
     config = Config(1, NH, NH * (hs + 2), V + 1)
-    k = kernel_set.choose(kernels, config, CPU, dtype)
+    k = chosen(config, dtype)
     assert [op for op in OPS if k.chosen[op] == "plain"] == ["encoder", "matmul"]
     case = Case(config, B, T, dtype, CPU.where, seed)
     assert [check(op, k, kernels, case) for op in OPS] == [None] * len(OPS)
@@ -106,7 +113,7 @@ def test_twins_agree_with_kernels_py(dtype, sizes, seed):
 
 @pytest.mark.parametrize("name", ["plain", "auto"])
 def test_classifier_on_hopeless_targets_and_on_ties(name):
-    k = kernel_set.choose(kernels, CONFIG, CPU, torch.float32, kernels=name)
+    k = chosen(name=name)
     logits = torch.zeros(3, 256)
     logits[0, 0] = 500  # the target's probability underflows
     losses, hits = k.classifier(logits, torch.tensor([1, 0, 130]), 200)
@@ -115,12 +122,12 @@ def test_classifier_on_hopeless_targets_and_on_ties(name):
 
 def test_the_norm_of_a_large_gradient_keeps_its_small_terms():
     x = torch.full((1 << 24,), 0.01)
-    k = kernel_set.choose(kernels, CONFIG, CPU, torch.float32)
+    k = chosen()
     assert k.sum_of_squares(x).item() == pytest.approx(len(x) * 1e-4, rel=1e-5)
 
 
 def test_an_edit_to_kernels_py_wins_over_the_twin(monkeypatch, capsys):
     monkeypatch.setattr(kernels, "gelu_forward", torch.relu)
-    k = kernel_set.choose(kernels, CONFIG, CPU, torch.float32)
+    k = chosen()
     assert k.gelu_forward is torch.relu and k.gelu_backward is kernels.gelu_backward
     assert "not using the fused gelu kernel: gelu_forward's out differs" in capsys.readouterr().err

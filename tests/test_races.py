@@ -1,30 +1,34 @@
 """The real CUDA branch of the step, as one of two ranks, under the happens-before checker."""
 
 import re
+import tempfile
 from functools import cache, partial
 
 import pytest
-import torch.distributed as c10d
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import profile_utils
 import train_gpt2
+from llmpy import checkpoint
 from llmpy.config import PRESETS, Config
 from tests import fake_cuda
 from tests.helpers import ROOT, build, random_batch
 from tests.races import watched_gpu
 
-CONFIG = Config(L=3, NH=2, C=16, V=100, maxT=16)
+CONFIG = Config(L=5, NH=2, C=16, V=100, maxT=16)
 SPLIT, WHOLE = 1, 24  # micro-batch sizes on either side of the point where splitting the embedding stops paying
 CASES = [(options, B) for options in ("", "--zero_stage 1") for B in (SPLIT, WHOLE)]
 CASES += [("--overlap 0", SPLIT), ("--overlap 0 --zero_stage 1", SPLIT)]
+CASES += [
+    (f"--offload {tier} --offload_dir {tempfile.gettempdir()} {options}", SPLIT)
+    for tier in ("cpu", "disk")
+    for options in ("", "--zero_stage 1 --recompute 3", "--overlap 0 --dtype float32 --offload_slots 3")
+]
 
 
 @pytest.fixture(autouse=True)
 def two_ranks():
-    c10d.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    yield
-    c10d.destroy_process_group()
+    with fake_cuda.one_rank_of(2, rank=1):
+        yield
 
 
 @cache
@@ -38,12 +42,17 @@ def watch(options, B, without=None):
                 model.clock.start()
                 host_waits = gpu.cuda.host_waits
                 metrics.push(step, 0.1, train_gpt2.train_step(model, batches, 1e-3), model.ranks.vote(False))
-                assert gpu.cuda.host_waits == host_waits, "the host waited during a step"
+                assert gpu.cuda.host_waits == host_waits or "disk" in options, "the host waited during a step"
                 try:
                     metrics.read()
                 except fake_cuda.NotReady:
                     assert without
             train_gpt2.token_losses(model, batches[0])
+            for l in range(CONFIG.L + 1):
+                checkpoint.whole_chunk(model, l, "master", "m", "v")
+            model.store.load(master=partial(train_gpt2.initialize, CONFIG, 0))  # leaves copies in flight
+            model.store.close()
+        del model, metrics  # freeing the buffers is the last thing that could race
     return checker
 
 
@@ -66,7 +75,7 @@ def test_every_wait_is_needed():
 
     written = {
         f"{path.name}:{number}"
-        for path in [ROOT / "dist.py", ROOT / "profile_utils.py", ROOT / "train_gpt2.py"]
+        for path in [*ROOT.glob("*.py"), *ROOT.glob("llmpy/*.py")]
         for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
         if re.search(r"\.(wait_stream|wait_event|synchronize)\(", line)
     }
@@ -84,12 +93,12 @@ def test_chunks_leave_during_the_last_backward_pass_and_the_main_stream_waits_on
         model.ranks.reduce = noting("reduce", model.ranks.reduce)
         gpu.cuda.main.wait_stream = noting("wait", gpu.cuda.main.wait_stream)
         for B, last_pass in (
-            (WHOLE, ["block", "reduce"] * 3 + ["reduce"]),
-            (SPLIT, ["reduce"] + ["block", "reduce"] * 3),
+            (WHOLE, ["block", "reduce"] * 5 + ["reduce"]),
+            (SPLIT, ["reduce"] + ["block", "reduce"] * 5),
         ):
             order.clear()
             train_gpt2.train_step(model, [random_batch(CONFIG, B, 16)] * 2, 1e-3)
-            assert order == ["block"] * 3 + last_pass + ["wait"]
+            assert order == ["block"] * 5 + last_pass + ["wait"]
 
 
 @pytest.mark.parametrize("options", ["", "--zero_stage 1"])

@@ -1,0 +1,132 @@
+"""The predictor against an allocation tracker on the real step, and the planner against its budget."""
+
+import json
+import random
+import re
+import shlex
+from contextlib import closing, nullcontext
+
+import pytest
+import torch
+
+import dist
+import train_gpt2
+from llmpy import flags, planner, settings
+from llmpy.config import PRESETS, Config
+from llmpy.memory_tracker import Tracker
+from tests import fake_cuda
+from tests.helpers import CONFIG, CPU, gradient_error, pair, python, random_batch, refusal, run, train
+
+
+def grid():
+    rng = random.Random(0)
+    for i in range(48):
+        meta = i % 3 == 0
+        if meta:
+            config = Config(*PRESETS["d48" if i < 6 else rng.choice(["d6", "d12", "d24"])])
+            B, T, chunk = rng.choice([1, 8, 32]), rng.choice([128, 1024]), rng.choice([0, 1000, 8192])
+        else:
+            config = Config(
+                rng.randint(1, 5), rng.choice([1, 2, 4]), rng.choice([32, 64]), rng.choice([257, 3000]), 128
+            )
+            B, T, chunk = rng.choice([1, 3, 8]), rng.choice([16, 128]), rng.choice([0, 50, 256])
+        world = rng.choice([1, 1, 2, 3])
+        options = (
+            f"--batch_size {B} --sequence_length {T} --total_batch_size {B * T * world * rng.choice([1, 1, 2])} "
+            f"--loss_chunk {chunk} --dtype {rng.choice(['float32', 'bfloat16'])} --recompute {rng.randint(0, 3)} "
+            f"--kernels {rng.choice(['fused', 'fused', 'plain'])} --flash {rng.choice([1, 1, 0])} "
+            f"--zero_stage {rng.randint(0, 1)}"
+        )
+        yield meta, config, world, options + " --offload disk" * (not meta and i % 4 == 0)
+
+
+def predicted_and_counted(config, args, device, world):
+    with fake_cuda.one_rank_of(world):
+        settings.resolve(args, config, device, world)
+        predict = train_gpt2.memory_predictor(config, device, world)
+        planner.fit(args, predict)
+        B, T = args.batch_size, args.sequence_length
+        batches = [random_batch(config, B, T)] * (args.total_batch_size // (B * T * world))
+        with Tracker(device.where) as tracker:
+            model = train_gpt2.build_model(config, args, dist.Ranks(device, args.overlap, args.zero_stage))
+            model.clock = tracker
+            with closing(model.store):
+                train_gpt2.train_step(model, batches, 1e-4)
+        return predict(args), tracker.peaks
+
+
+@pytest.mark.parametrize("meta, config, world, options", list(grid()), ids=lambda x: "" if isinstance(x, str) else None)
+def test_the_peak_is_predicted_within_2_percent(meta, config, world, options, tmp_path):
+    with fake_cuda.gpu(where="meta") if meta else nullcontext(CPU) as device:
+        args = flags.parse([*options.split(), "--offload_dir", str(tmp_path)])
+        prediction, counted = predicted_and_counted(config, args, device, world)
+    assert prediction.peak.total == pytest.approx(max(counted.values()), rel=0.02), options
+    assert counted[prediction.peak.name] == pytest.approx(max(counted.values()), rel=0.02), "the wrong moment"
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_recomputing_gives_the_same_gradient(level, kernels):
+    assert gradient_error(*pair(options=f"--recompute {level} --kernels {kernels}"), random_batch(CONFIG, 3, 7)) < 1e-10
+
+
+def test_saved_values_are_llmcs():
+    widths = [train_gpt2.saved_activations(Config(12, 12, 768), level).values() for level in range(4)]
+    assert [sum(level) // 768 for level in widths] == [16, 12, 10, 1]
+
+
+@pytest.mark.parametrize("budget, world", [(40, 1), (6, 1), (4.2, 1), (3.6, 4)])
+def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
+    options = f"--model d12 --kernels fused --sequence_length 1024 --total_batch_size 16384 --memory_budget {budget}GB"
+    args = flags.parse(options.split())
+    with fake_cuda.gpu(where="meta") as gpu:
+        prediction, counted = predicted_and_counted(Config(*PRESETS["d12"]), args, gpu, world)
+    assert max(counted.values()) + prediction.allowance <= 1.001 * prediction.needed <= 1.001 * budget * 1e9
+    assert args.total_batch_size == 16384 and args.offload == "none"
+    assert ((args.batch_size, args.recompute) == (16, 0)) == (budget == 40)  # with room to spare, nothing is given up
+
+
+def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
+    options = f"--input_bin {tmp_path / 'train.bin'} --device cpu --n_embd 512 --sequence_length 256 --sample_every 0"
+    options += f" --total_batch_size 1024 --num_iterations 2 --offload_dir {tmp_path}"
+    least = int(re.search(r"the least that would is (\d+)MB", refusal(f"{options} --memory_budget 1MB", capsys))[1])
+    assert "nothing fits" in refusal(f"{options} --memory_budget {least - 1}MB", capsys)
+    for budget in least, least + 250:
+        lines = python(f"train_gpt2.py {options} --memory_budget {budget}MB").splitlines()
+        assert "predicted peak" in next(line for line in lines if line.startswith(("memory", "model")))
+        number, unit = re.search(r"measured peak ([\d.]+) (.)B resident", lines[-1]).groups()
+        assert float(number) * {"M": 1, "G": 1000}[unit] <= budget
+        assert ("offload=disk" in " ".join(lines)) == (budget == least)
+
+
+def test_a_plan_needs_no_gpu_weights_or_data(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("llmpy.hub.fetch", None)
+    options = "--model gpt2-xl --device cuda --sequence_length 1024 --total_batch_size 524288 --input_bin 'no/*.bin'"
+    with Tracker(torch.device("cpu")) as tracker:
+        tracker.mark("all")
+        assert run(f"{options} --plan 1 --plan_ranks 8 --recompute 1 --memory_budget 24GB --output_dir {tmp_path}") == 0
+    assert not any(tracker.peaks.values()) and (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["peak_bytes"] == sum(plan["parts"].values()) <= 24e9 - plan["allowance_bytes"]
+    assert plan["parts"]["weights"] == pytest.approx(2 * 1.5576e9, rel=1e-3) and plan["flags"]["zero_stage"] == 1
+    assert {candidate["flags"]["recompute"] for candidate in plan["candidates"]} == {1}  # ours is left alone
+    assert plan["command"] in capsys.readouterr().out
+    assert run(shlex.join(shlex.split(plan["command"])[4:]) + " --plan 1 --plan_ranks 8") == 0
+    assert json.loads((tmp_path / "plan.json").read_text())["peak_bytes"] == plan["peak_bytes"]
+
+
+def test_a_plan_with_its_measured_curve(tmp_path):
+    assert run(f"--device cpu --plan 1 --plan_measure 1 --output_dir {tmp_path}") == 0
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["measured_peak_bytes"] == pytest.approx(plan["peak_bytes"], rel=0.02)
+
+
+def test_a_budget_changes_no_loss(tokens, tmp_path):
+    options = f"{tokens.replace('--batch_size 12', '')} --total_batch_size 192 --num_iterations 4"
+    assert train(f"{options} --memory_budget 1GiB", tmp_path / "a") == pytest.approx(train(options, tmp_path / "b"))
+
+
+@pytest.mark.parametrize("fail", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
+def test_out_of_memory_names_the_flags(fail, tokens, monkeypatch, capsys):
+    monkeypatch.setattr(train_gpt2, "train_step", lambda *args: fail())
+    assert re.search("out of memory.*--batch_size.*--recompute.*--memory_budget", refusal(tokens, capsys))
