@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint bench
+.PHONY: train test lint bench gpu-check test-old-triton
 
 train: .venv/.installed  ## make train ARGS="--model gpt2 --input_text my.txt"
 	$(BIN)/torchrun train_gpt2.py $(ARGS)
@@ -16,6 +16,15 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m dev.bench $(ARGS)
+
+# Installs nothing, so that it needs no network: it uses .venv if that is there, and else $(PYTHON) as it is.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m dev.gpu_check $(ARGS)
+
+# The oldest Triton that we support, beside the one that came with torch.
+test-old-triton: .venv/.installed-dev
+	test -d .venv/triton-3.6 || $(BIN)/pip install --no-deps --target .venv/triton-3.6 "triton==3.6.*"
+	PYTHONPATH=.venv/triton-3.6 $(BIN)/python -m pytest -n 2 tests/test_triton.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -103,6 +103,15 @@ class Device:
             return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=bool(self.cuda))
 
 
+def absent_gpu(capability: tuple[int, int] = (8, 0)) -> Device:
+    """A GPU to make plans for. Its tensors have shapes and no values, and its streams do nothing."""
+    from unittest.mock import MagicMock  # slow to import
+
+    cuda = MagicMock()
+    cuda.get_device_capability.return_value, cuda.get_device_name.return_value = capability, "a CUDA GPU"
+    return Device(torch.device("meta"), cuda)
+
+
 def choose(name: str, local_rank: int = 0, local_ranks: int = 1) -> Device:
     """The device that --device names; the best one present if that is empty."""
     mps = torch.backends.mps.is_available()

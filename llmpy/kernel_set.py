@@ -21,7 +21,7 @@ from llmpy.kernel_check import OPS, Case, check
 
 Functions = dict[str, Callable[..., Any]]
 _NAMES = [name for names in OPS.values() for name in names]
-_TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
+TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
 
 
 class Kernels(SimpleNamespace):
@@ -65,7 +65,7 @@ def _versions(op: str, config: Config, device: Device, args: Namespace) -> list[
         return ["compiled"]
     if bare or op == "attention" or (op == "matmul" and not (device.cuda and dtype.itemsize == 2)):
         return ["plain"]
-    triton = op in _TRITON_OPS and args.kernels != "fused" and device.triton and dtype != torch.float64
+    triton = op in TRITON_OPS and args.kernels != "fused" and device.triton and dtype != torch.float64
     return ["Triton"] * bool(triton) + ["fused", "plain"]
 
 

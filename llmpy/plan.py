@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,8 +28,7 @@ _ABOUT_THE_PLAN = {"plan", "plan_ranks", "plan_measure", "memory_budget"}
 def _target(args: Namespace) -> Device:
     """The device that is here, or a description of one that is not. An absent GPU is taken to be an A100 or newer."""
     if args.device.startswith("cuda") and not torch.cuda.is_available():
-        card = SimpleNamespace(get_device_capability=lambda _: (8, 0), get_device_name=lambda _: "a CUDA GPU")
-        return Device(torch.device("meta"), card)
+        return devices.absent_gpu()
     return Device(torch.device("mps")) if args.device == "mps" else devices.choose(args.device)
 
 

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tiktoken
 
 from llmpy import hub
 from llmpy.config import BYTE_VOCAB, GPT2_VOCAB
@@ -52,7 +52,9 @@ def gpt2_file(name: str) -> Path:
 
 
 @cache
-def _gpt2() -> tiktoken.Encoding:
+def _gpt2() -> Any:
+    import tiktoken  # only here, so that byte tokens and shards work without it
+
     # vocab.json spells each byte as a printable character: itself if it is one, else the next from U+0100 on.
     printable = [b for b in range(256) if chr(b).isprintable() and b != 32]
     others = [b for b in range(256) if b not in printable]

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 from llmpy import hub
 from llmpy.errors import UserError
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
-settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"

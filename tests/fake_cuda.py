@@ -10,9 +10,10 @@ import threading
 import time
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from operator import or_
+from unittest import mock
 
 import torch
 import torch.distributed as c10d
@@ -190,8 +191,10 @@ def gpu(capability=(8, 0), where="cpu", cuda=None):
         for name, function in _operators(cuda).items():
             library.impl(name, function, "CPU")
         library.impl("addmm.dtype_out", lambda c, a, b, dtype, *, out: out, "Meta", allow_override=True)  # 2.11's fails
+    device = Device(torch.device(where), cuda)
     try:
-        yield Device(torch.device(where), cuda)
+        with mock.patch("llmpy.triton_kernels._launch", lambda *a, **k: None) if device.triton else nullcontext():
+            yield device
     finally:
         library._destroy()
 

@@ -6,7 +6,7 @@ import torch
 import train_gpt2
 from llmpy import device as devices
 from llmpy.config import Config
-from tests.helpers import gradient_error, metrics, pair, python, random_batch, train
+from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, train
 
 pytestmark = pytest.mark.gpu
 CONFIG = Config(2, 2, 128, 1000, 128)
@@ -42,3 +42,22 @@ def test_nccl_on_every_gpu_gives_the_cpus_losses(options, tokens, tmp_path):
     launch = f"-m torch.distributed.run --standalone --nproc-per-node {world} train_gpt2.py {common} {options}"
     output = python(f"{launch} --device cuda --dtype float32 --tensorcores 0 --output_dir {tmp_path / 'gpu'}")
     assert "NCCL" in output and metrics(tmp_path / "gpu") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("tier", ["cpu", "disk"])
+def test_offload_gives_the_resident_losses(tier, tokens, tmp_path):
+    options = f"{tokens} --device cuda --dtype float32 --tensorcores 0 --n_layer 6 --n_embd 512 --num_iterations 6"
+    expected = train(options, tmp_path / "resident")
+    assert train(f"{options} --offload {tier}", tmp_path / tier) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_classifier_past_two_to_the_31_logits():
+    if torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB")
+    model = build(Config(1, 1, 64), device=devices.choose("cuda"))
+    if model.k.chosen["classifier"] != "Triton":
+        pytest.skip("needs Triton")
+    logits = torch.zeros(43 * 1024, 50304, dtype=torch.bfloat16, device="cuda")
+    logits[-1, 7] = 30
+    losses, hits = model.k.classifier(logits, torch.full((len(logits),), 7, device="cuda"), 50257)
+    assert losses[[0, -1]].tolist() == pytest.approx([10.8249, 0], abs=1e-3) and hits.sum() == 1 and hits[-1]

@@ -5,7 +5,7 @@ from argparse import Namespace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels
@@ -101,6 +101,7 @@ def test_adamw_is_torch_optims():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(sizes=st.tuples(*(st.integers(1, n) for n in (3, 40, 3, 12, 600))), seed=st.integers(0, 1000))
 def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     B, T, NH, hs, V = sizes

@@ -34,7 +34,7 @@ def grid():
         options = (
             f"--batch_size {B} --sequence_length {T} --total_batch_size {B * T * world * rng.choice([1, 1, 2])} "
             f"--loss_chunk {chunk} --dtype {rng.choice(['float32', 'bfloat16'])} --recompute {rng.randint(0, 3)} "
-            f"--kernels {rng.choice(['fused', 'fused', 'plain'])} --flash {rng.choice([1, 1, 0])} "
+            f"--kernels {rng.choice(['auto', 'fused', 'plain'])} --flash {rng.choice([1, 1, 0])} "
             f"--zero_stage {rng.randint(0, 1)}"
         )
         yield meta, config, world, options + " --offload disk" * (not meta and i % 4 == 0)
@@ -77,7 +77,7 @@ def test_saved_values_are_llmcs():
 
 @pytest.mark.parametrize("budget, world", [(40, 1), (6, 1), (4.2, 1), (3.6, 4)])
 def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
-    options = f"--model d12 --kernels fused --sequence_length 1024 --total_batch_size 16384 --memory_budget {budget}GB"
+    options = f"--model d12 --sequence_length 1024 --total_batch_size 16384 --memory_budget {budget}GB"
     args = flags.parse(options.split())
     with fake_cuda.gpu(where="meta") as gpu:
         prediction, counted = predicted_and_counted(Config(*PRESETS["d12"]), args, gpu, world)

@@ -1,0 +1,48 @@
+"""The encoder, from a loop to a scatter: python -m dev.encoder"""
+
+import torch
+from torch import Tensor
+
+from dev.lab import Sizes, Timed, Version, run
+
+
+def forward_by_token(tokens: Tensor, wte: Tensor, wpe: Tensor) -> Tensor:
+    return torch.stack([wte[token] + wpe[t] for row in tokens.tolist() for t, token in enumerate(row)])
+
+
+def backward_by_token(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
+    for i, token in enumerate(tokens.flatten().tolist()):
+        dwte[token] += dout[i]
+        dwpe[i % tokens.shape[1]] += dout[i]
+
+
+def backward_by_sorting(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
+    (B, T), dout = tokens.shape, dout.to(dwte.dtype)
+    ordered, order = tokens.flatten().sort()
+    distinct, counts = ordered.unique_consecutive(return_counts=True)  # its size depends on the data: a sync on a GPU
+    dwte[distinct] += torch.segment_reduce(dout[order], "sum", lengths=counts)
+    dwpe[:T] += dout.view(B, T, -1).sum(0)
+
+
+VERSIONS = [
+    Version({"encoder_forward": forward_by_token, "encoder_backward": backward_by_token}, "A Python loop over tokens."),
+    Version({"encoder_backward": backward_by_sorting}, "One gather forward; backward, equal tokens are summed first."),
+    Version("plain", "kernels.py: one scatter-add, with no temporaries and no sync."),
+]
+
+
+def timed(s: Sizes) -> Timed:
+    C, tokens = s.config.C, torch.randint(s.config.V, (s.B, s.T), device=s.where)
+    wte, wpe, dout = s.random(s.config.Vp, C), s.random(s.T, C), s.random(s.B * s.T, C)
+    dwte, dwpe = wte.float(), wpe.float()
+    return {
+        "forward": (lambda k: k.encoder_forward(tokens, wte, wpe), 2 * dout.nbytes + wpe.nbytes),
+        "backward": (
+            lambda k: k.encoder_backward(dout, tokens, dwte, dwpe),
+            dout.nbytes + 8 * (dout.numel() + s.T * C),
+        ),
+    }
+
+
+if __name__ == "__main__":
+    raise SystemExit(run("encoder", VERSIONS, timed))

@@ -1,0 +1,29 @@
+"""GELU, from a dozen passes over memory to one: python -m dev.gelu"""
+
+import torch
+
+from dev import my_gelu
+from dev.lab import Sizes, Timed, Version, run
+
+VERSIONS = [
+    Version("plain", "kernels.py: every operator is a pass over memory, into a new tensor."),
+    Version(
+        {"gelu_forward": my_gelu.gelu_forward, "gelu_backward": my_gelu.gelu_backward},
+        "my_gelu.py: a sigmoid in place of the tanh, and fewer passes, most of them in place.",
+    ),
+    Version("fused", "PyTorch's operator: one pass, and a second for the bias gradient."),
+    Version("Triton", "Triton: the bias gradient is summed while dx is in registers.", torch.float32),
+]
+
+
+def timed(s: Sizes) -> Timed:
+    x, db = s.random(s.B * s.T, 4 * s.config.C), s.random(4 * s.config.C, wide=True)
+    dout = torch.zeros_like(x)  # a twin may overwrite it, and zeros stay as they are
+    return {
+        "forward": (lambda k: k.gelu_forward(x), 2 * x.nbytes),
+        "backward": (lambda k: k.gelu_backward(dout, x, db), 3 * x.nbytes),
+    }
+
+
+if __name__ == "__main__":
+    raise SystemExit(run("gelu", VERSIONS, timed))

@@ -1,0 +1,93 @@
+"""Calls and bytes of one real step under each kernel set, and the H100 time that they imply: python -m dev.traffic
+
+The step runs on the meta device, so the counts are exact and need no GPU. The time is a model, not a measurement.
+"""
+
+import argparse
+from collections import Counter
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dist
+import train_gpt2
+from dev import bench, contenders
+from llmpy import flags, settings
+from llmpy.device import absent_gpu
+
+# Assumed of an H100 SXM: 60% of its bf16 peak in matmuls (half that in TF32), 30% in attention, 80% of its bandwidth.
+MATMUL, ATTENTION, BANDWIDTH, LAUNCH = 0.6 * 989e12, 0.3 * 989e12, 0.8 * 3.35e12, 3e-6
+_IN_PLACE = {"_classifier": 1, "_adamw": 3}  # how many of a Triton kernel's first arguments it also writes
+
+
+class Counting(TorchDispatchMode):
+    """Counts each operator that launches a kernel; views and allocations do not. It stands in for the clock."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[int | None] = Counter()  # by block
+        self.nbytes, self.seconds = 0, 0.0
+        self._block: int | None = None
+
+    def mark(self, phase: str, block: int | None = None) -> None:
+        self._block = block
+
+    def count(self, touched: Any, arithmetic_seconds: float = 0) -> None:
+        nbytes = sum(t.nbytes for t in tree_leaves(touched) if isinstance(t, torch.Tensor))
+        self.calls[self._block] += 1
+        self.nbytes += nbytes
+        self.seconds += max(nbytes / BANDWIDTH, arithmetic_seconds, LAUNCH)
+
+    def launch(self, kernel: Any, grid: Any, *args: Any, **constants: Any) -> None:
+        self.count([args, args[: _IN_PLACE.get(kernel.__name__, 0)]])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        result = kwargs["out"] if func == torch.ops.aten.addmm.dtype_out else func(*args, **kwargs)
+        if func.is_view or "empty" in name or name == "_unsafe_view":
+            return result
+        seconds = 0.0
+        if name in ("mm", "bmm", "addmm", "addmm_"):
+            a = args[1] if "add" in name else args[0]
+            seconds = 2 * result.numel() * a.shape[-1] / (MATMUL if a.itemsize == 2 else MATMUL / 2)
+        elif "attention" in name:  # two products forward and five backward, each over half of T x T
+            seconds = (5 if "backward" in name else 2) * args[0].numel() * args[0].shape[2] / ATTENTION
+        self.count([args, [args[0], args[2], args[3]] if name == "_fused_adamw_" else result], seconds)
+        return result
+
+
+def count(work: contenders.Workload, kernels: str) -> Counting:
+    args, device = flags.parse(["--model", "d12", "--kernels", kernels]), absent_gpu((9, 0))
+    args.n_layer, args.n_head, args.n_embd = work.L, work.NH, work.C
+    settings.resolve(args, work.config, device, 1)
+    model, counting = train_gpt2.build_model(work.config, args, dist.Ranks(device)), Counting()
+    batches = work.batches()
+    with (
+        mock.patch.object(model, "clock", counting),
+        mock.patch("llmpy.triton_kernels._launch", counting.launch),
+        counting,
+    ):
+        train_gpt2.train_step(model, batches, 1e-4)
+    return counting
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", default="d12:32x1024x2")
+    work = bench.workload(parser.parse_args().case, "meta")
+    print(
+        f"| Kernels | Calls for a block | Calls in a step | GB moved | Modelled ms | Modelled tokens/s |\n{'|---' * 6}|"
+    )
+    for name, kernels in ("plain", "plain"), ("fused", "fused"), ("Triton", "auto"):
+        c = count(work, kernels)
+        print(
+            f"| {name} | {c.calls[0] / work.micro_steps:g} | {c.calls.total():,} | {c.nbytes / 1e9:,.0f} "
+            f"| {1000 * c.seconds:,.0f} | {round(work.tokens / c.seconds, -3):,.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Compiles every Triton kernel for sm80 and sm90, with no GPU, and reads the result: python -m dev.triton_aot
+
+It fails if a kernel spills registers, or loads its data one value at a time.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import kernels
+from llmpy import kernel_set, triton_kernels
+from llmpy.config import PRESETS, Config
+from llmpy.kernel_check import Case
+
+_TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int8: "i8"}
+_SCALARS = {"_layernorm_backward": 2, "_classifier": 1, "_adamw": 3}  # loads that are of one value by design
+
+
+def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
+    """What the twins really launch at this width: (kernel, its arguments by name, its constants)."""
+    case = Case(config, 2, 16, dtype, torch.device("meta"))
+    for op in kernel_set.TRITON_OPS:
+        with mock.patch.object(triton_kernels, "_launch") as launch, mock.patch.object(triton_kernels, "fused"):
+            case.run(op, kernel_set.Kernels(**kernel_set.functions(op, "Triton", kernels)))
+        for (kernel, _, *args), constants in launch.call_args_list:
+            yield kernel, dict(zip(kernel.arg_names, args)), constants
+
+
+def source(kernel: Any, args: dict[str, Any], constants: dict[str, Any]) -> ASTSource:
+    """Specialised as Triton does at a launch: None is a constant, and multiples of 16 are known to be."""
+    constants = constants | {name: None for name, value in args.items() if value is None}
+    signature, aligned = {}, {}
+    for i, name in enumerate(kernel.arg_names):
+        value = args.get(name)
+        if isinstance(value, torch.Tensor):
+            signature[name] = "*" + _TYPES[value.dtype]
+        else:
+            signature[name] = "constexpr" if name in constants else "i32" if isinstance(value, int) else "fp32"
+        if isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0):
+            aligned[(i,)] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, aligned)
+
+
+def inspect(compiled: Any) -> tuple[int, int, int, int]:
+    """Registers, bytes spilled, vector loads and scalar loads."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    loads = re.findall(r"ld\.global\S*", compiled.asm["ptx"])
+    vector = sum(bool(re.search(r"\.v[248]\.", load)) for load in loads)
+    return int(registers), int(stack), vector, len(loads) - vector
+
+
+def main() -> int:
+    print(f"Triton {triton.__version__}\n\n| Kernel | C | dtype | sm | Registers | Spilled | Vector loads | Scalar |")
+    print("|---" * 8 + "|")
+    seen, failures = set(), 0
+    for model, dtype in ("d12", torch.bfloat16), ("d48", torch.bfloat16), ("d48", torch.float32):
+        config = Config(*PRESETS[model])
+        for kernel, args, constants in launches(config, dtype):
+            options = {"num_warps": constants.pop("num_warps")}
+            specialised = source(kernel, args, constants)
+            for sm in [] if specialised.hash() in seen else [80, 90]:
+                compiled = triton.compile(specialised, target=GPUTarget("cuda", sm, 32), options=options)
+                _, spilled, vector, scalar = found = inspect(compiled)
+                bad = spilled > 0 or vector == 0 or scalar > _SCALARS.get(kernel.__name__, 0)
+                failures += bad
+                print("", kernel.__name__, config.C, _TYPES[dtype], sm, *found, "FAILED" * bad, sep=" | ")
+            seen.add(specialised.hash())
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
