@@ -97,7 +97,7 @@ class Metrics:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._queue: deque[tuple[Any, ...]] = deque()
-        self.report = Report()
+        self._report = _Report()
 
     def push(self, step: int, lr: float, numbers: Tensor, stop: Tensor) -> None:
         """Ends a step. `numbers` is what train_step returned."""
@@ -113,15 +113,20 @@ class Metrics:
             loss, accuracy, grad_norm, stop = on_host.tolist()
             phases = [(phase, start.elapsed_time(end)) for (phase, start), (_, end) in pairwise(marks)]
             records.append(Record(step, lr, loss, accuracy, grad_norm, stop > 0, sum(ms for _, ms in phases)))
-            self.report.add(phases, moves, profiled)
+            self._report.add(phases, moves, profiled)
         return records
+
+    def report(self) -> list[str]:
+        """Where the time went, in the steps read so far."""
+        self._clock.device.drain()
+        return self._report.lines()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Where the time went
 
 
-class Report:
+class _Report:
     """Totals over the steps that count: not the warm-up, and not those that the profiler slowed down."""
 
     def __init__(self) -> None:
@@ -152,12 +157,11 @@ class Report:
             self.move_count[move.kind] += 1
 
     def lines(self) -> list[str]:
-        """Call it once the device is idle."""
         self._count_moves()
         n, warmup = self.steps, min(self.seen, WARMUP_STEPS)
         left_out = f"{warmup} warm-up steps" + " and the profiled ones" * (self.seen > n + warmup) + " are left out"
         if n == 0:
-            return [f"no steps to report on: {left_out}"]
+            return [f"too few steps for a report of time: {left_out}"] if self.seen else []
         total = sum(self.phase_ms.values())
         lines = [f"time in a step, as the mean of {n}; {left_out}"]
         lines += [f"  {phase:26}{ms / n:12.2f} ms {ms / total:7.1%}" for phase, ms in self.phase_ms.items()]
@@ -210,6 +214,7 @@ class Profiler(ExitStack):
     def _open(self) -> None:
         """Each thing started is given its stop at once; they are stopped in the opposite order."""
         device, cuda = self._clock.device, self._clock.device.cuda
+        self._folder.mkdir(parents=True, exist_ok=True)  # on another node it may not be there yet
         device.drain()  # earlier steps' kernels must not land in the window
         if not _under_nsight():  # CUPTI serves one client
             kinds = torch.profiler.ProfilerActivity

@@ -183,7 +183,7 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
     outer, s = store.fetch(L, "backward"), saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
-    if split:
+    if split:  # the head's part of dwte is done, and can travel during the whole loop
         ranks.reduce(outer.grad)
 
     for l in reversed(range(L)):
@@ -195,7 +195,7 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
         done = ranks.reduce(chunk.grad) if reduce else None  # runs while block l-1 computes
         store.release(l, after=done)
 
-    if split:  # dwte has gone ahead without the embedding's rows, so each rank adds those of all
+    if split:  # it went without the embedding's part, so each rank now adds the rows of all
         model.clock.mark("reduce")
         ranks.wait()
         dx, tokens = ranks.gather(dx), ranks.gather(tokens)
@@ -229,6 +229,16 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
     return peak * (decay_frac + (1 - decay_frac) * cosine)
 
 
+def finish_reducing(model: Model) -> None:
+    """Afterwards the gradients are sums over all ranks."""
+    model.clock.mark("reduce")
+    if not model.ranks.overlap:  # --overlap 0, for comparison: nothing has left yet, and nothing computes meanwhile
+        for l in range(model.config.L + 1):
+            done = model.ranks.reduce(model.store.fetch(l, "reduce").grad)
+            model.store.release(l, after=done)
+    model.ranks.wait()
+
+
 def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
     """AdamW on every chunk. An `if` on the norm would stop the host, so clipping and skipping are arithmetic."""
     model.clock.mark("update")
@@ -240,33 +250,27 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
         model.k.adamw(*chunk.state, t=model.t, divisor=divisor, skip=skip, **hyper)
         done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
         model.store.release(l, after=done)
-    if model.ranks.zero:
-        model.clock.mark("reduce")
-        model.ranks.wait()
+    model.clock.mark("reduce")
+    model.ranks.wait()
 
 
 def train_step(
     model: Model, batches: list[Tensor], lr: float, weight_decay: float = 0, grad_clip: float = 1, beta2: float = 0.95
 ) -> Tensor:
     """One update from this rank's micro-batches. Returns (loss, accuracy, gradient norm), still on the device."""
-    store, ranks = model.store, model.ranks
-    n_tokens = ranks.world * sum(batch[:, 1:].numel() for batch in batches)
-
-    store.zero_gradients()
+    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
     totals = model.t.new_zeros(3)  # loss, hits and squared gradient, each summed
-    for i, batch in enumerate(batches):
-        totals[:2] += forward_backward(model, batch, reduce=ranks.overlap and i == len(batches) - 1)
 
-    model.clock.mark("reduce")
-    if not ranks.overlap:  # the simple way, for comparison: nothing computes while the gradient travels
-        for l in range(model.config.L + 1):
-            store.release(l, after=ranks.reduce(store.fetch(l, "reduce").grad))
-    ranks.wait()
+    model.store.zero_gradients()
+    for i, batch in enumerate(batches, 1):
+        totals[:2] += forward_backward(model, batch, reduce=model.ranks.overlap and i == len(batches))
+    finish_reducing(model)
 
     model.clock.mark("norm")
-    totals[2] = store.squared_norm()
-    loss, hits, squares = ranks.sum(totals)
+    totals[2] = model.store.squared_norm()
+    loss, hits, squares = model.ranks.sum(totals)
     norm = squares.sqrt() / n_tokens
+
     update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
     return torch.stack([loss / n_tokens, hits / n_tokens, norm])
 
@@ -281,20 +285,20 @@ def token_losses(model: Model, batch: Tensor) -> Tensor:
     return chunked_loss(model, forward(model, batch[:, :-1]), batch[:, 1:])[0].view(len(batch), -1)
 
 
-def examine(model: Model, job: jobs.Job, args: Namespace, log: Log, step: int, due: set[str]) -> None:
-    """What happens between steps. Here the host may wait for the device."""
+def _between_steps(model: Model, job: jobs.Job, args: Namespace, log: Log, step: int, due: set[str]) -> None:
+    """Here the host may wait for the device."""
     losses = partial(token_losses, model)
     if "evaluate" in due and job.val:
         log.validation(step, evaluate.validation_loss(losses, job.val, args, model.ranks))
     if "evaluate" in due and job.hellaswag:
         log.hellaswag(step, job.hellaswag.accuracy(losses, args.batch_size, model.ranks))
+    if "save" in due and args.output_dir and log.worth_saving(step):
+        log.say(f"saved {job.save(model, args, step)}")
     if "sample" in due and not log.skipped:
         log.sample(sample.continue_prompt(model, forward, job, args))
-    if "save" in due and args.output_dir and not log.skipped:  # diverged weights must not push out good ones
-        log.say(f"saved {job.save(model, args, step)}")
 
 
-def train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
+def _train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
     metrics, steps = profile_utils.Metrics(model.clock), args.num_iterations
     profiler = profile_utils.Profiler(args.profile_steps, args.output_dir, model.clock, model.ranks.rank)
     with stop_requests() as signals, profiler:
@@ -307,15 +311,14 @@ def train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
 
             log.steps(metrics.read())  # on a GPU, the step before this one
             stop = log.stop and step < steps  # every rank reads the same vote, so all stop at the same step
-            if due := {"save"} if stop else jobs.due(args, step):
+            due = {"save"} if stop else jobs.due(args, step)
+            if due:
                 log.steps(metrics.read(everything=True))
-                examine(model, job, args, log, step, due)
+                _between_steps(model, job, args, log, step, due)
             if stop:
-                log.say(f"stopped after step {step}" + "; continue with --resume 1" * bool(args.output_dir))
+                log.stopped(step)
                 break
-    if steps > job.step:
-        model.store.device.drain()
-        log.say("\n".join(metrics.report.lines()))
+    log.say("\n".join(metrics.report()))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -337,7 +340,7 @@ def memory_predictor(config: Config, device: Device, world: int) -> memory.Predi
     return memory.Predictor(config, parameter_shapes, saved_activations, device, world)
 
 
-def run(args: Namespace) -> None:
+def _run(args: Namespace) -> None:
     if args.plan:
         return plan.show(args, memory_predictor, lambda c, device: build_model(c, args, dist.Ranks(device)), train_step)
     with ExitStack() as cleanup:
@@ -357,13 +360,13 @@ def run(args: Namespace) -> None:
         if job.step == 0 and args.write_tensors:
             llmc.write_tensors(model, job.train.first_batch(args.batch_size), args, forward, forward_backward)
         if job.step == 0:
-            examine(model, job, args, log, 0, jobs.due(args, 0))
-        train(model, job, args, log)
+            _between_steps(model, job, args, log, 0, jobs.due(args, 0))
+        _train(model, job, args, log)
         log.measured_peak()
 
 
 def main(argv: list[str] | None = None) -> int:
-    return exit_status(lambda: run(flags.parse(argv)))
+    return exit_status(lambda: _run(flags.parse(argv)))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,20 @@ def _measure(args: argparse.Namespace) -> None:
         print(f"| {name} | {1000 * median(result.seconds):,.1f} | {ratio} | {shown} |")
 
 
+def launch(script: list[str], ranks: int, rate: str) -> int:
+    """torchrun, behind a link of this rate that only these ranks use."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    if rate == "unlimited":
+        return subprocess.call([*command, "--standalone", *script], cwd=contenders.ROOT)
+    if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool)]:
+        raise SystemExit(f"error: {missing[0]} is missing; install util-linux and iproute2, or use --rate unlimited")
+    throttle = f"ip link set lo up && tc qdisc add dev lo root tbf rate {shlex.quote(rate)} burst 2mb latency 200ms"
+    command += ["--master-addr=127.0.0.1", "--master-port=29500", *script]
+    inside = f"{throttle} && GLOO_SOCKET_IFNAME=lo {shlex.join(command)}"
+    as_root = ["--map-root-user"] if os.geteuid() else []
+    return subprocess.call(["unshare", "--net", *as_root, "sh", "-c", inside], cwd=contenders.ROOT)
+
+
 def main() -> int:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -87,24 +101,8 @@ def main() -> int:
     if "RANK" in os.environ:
         _measure(args)
         return 0
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={gpus if args.device == 'cuda' else 2}",
-    ]
     script = ["-m", "dev.bench_overlap", "--", *sys.argv[1:]]
-    if args.device == "cuda" or args.rate == "unlimited":
-        return subprocess.call([*command, "--standalone", *script], cwd=contenders.ROOT)
-    if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool)]:
-        parser.error(f"{missing[0]} is missing; install util-linux and iproute2, or use --rate unlimited")
-    throttle = (
-        f"ip link set lo up && tc qdisc add dev lo root tbf rate {shlex.quote(args.rate)} burst 2mb latency 200ms"
-    )
-    command += ["--master-addr=127.0.0.1", "--master-port=29500", *script]
-    inside = f"{throttle} && GLOO_SOCKET_IFNAME=lo {shlex.join(command)}"
-    as_root = ["--map-root-user"] if os.geteuid() else []
-    return subprocess.call(["unshare", "--net", *as_root, "sh", "-c", inside], cwd=contenders.ROOT)
+    return launch(script, gpus, "unlimited") if args.device == "cuda" else launch(script, 2, args.rate)
 
 
 if __name__ == "__main__":

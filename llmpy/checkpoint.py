@@ -19,7 +19,6 @@ from llmpy import flags, hf_model
 from llmpy.chunks import Fill
 from llmpy.errors import UserError
 from llmpy.protocols import Model
-from llmpy.tokenizer import GPT2_FILES, gpt2_file
 
 VERSION = 1
 _STATE = "state.json"
@@ -114,7 +113,7 @@ class Writer:
                     stored = hf_model.as_stored(name, tensor, self._model.config.V)
                     self._append(file, stored.float().contiguous().numpy().data)
 
-    def finish(self, args: Namespace, window: int, **state: Any) -> None:
+    def finish(self, args: Namespace, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
@@ -123,24 +122,15 @@ class Writer:
             settings[name] = settings[name] and os.path.abspath(os.path.expanduser(settings[name]))
         documents = {"config.json": hf_model.config_json(self._model.config, window)}
         documents[_STATE] = {"version": VERSION, **state, "settings": settings, "crc32": self._crc}
-        if args.tokenizer == "gpt2" and self._add_vocabulary():
+        if vocabulary:
             context = self._model.config.maxT
             documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": context}
-        for name, document in documents.items():
-            write_durably(self._folder / name, json.dumps(document, indent=2).encode())
+        for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
+            _write_durably(self._folder / name, content)
         sync_folder(self._folder)
 
-    def _add_vocabulary(self) -> bool:
-        try:
-            files = {name: gpt2_file(name).read_bytes() for name in GPT2_FILES}
-        except UserError:
-            return False  # a run on shards may have no network, and the weights matter more
-        for name, content in files.items():
-            write_durably(self._folder / name, content)
-        return True
 
-
-def write_durably(path: Path, content: bytes) -> None:
+def _write_durably(path: Path, content: bytes) -> None:
     with open(path, "wb") as file:
         file.write(content)
         file.flush()

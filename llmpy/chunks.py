@@ -108,8 +108,11 @@ class Store:
         """The caller has finished with chunk l, except for the collective `after`, which may still be running."""
 
     def zero_gradients(self) -> None:
-        for chunk in self._chunks.values():
+        *blocks, outer = self._chunks.values()
+        for chunk in blocks:
             chunk.grad = None
+        if outer.grad is not None:  # it is needed at the peak anyway, and so large that making it anew leaves gaps
+            outer.grad.zero_()
 
     def squared_norm(self) -> Tensor:
         """This rank's share of that of the reduced gradient."""

@@ -96,8 +96,8 @@ def _not_tokens(start: bytes, size: int) -> str | None:
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
             return f"{kind} file"
-    text = start.decode("utf-8", "replace")[:-1]  # the last character may be cut in two
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or all(c != "\ufffd" and (c >= " " or c.isspace()) for c in text):
+    # The high byte of any id below 2304 is a control character, and such ids are everywhere in real tokens.
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or min(start) >= 9:
         return "text"
     if size % 2:
         return "truncated (an odd number of bytes)"

@@ -66,7 +66,7 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
             "the source of Python's standard library"),
         ("encoding", str, "utf-8", "of text files that have no byte-order mark"),
         ("text_field", str, "text", "the field of a JSON Lines record that holds its text"),
-        ("tokenizer", ["gpt2", "bytes"], None, "(default: bytes for tiny, else the model's own)"),
+        ("tokenizer", ["gpt2", "bytes"], None, "of the text (default: bytes for tiny, else the model's own)"),
         ("shuffle", _SWITCH, 1, "a new order of sequences in each epoch"),
         ("overfit_single_batch", _SWITCH, 0, "train on the first batch, unshuffled, at every step"),
     ],
@@ -100,7 +100,7 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
         ("timeout", _ABOVE_ZERO, 300.0, "seconds that a rank waits for a silent one before it ends the job"),
     ],
     "Memory": [
-        ("loss_chunk", _COUNT, None, "rows of logits at a time; 0 for all (default: 256, or 8192 on CUDA)"),
+        ("loss_chunk", _COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA)"),
         ("recompute", [0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the block "
             "(default: 0; without CUDA, 2 once activations pass 1 GB)"),
         ("zero_stage", _SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state"),
@@ -111,7 +111,7 @@ _FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
             "have not, to the fastest that fit (default: none)"),
         ("plan", _SWITCH, 0, "print the memory that the run would need, and stop"),
         ("plan_ranks", _POSITIVE, None, "plan for this many ranks (default: those of this launch)"),
-        ("plan_measure", _SWITCH, 0, "with --plan 1, also run one step and draw what it really held"),
+        ("plan_measure", _SWITCH, 0, "with --plan 1, also run two steps and draw what they really held"),
     ],
     "Output": [
         ("output_dir", str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved"),
@@ -139,6 +139,19 @@ DEFAULTS = {name: default for rows in _FLAGS.values() for name, _, default, _ in
 GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
 
 
+def _help(default: Any, text: str) -> str:
+    return text if default in (None, "") else f"{text} (default: {default})"
+
+
+def described() -> dict[str, list[tuple[str, str]]]:
+    """For each group, its flags with their choices, and their help."""
+
+    def usage(name: str, kind: Any) -> str:
+        return f"--{name} {', '.join(map(str, kind))}" if isinstance(kind, list) else f"--{name}"
+
+    return {group: [(usage(*row[:2]), _help(*row[2:])) for row in rows] for group, rows in _FLAGS.items()}
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (--help lists the flags)")
@@ -154,8 +167,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
             how: dict[str, Any] = (
                 {"type": type(kind[0]), "choices": kind} if choices else {"type": kind, "metavar": "X"}
             )
-            text += "" if default in (None, "") else f" (default: {default})"
-            group.add_argument("--" + name, default=argparse.SUPPRESS, help=text, **how)
+            group.add_argument("--" + name, default=argparse.SUPPRESS, help=_help(default, text), **how)
     given, unknown = parser.parse_known_args(argv)
     if unknown:
         close = difflib.get_close_matches(unknown[0].lstrip("-").split("=")[0], DEFAULTS, n=1)

@@ -13,7 +13,7 @@ from llmpy import hub
 from llmpy.chunks import Fill
 from llmpy.config import GPT2_VOCAB, PRESETS, PRETRAINED, Config
 from llmpy.errors import UserError
-from llmpy.tokenizer import Tokenizer, gpt2_file
+from llmpy.tokenizer import GPT2_FILES
 
 _MODULES = {
     "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",
@@ -92,12 +92,17 @@ def reader(paths: list[Path], V: int, prefix: str = "") -> Fill:
     return fill
 
 
+def is_openais(name: str) -> bool:
+    """As in transformers, a model's folder of the same name comes first."""
+    return name in PRETRAINED and not (Path(name) / "config.json").exists()
+
+
 class Source:
     """A hub id or a folder. Only config.json is fetched until the weights are asked for."""
 
     def __init__(self, name: str) -> None:
         folder = Path(name).expanduser()
-        self.repo = f"openai-community/{name}" if name in PRETRAINED else str(folder) if folder.is_dir() else name
+        self.repo = f"openai-community/{name}" if is_openais(name) else str(folder) if folder.is_dir() else name
         choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
         if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
@@ -114,19 +119,12 @@ class Source:
         self.config.check(str(path))
         self.window: int | None = stored.get("trained_positions")
 
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """A GPT-2 trained on another language has the same shape, but other ids for its words."""
-        if tokenizer.name != "gpt2":
-            return
+    def vocabulary(self) -> dict[str, bytes]:
+        """The model's own tokenizer files, if it has them."""
         try:
-            theirs = read_json(hub.fetch(self.repo, "vocab.json"))
+            return {name: hub.fetch(self.repo, name).read_bytes() for name in GPT2_FILES}
         except UserError:
-            return  # it names no vocabulary of its own
-        if any(theirs.get(token) != i for token, i in read_json(gpt2_file("vocab.json")).items()):
-            raise UserError(
-                f"{self.repo} has a vocabulary of its own, and only GPT-2's is built in; tokenize with its tokenizer, "
-                "and use --input_bin with --sample_every 0"
-            )
+            return {}
 
     def open_weights(self) -> Fill:
         try:

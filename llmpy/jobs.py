@@ -14,7 +14,7 @@ from llmpy.config import PRESETS, Config
 from llmpy.errors import UserError
 from llmpy.memory import Prediction, Predictor
 from llmpy.protocols import Model, Ranks
-from llmpy.tokenizer import Tokenizer
+from llmpy.tokenizer import GPT2_FILES, Tokenizer, gpt2_file, is_gpt2_vocabulary
 
 _MAX_HELD_OUT = 1 << 24  # tokens
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
@@ -36,6 +36,7 @@ class Job:
     window: int  # how many positions have been trained, and so how far back a sample may look
     memory: Prediction
     fills: dict[str, Fill] = field(default_factory=dict)  # for Store.load; empty for a model trained from scratch
+    vocabulary: dict[str, bytes] = field(default_factory=dict)  # the tokenizer's files
     train: Any = None  # a data.Dataset
     val: Any = None
     hellaswag: evaluate.HellaSwag | None = None
@@ -51,7 +52,8 @@ class Job:
         return batches
 
     def save(self, model: Model, args: Namespace, step: int) -> Path:
-        return run_folder.save(model, args, step, self.window, position=self.position, data=self.train.fingerprint)
+        place = {"position": self.position, "data": self.train.fingerprint}
+        return run_folder.save(model, args, step, self.window, self.vocabulary, **place)
 
 
 def due(args: Namespace, step: int) -> set[str]:
@@ -82,7 +84,7 @@ def open_source(name: str) -> hf_model.Source | llmc.Source:
     path = Path(name).expanduser()
     if path.is_file():
         return llmc.Source(path)
-    newest = [] if (path / "config.json").exists() else run_folder.checkpoints(path)[-1:]
+    newest = [] if hf_model.is_openais(name) or (path / "config.json").exists() else run_folder.checkpoints(path)[-1:]
     return hf_model.Source(str(newest[0]) if newest else name)
 
 
@@ -106,8 +108,8 @@ def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks, predictor:
     window = trained if trained and args.num_iterations == 0 else max(trained, args.sequence_length)
     job = Job(config, Tokenizer(args.tokenizer), window, prediction)
     _open_data(args, job)
-    if source and (args.sample_every or args.hellaswag or not (args.input_bin or args.inference_only)):
-        source.check_tokenizer(job.tokenizer)
+    if args.tokenizer == "gpt2":
+        job.vocabulary = _vocabulary(args, source.vocabulary() if source else {})
     if args.sample_every:
         _check_sampling(args, job)
     if found:
@@ -115,6 +117,23 @@ def _prepare(args: Namespace, found: Checkpoint | None, ranks: Ranks, predictor:
     elif source:
         job.fills = {"master": source.open_weights()}  # last, as it may be a long download
     return job
+
+
+def _vocabulary(args: Namespace, own: dict[str, bytes]) -> dict[str, bytes]:
+    """The tokenizer files for checkpoints. A GPT-2 of another language has the same shape, but other ids for words."""
+    uses_text = args.sample_every or args.hellaswag or args.input_text or not (args.input_bin or args.inference_only)
+    if own and uses_text and not is_gpt2_vocabulary(own["vocab.json"]):
+        raise UserError(
+            f"{args.model} has a vocabulary of its own, and only GPT-2's is built in; tokenize with its tokenizer, "
+            "and use --input_bin with --sample_every 0"
+        )
+    if own or not args.output_dir:
+        return own
+    try:
+        return {name: gpt2_file(name).read_bytes() for name in GPT2_FILES}
+    except UserError as error:  # a run on shards needs no network
+        print(f"warning: checkpoints will have no tokenizer files: {error}", file=sys.stderr)
+        return {}
 
 
 def _resume(args: Namespace, job: Job, found: Checkpoint) -> None:

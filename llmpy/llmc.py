@@ -57,8 +57,8 @@ class Source:
         if Vp < V or size != expected:
             raise UserError(f"{path} is truncated or damaged: {size} bytes, where {expected} are due; get it again")
 
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        pass  # the file does not name one
+    def vocabulary(self) -> dict[str, bytes]:
+        return {}
 
     def open_weights(self) -> Fill:
         def fill(l: int, tensors: dict[str, Tensor]) -> None:

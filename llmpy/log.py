@@ -37,7 +37,7 @@ class Log:
         self.stop = False  # whether some rank had been asked to stop by then
 
     def say(self, text: str) -> None:
-        if self._speaks:
+        if self._speaks and text:
             encoding = sys.stdout.encoding or "utf-8"  # a sample may hold what the terminal cannot show
             print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
@@ -85,6 +85,8 @@ class Log:
         if self._peak_flops:
             source = "measured here" if ranks.device.where.type == "cpu" and not args.peak_tflops else "for each device"
             lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {source}"
+        if steps := args.profile_steps:
+            lines["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(args.output_dir) / 'trace_rank0.json'}"
         if args.resume:
             lines["resume"] = f"from step {job.step}" if job.step else "no checkpoint, so from the start"
         shown = {name: value for name in flags.DEFAULTS if (value := getattr(args, name)) not in (None, "")}
@@ -116,11 +118,20 @@ class Log:
                     + " | update skipped"
                     * bool(self.skipped)
                 )
-            if self.skipped >= MAX_SKIPPED or (self.skipped and last):
+            if self.skipped >= MAX_SKIPPED or (last and self.skipped >= min(self._seen, 2)):
                 raise UserError(
                     f"the gradient has been non-finite since step {r.step - self.skipped + 1}, and those updates "
                     "were skipped; lower --learning_rate, or use --dtype float32"
                 )
+
+    def worth_saving(self, step: int) -> bool:
+        """Weights that may have diverged must not push out good ones. But one bad batch must not lose a run's end."""
+        final = self.stop or step == self._args.num_iterations
+        return self.skipped <= final
+
+    def stopped(self, step: int) -> None:
+        advice = "continue with --resume 1" if self._args.output_dir else "with no --output_dir, nothing was saved"
+        self.say(f"stopped after step {step}; {advice}")
 
     def validation(self, step: int, loss: float) -> None:
         self._append(step=step, val_loss=loss)

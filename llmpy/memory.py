@@ -68,12 +68,12 @@ class Predictor:
         shards = 0 if args.inference_only else held * block.shard_size + outer.shard_size
         state = dict(zip(PARTS, [e * (held * block.size + outer.size), 4 * shards * (e < 4), 8 * shards]))
 
-        def gradients(blocks_done: int, head_done: bool = True) -> int:
-            """A chunk's gradient is made when the first micro-step's backward reaches it."""
+        def gradients(blocks_done: int) -> int:
+            """A block's gradient is made when the first micro-step's backward reaches it."""
             if args.inference_only:
                 return 0
             blocks = slots or (L if micro_steps > 1 else blocks_done)
-            return 4 * (blocks * block.size + outer.size * (head_done or micro_steps > 1))
+            return 4 * (blocks * block.size + outer.size)
 
         def saved_bytes(recompute: int) -> int:
             table = self.saved_activations(config, recompute)
@@ -91,7 +91,7 @@ class Predictor:
 
         for l in range(L):  # the block holds all that it makes until it returns, and its inputs
             inputs = x * (1 + (kept <= x)) if l else 0
-            at(f"forward block {l}", gradients(0, False), (l + 1) * kept, whole - kept + inputs + scratch["forward"])
+            at(f"forward block {l}", gradients(0), (l + 1) * kept, whole - kept + inputs + scratch["forward"])
         at("loss", gradients(0), L * kept + x + 8 * N, x + scratch["loss"], logits=rows * config.Vp * e)
         if not args.inference_only:
             for l in reversed(range(L)):  # what was dropped is back; 2x is the head's gradient and the incoming one

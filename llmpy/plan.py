@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from llmpy import device as devices
-from llmpy import flags, jobs, planner, settings
+from llmpy import flags, hf_model, jobs, planner, settings
 from llmpy.config import PRESETS, PRETRAINED, Config
 from llmpy.device import Device
 from llmpy.errors import UserError
@@ -33,7 +33,7 @@ def _target(args: Namespace) -> Device:
 
 
 def _config(args: Namespace) -> Config:
-    if args.model in PRETRAINED and not Path(args.model).exists():
+    if hf_model.is_openais(args.model):
         return Config(*PRESETS[PRETRAINED[args.model]])
     return settings.preset_config(args) if args.model in PRESETS else jobs.open_source(args.model).config
 
@@ -62,7 +62,7 @@ def show(
         print(f"\n{_command(args, world)}")
 
     if args.plan_measure and (world > 1 or device.where.type == "meta" or args.inference_only):
-        raise UserError("--plan_measure 1 runs a real training step on one rank; drop it, or plan for this machine")
+        raise UserError("--plan_measure 1 runs real training steps on one rank; drop it, or plan for this machine")
     measured = _measure(args, lambda: build(config, device), step, device, micro_steps) if args.plan_measure else {}
     if measured:
         print(f"\nmeasured peak of tensors: {size(max(measured.values()))}")
@@ -104,7 +104,8 @@ def _measure(args: Namespace, build: Callable[[], Any], step: Any, device: Devic
         model = build()
         model.clock = tracker
         with closing(model.store):
-            step(model, batches, 0.0)
+            for _ in range(2):  # the second is like all that follow
+                step(model, batches, 0.0)
     return tracker.peaks
 
 

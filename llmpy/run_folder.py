@@ -79,10 +79,12 @@ def claim(args: Namespace, step: int, ranks: Ranks) -> Iterator[None]:
 def _rewind(folder: Path, step: int) -> None:
     for path in folder.glob(".step_*"):
         shutil.rmtree(path, ignore_errors=True)
-    for path in checkpoints(folder):
-        if _step(path) > step:  # found damaged; it may still be of use to someone, so it is only moved aside
-            path.rename(f"{path}.damaged{len(list(folder.glob('*.damaged*'))) or ''}")
     metrics = folder / "metrics.jsonl"
+    for path in checkpoints(folder):
+        if _step(path) > step:  # found damaged; it may still be of use, so it is only moved aside, with its history
+            if metrics.exists():
+                shutil.copy(metrics, path)
+            path.rename(f"{path}.damaged{len(list(folder.glob('*.damaged*'))) or ''}")
     if metrics.exists():
         with open(metrics, "r+b") as file:
             size = 0
@@ -106,7 +108,7 @@ def on_rank_0(ranks: Ranks, work: Callable[[], Any], failure: str, fix: str) -> 
     return ranks.together(attempt)
 
 
-def save(model: Model, args: Namespace, step: int, window: int, **state: Any) -> Path:
+def save(model: Model, args: Namespace, step: int, window: int, vocabulary: dict[str, bytes], **state: Any) -> Path:
     """Every rank must call it."""
     folder = Path(args.output_dir)
     final, hidden = folder / f"step_{step:06}", folder / f".step_{step:06}.partial"
@@ -115,7 +117,7 @@ def save(model: Model, args: Namespace, step: int, window: int, **state: Any) ->
     updates = int(model.t.item())
 
     def commit() -> None:
-        writer.finish(args, window, step=step, updates=updates, **state)
+        writer.finish(args, window, vocabulary, step=step, updates=updates, **state)
         open_files.close()
         with suppress(FileNotFoundError), open(folder / "metrics.jsonl", "r+b") as metrics:
             os.fsync(metrics.fileno())

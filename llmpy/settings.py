@@ -66,7 +66,7 @@ def resolve(args: Namespace, config: Config, device: Device, world: int) -> None
     else:
         default(args, learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
     default(args, dtype="bfloat16" if device.capability >= (8, 0) else "float32")
-    default(args, loss_chunk=8192 if device.cuda else 256)
+    default(args, loss_chunk=8192 if device.cuda else 512)
     saved_bytes = 4 * 16 * config.C * config.L * args.batch_size * args.sequence_length
     default(args, recompute=2 if saved_bytes > 1e9 and not device.cuda else 0)  # beside a CPU's matmuls it is cheap
     default(args, log_every=min(max(args.num_iterations // 25, 1), 20), sample_every=max(args.num_iterations, 1))

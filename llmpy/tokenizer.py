@@ -51,6 +51,16 @@ def gpt2_file(name: str) -> Path:
     return path
 
 
+def is_gpt2_vocabulary(vocab_json: bytes) -> bool:
+    """Whether it gives each of GPT-2's tokens the same id. It may be formatted differently, or have more."""
+    if hashlib.sha256(vocab_json).hexdigest() == GPT2_FILES["vocab.json"]:
+        return True
+    try:
+        return json.loads(gpt2_file("vocab.json").read_bytes()).items() <= json.loads(vocab_json).items()
+    except (ValueError, AttributeError):
+        return False
+
+
 @cache
 def _gpt2() -> Any:
     import tiktoken  # only here, so that byte tokens and shards work without it

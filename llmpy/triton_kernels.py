@@ -21,6 +21,11 @@ _GELU_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715)
 
 
+def _dense(x: Any) -> Any:
+    """The kernels assume rows laid end to end. Ours always are, but a user's kernel may hand over a strided view."""
+    return x if x is None else x.contiguous()
+
+
 def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     kernel[grid](*args, **constants)
 
@@ -62,7 +67,7 @@ def _layernorm_forward(
 
 
 def layernorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    N, C = x.shape
+    (N, C), x, branch = x.shape, _dense(x), _dense(branch)
     out, total = torch.empty_like(x), None if branch is None else torch.empty_like(x)
     mean, rstd = (x.new_empty(N, 1, dtype=torch.float32) for _ in range(2))
     _launch(_layernorm_forward, (N,), x, branch, w, b, out, total, mean, rstd, **_row_shape(C))
@@ -97,8 +102,8 @@ def _layernorm_backward(
 def layernorm_backward(
     dout: Tensor, dresidual: Tensor | None, x: Tensor, mean: Tensor, rstd: Tensor, w: Tensor, dw: Tensor, db: Tensor
 ) -> Tensor:
-    (N, C), dx, rows = x.shape, torch.empty_like(x), 16
-    tensors = dout, dresidual, x, mean, rstd, w, dx, dw, db
+    (N, C), dx, rows = x.shape, x.new_empty(x.shape), 16
+    tensors = _dense(dout), _dense(dresidual), _dense(x), mean, rstd, w, dx, dw, db
     _launch(_layernorm_backward, (triton.cdiv(N, rows),), *tensors, N, ROWS=rows, **_row_shape(C))
     return dx
 
@@ -120,8 +125,8 @@ def _gelu_forward(X: tl.tensor, Out: tl.tensor, n: tl.tensor, BLOCK: tl.constexp
 
 
 def gelu_forward(x: Tensor) -> Tensor:
-    out, block = torch.empty_like(x), 2048
-    _launch(_gelu_forward, (triton.cdiv(x.numel(), block),), x, out, x.numel(), BLOCK=block, num_warps=4)
+    out, block = x.new_empty(x.shape), 2048
+    _launch(_gelu_forward, (triton.cdiv(x.numel(), block),), _dense(x), out, x.numel(), BLOCK=block, num_warps=4)
     return out
 
 
@@ -146,15 +151,15 @@ def _bias_backward(
     tl.atomic_add(Db + column, tl.sum(total, 0), mask=column < C, sem="relaxed")
 
 
-def _sum_columns(dout: Tensor, x: Tensor | None, db: Tensor) -> None:
-    (N, C), rows, block = dout.shape, 64, 256
+def _sum_columns(dout: Tensor, x: Tensor | None, db: Tensor) -> Tensor:
+    (N, C), dout, x, rows, block = dout.shape, _dense(dout), _dense(x), 64, 256
     grid, dx = (triton.cdiv(N, rows), triton.cdiv(C, block)), None if x is None else dout
     _launch(_bias_backward, grid, dout, x, dx, db, N, C=C, BLOCK=block, ROWS=rows, STEP=8, num_warps=4)
+    return dout
 
 
 def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
-    _sum_columns(dout, x, db)
-    return dout
+    return _sum_columns(dout, x, db)
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
@@ -199,9 +204,9 @@ def _classifier(
 def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
     rows, Vp = logits.shape
     losses, hits = logits.new_empty(rows, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int8)
-    block = min(triton.next_power_of_2(Vp), 8192)
+    block = min(triton.next_power_of_2(Vp), 4096)
     shape = {"V": V, "Vp": Vp, "BLOCK": block, "num_warps": max(block // 512, 1)}
-    _launch(_classifier, (rows,), logits, targets.contiguous(), losses, hits, **shape)
+    _launch(_classifier, (rows,), logits, _dense(targets), losses, hits, **shape)
     return losses, hits.view(torch.bool)
 
 

@@ -8,6 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 
+def activation(x):
+    return F.gelu(x, approximate="tanh")
+
+
 class Block(nn.Module):
     def __init__(self, NH, C):
         super().__init__()
@@ -18,7 +22,7 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = (t.unflatten(2, (self.NH, -1)).transpose(1, 2) for t in self.qkv(self.ln1(x)).chunk(3, dim=2))
         x = x + self.attproj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.fcproj(F.gelu(self.fc(self.ln2(x)), approximate="tanh"))
+        return x + self.fcproj(activation(self.fc(self.ln2(x))))
 
 
 class GPT2(nn.Module):

@@ -88,6 +88,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(file, tokens, tmp_path):
     train(f"{tokens} --resume 1", tmp_path / "run")
     assert_identical(tmp_path / "run", tmp_path / "whole")
     assert (tmp_path / "run/step_000008.damaged" / file).exists()
+    assert len(metrics(tmp_path / "run/step_000008.damaged")) == 8
 
 
 def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
@@ -186,6 +187,19 @@ def test_diverged_weights_do_not_push_out_good_ones(tokens, tmp_path):
     train(f"{tokens} {STEPS}", tmp_path / "run")
     assert run(f"--resume 1 --num_iterations 40 --learning_rate 1e30 --output_dir {tmp_path / 'run'}") == 1
     assert names(tmp_path / "run") == ["step_000006", "step_000008"]
+
+
+def test_one_bad_batch_at_the_end_does_not_lose_the_run(tokens, tmp_path, monkeypatch):
+    real, steps = train_gpt2.train_step, iter(range(1, 4))
+
+    def step(model, *args):
+        if next(steps) == 3:
+            model.k = model.k.replace(gelu_backward=lambda dout, x, db: dout / 0)
+        return real(model, *args)
+
+    monkeypatch.setattr(train_gpt2, "train_step", step)
+    train(f"{tokens} --num_iterations 3", tmp_path / "run")
+    assert json.loads((tmp_path / "run/step_000003/state.json").read_text())["updates"] == 2
 
 
 def test_llmcs_124m_command_line(tmp_path, monkeypatch):

@@ -49,6 +49,14 @@ def test_each_epoch_visits_each_row_of_uneven_shards_once(tmp_path):
     assert dataset(tmp_path, [41, 0, 3, 5, 104], seed=2).batch(range(36))[:, 0].tolist() != first
 
 
+def test_what_a_checkpoints_position_and_fingerprint_mean_never_changes(tmp_path):
+    shuffled = dataset(tmp_path, [41, 104], seed=42)
+    assert (shuffled.batch(range(32, 38))[:, 0].tolist(), shuffled.fingerprint) == (
+        [1016, 1024, 1020, 1036, 0, 1000],
+        "e2a1ec5209f93cce",
+    )
+
+
 def test_nanogpts_bare_files(tmp_path):
     (tmp_path / "bare.bin").write_bytes(patterned(500).astype("<u2").tobytes())
     write_shard(tmp_path / "llmc.bin", patterned(500))
@@ -81,6 +89,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         (data.header(20240801, 7, 100) + bytes(400), "Llama-3"),
         (data.header(20240326, 3), "an llm.c model"),
         (TEXT.encode(), "is text"),
+        ("déjà vu\r\n".encode("cp1252") * 100, "is text"),
         (gzip.compress(TEXT.encode()), "a gzip file"),
         (np.arange(500, dtype="<i4").tobytes(), "32- or 64-bit"),
         (np.random.default_rng(0).bytes(4000), "beyond the vocabulary"),

@@ -12,6 +12,7 @@ import kernels
 from llmpy import kernel_set
 from llmpy.config import Config
 from llmpy.kernel_check import OPS, Case, check
+from tests import oracle
 from tests.helpers import CONFIG, CPU
 
 SHAPES = [(1, 1, 1, 3), (1, 7, 2, 6), (3, 1, 3, 9), (2, 5, 4, 16)]  # B, T, NH, C
@@ -73,7 +74,7 @@ class TestAgainstAutograd:
         x, b, dout = leaves((B * T, C), C, (B * T, C))
         db = torch.ones_like(b)
         dx = kernels.gelu_backward(dout, x + b, db)
-        agree(kernels.gelu_forward(x + b), F.gelu(x + b, approximate="tanh"), dout, [x, b], [dx, db - 1])
+        agree(kernels.gelu_forward(x + b), oracle.activation(x + b), dout, [x, b], [dx, db - 1])
 
     def test_classifier(self, B, T, NH, C):
         (logits,) = leaves((B * T, C))

@@ -51,7 +51,8 @@ def predicted_and_counted(config, args, device, world):
             model = train_gpt2.build_model(config, args, dist.Ranks(device, args.overlap, args.zero_stage))
             model.clock = tracker
             with closing(model.store):
-                train_gpt2.train_step(model, batches, 1e-4)
+                for _ in range(2):
+                    train_gpt2.train_step(model, batches, 1e-4)
         return predict(args), tracker.peaks
 
 
