@@ -14,26 +14,27 @@ _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
 
 
-def _param(p: Tensor) -> Tensor:
-    """The CPU's LayerNorm keeps fp32 statistics only if its parameters are fp32. CUDA's always does."""
-    return p.float() if p.is_cpu and p.dtype in _HALF else p
+def _cpu_wide(x: Tensor) -> Tensor:
+    """Given half precision, the CPU's LayerNorm keeps its statistics and sums dw in it too. CUDA's uses fp32."""
+    return x.float() if x.is_cpu and x.dtype in _HALF else x
 
 
 def layernorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if branch is not None:
         x = x + branch
-    out, mean, rstd = torch.native_layer_norm(x, w.shape, _param(w), _param(b), 1e-5)
+    out, mean, rstd = torch.native_layer_norm(x, w.shape, _cpu_wide(w), _cpu_wide(b), 1e-5)
     return out, x, mean, rstd
 
 
 def layernorm_backward(
     dout: Tensor, dresidual: Tensor | None, x: Tensor, mean: Tensor, rstd: Tensor, w: Tensor, dw: Tensor, db: Tensor
 ) -> Tensor:
-    w = _param(w)  # also stands in for the bias, of which the operator reads only the shape
-    dx, dw_now, db_now = _aten.native_layer_norm_backward(dout, x, w.shape, mean, rstd, w, w, [True] * 3)
+    w = _cpu_wide(w)  # also stands in for the bias, of which the operator reads only the shape
+    backward = _aten.native_layer_norm_backward
+    dx, dw_now, db_now = backward(_cpu_wide(dout), _cpu_wide(x), w.shape, mean, rstd, w, w, [True] * 3)
     dw += dw_now
     db += db_now
-    return dx if dresidual is None else dx.add_(dresidual)
+    return (dx if dresidual is None else dx.add_(dresidual)).to(x.dtype)
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:

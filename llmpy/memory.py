@@ -81,7 +81,7 @@ class Predictor:
 
         kept, whole, x = 0 if args.inference_only else saved_bytes(args.recompute), saved_bytes(0), N * config.C * e
         rows = min(args.loss_chunk or N, N)
-        scratch = _scratch(config, chosen, B, T, rows, e)
+        scratch = _scratch(config, chosen, B, T, rows, e, self.device.where.type == "cpu")
         timeline = []
 
         def at(name: str, gradients: int, saved: int, working: int, logits: int = 0) -> None:
@@ -115,7 +115,7 @@ class Predictor:
         return int(0.7e9 + 0.15 * tensors + 4 * outer.size)
 
 
-def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int) -> dict[str, int]:
+def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> dict[str, int]:
     """The most that the kernels hold at once in each phase. The plain ones keep several fp32 temporaries."""
     plain = {op: version == "plain" for op, version in chosen.items()}
     half = e < 4
@@ -135,7 +135,7 @@ def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, 
         mlp + 5 * widened,
         mlp + 3 * x + (13 * x32 + 2 * scores if plain["attention"] else 6 * x),
         mlp + 6 * x + 4 * widened,
-        mlp + 7 * x + ((5 + half) * x32 if plain["layernorm"] else x),
+        mlp + 7 * x + ((5 + half) * x32 if plain["layernorm"] else 3 * x32 if half and cpu else x),
     )
 
     logits32, dx = rows * config.Vp * 4, rows * config.C * e

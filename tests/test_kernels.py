@@ -113,6 +113,11 @@ def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     assert [check(op, k, kernels, case) for op in OPS] == [None] * len(OPS)
 
 
+def test_layernorm_sums_many_bf16_rows_in_fp32():
+    case = Case(CONFIG, 64, 64, torch.bfloat16, CPU.where)
+    assert check("layernorm", chosen(dtype=torch.bfloat16), kernels, case) is None
+
+
 @pytest.mark.parametrize("name", ["plain", "auto"])
 def test_classifier_on_hopeless_targets_and_on_ties(name):
     k = chosen(name=name)

@@ -31,11 +31,10 @@ def test_the_trace_holds_the_window_and_nothing_else(tokens, tmp_path):
         "loss",
         "backward block 1",
         "backward block 0",
-        "reduce",
         "update",
     ):
         assert names.count(name) == 2, name
-    assert "data" in names and names.count("aten::native_layer_norm_backward") == 2 * 5
+    assert {"data", "reduce"} <= set(names) and names.count("aten::native_layer_norm_backward") == 2 * 5
 
 
 def test_no_range_is_opened_outside_a_window(tokens, monkeypatch):

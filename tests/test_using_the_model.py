@@ -35,7 +35,7 @@ def hellaswag(tmp_path):
 def sampled(options, capsys):
     capsys.readouterr()
     assert run(f"--inference_only 1 --device cpu {options}") == 0
-    return capsys.readouterr().out.split("--- sample ---\n")[1].removesuffix("\n--------------\n")
+    return capsys.readouterr().out.split("--- sample ---\n")[1].split("\n--------------\n")[0]
 
 
 @pytest.mark.parametrize("length", [1, 5, 11, 12, 30])
