@@ -1,0 +1,74 @@
+"""Draws the pictures in docs/ from real runs, and rewrites its table of flags: python -m dev.figures [NAME...]"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from dev import bench_overlap, plot
+from dev.contenders import ROOT
+from llmpy import flags
+from llmpy.pictures import new_figure
+
+DOCS = ROOT / "docs"
+
+
+def _train(options: str, folder: Path) -> None:
+    subprocess.run([sys.executable, "train_gpt2.py", *options.split(), "--output_dir", folder], cwd=ROOT, check=True)
+
+
+def loss(folder: Path) -> None:
+    _train("--device cpu --val_loss_every 25", folder)
+    plot.draw({"tiny": plot.read(folder)}).savefig(DOCS / "loss.png")
+
+
+def memory(folder: Path) -> None:
+    _train("--device cpu --model d12 --batch_size 1 --sequence_length 1024 --plan 1 --plan_measure 1", folder)
+    shutil.copy(folder / "memory.png", DOCS / "memory.png")
+
+
+def overlap(folder: Path) -> None:
+    """Rank 0's trace of one step, on two CPU ranks with a 4 Gbit/s link."""
+    options = "--model d12 --device cpu --batch_size 4 --sequence_length 128 --num_iterations 4 --profile_steps 4:4"
+    options += " --val_loss_every 0 --sample_every 0"
+    figure = new_figure(10, 4)
+    colours = {"forward": "C0", "loss": "C5", "backward": "C2", "update": "C4", "gloo:": "C3"}
+    for on, axes in enumerate(figure.subplots(2, sharex=True)):
+        run = folder / str(on)
+        if bench_overlap.launch(f"train_gpt2.py {options} --overlap {on} --output_dir {run}".split(), 2, "4gbit"):
+            raise SystemExit(1)
+        spans = [e for e in json.loads((run / "trace_rank0.json").read_text())["traceEvents"] if e.get("ph") == "X"]
+        start = next(e["ts"] for e in spans if e["name"] == "step 4")
+        for name, colour in colours.items():
+            bars = [((e["ts"] - start) / 1e6, e["dur"] / 1e6) for e in spans if e["name"].startswith(name)]
+            row, label = (0, "collectives") if name == "gloo:" else (1, name)
+            axes.broken_barh(bars, (row - 0.4, 0.8), color=colour, edgecolor="white", label=label if on else None)
+        axes.set_yticks([0, 1], ["network", "compute"])
+        axes.set_title(f"--overlap {on}", loc="left")
+    axes.set_xlabel("seconds into the step")
+    figure.legend(loc="outside right center")
+    figure.savefig(DOCS / "overlap.png")
+
+
+def flag_tables() -> str:
+    lines = []
+    for group, rows in flags.described().items():
+        lines += [f"\n## {group}\n", "| Flag | Meaning |", "|---|---|"]
+        lines += [f"| `{usage}` | {text} |" for usage, text in rows]
+    return "\n".join(lines) + "\n"
+
+
+def flag_page(folder: Path) -> None:
+    page = DOCS / "flags.md"
+    page.write_text(page.read_text(encoding="utf-8").split("\n## ")[0] + flag_tables(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    known = {"loss": loss, "memory": memory, "overlap": overlap, "flags": flag_page}
+    if set(sys.argv[1:]) - set(known):
+        raise SystemExit(f"{__doc__}\nNAME is any of {', '.join(known)}")
+    for chosen in sys.argv[1:] or known:
+        with tempfile.TemporaryDirectory() as scratch:
+            known[chosen](Path(scratch))
