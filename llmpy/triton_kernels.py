@@ -205,7 +205,7 @@ def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]
     rows, Vp = logits.shape
     losses, hits = logits.new_empty(rows, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int8)
     block = min(triton.next_power_of_2(Vp), 4096)
-    shape = {"V": V, "Vp": Vp, "BLOCK": block, "num_warps": max(block // 512, 1)}
+    shape = {"V": V, "Vp": Vp, "BLOCK": block, "num_warps": max(block // 256, 1)}
     _launch(_classifier, (rows,), logits, _dense(targets), losses, hits, **shape)
     return losses, hits.view(torch.bool)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -56,6 +57,14 @@ def test_resuming_needs_no_other_flag(tokens, tmp_path):
     expected = train(f"{tokens} {STEPS}", tmp_path / "whole")
     cut_short(f"{tokens} {STEPS}", tmp_path / "cut")
     assert train("--resume 1 --device cpu", tmp_path / "cut") == expected
+
+
+def test_resuming_needs_no_more_memory_than_starting(tokens, tmp_path):
+    options = f"train_gpt2.py {tokens} --n_layer 8 --n_embd 512 --val_loss_every 0 --resume 1 --output_dir {tmp_path}"
+    outputs = [python(f"{options} --num_iterations {steps}") for steps in (2, 4)]
+    peaks = [re.search(r"measured peak ([\d.]+) (.)B", output).groups() for output in outputs]
+    starting, resuming = (float(number) * {"M": 1, "G": 1000}[unit] for number, unit in peaks)
+    assert "from step 2" in outputs[1] and resuming < starting + 50  # MB; a second copy of the weights is 100
 
 
 def test_resuming_on_another_layout(tokens, tmp_path):

@@ -116,6 +116,17 @@ def test_a_plan_needs_no_gpu_weights_or_data(tmp_path, capsys, monkeypatch):
     assert json.loads((tmp_path / "plan.json").read_text())["peak_bytes"] == plan["peak_bytes"]
 
 
+def test_offload_slots_follow_the_budget(tmp_path):
+    options = f"--model d48 --device cuda --offload cpu --batch_size 1 --plan 1 --output_dir {tmp_path}"
+    plans = []
+    for gigabytes in 4.5, 12:
+        assert run(f"{options} --memory_budget {gigabytes}GB") == 0
+        plans.append(plan := json.loads((tmp_path / "plan.json").read_text()))
+        assert 0 <= gigabytes * 1e9 - plan["peak_bytes"] - plan["allowance_bytes"] < 0.6e9  # no room for one more
+    assert plans[0]["flags"]["offload_slots"] < plans[1]["flags"]["offload_slots"]
+    assert plans[0]["moved_bytes"][0] > plans[1]["moved_bytes"][0]
+
+
 def test_a_plan_with_its_measured_curve(tmp_path):
     assert run(f"--device cpu --plan 1 --plan_measure 1 --output_dir {tmp_path}") == 0
     plan = json.loads((tmp_path / "plan.json").read_text())
