@@ -61,7 +61,7 @@ VERSIONS = [
         {"attention_forward": tiled_forward, "attention_backward": tiled_backward},
         "Tiles with an online softmax: the future is skipped, and a tile fits in cache.",
     ),
-    Version("flash (CPU)", "PyTorch's flash operator for the CPU: the same loops in C++, on strided views."),
+    Version("flash (CPU)", "PyTorch's flash operator: the same loops in C++. Its backward is given strips of keys."),
     Version("efficient", "The memory-efficient CUDA operator: tiles stay on the chip.", None),
     Version("flash", "FlashAttention-2: the same, with the work shared out better among warps.", None),
     Version("cuDNN", "cuDNN: uses the asynchronous copies and matmuls of Hopper.", None),

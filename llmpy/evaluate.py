@@ -29,9 +29,7 @@ def validation_loss(token_losses: TokenLosses, val: Dataset, args: Namespace, ra
 
 @dataclass
 class HellaSwag:
-    rows: list[
-        tuple[Tensor, int]
-    ]  # four for each example: the tokens of ctx + " " + ending, and how many are the ending
+    rows: list[tuple[Tensor, int]]  # four an example: the tokens of ctx + " " + ending, and how many are the ending
     labels: list[int]
 
     def scores(self, token_losses: TokenLosses, B: int, ranks: Ranks) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
+_CPU_KEYS = 256  # in one call of the CPU's attention backward
 
 
 def _cpu_wide(x: Tensor) -> Tensor:
@@ -46,6 +47,9 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
 
 
 def gelu_forward(x: Tensor) -> Tensor:
+    if x.is_cpu and x.dtype not in _HALF:  # (1 + tanh u) / 2 is sigmoid(2u). A CPU's tanh is twice as slow
+        scale = 2 * math.sqrt(2 / math.pi)
+        return torch.addcmul(x.new_full((), scale), x, x, value=scale * 0.044715).mul_(x).sigmoid_().mul_(x)
     return _aten.gelu(x, approximate="tanh")
 
 
@@ -124,11 +128,27 @@ def _attention(
     return attention_forward, attention_backward
 
 
-# In these calls 0.0 is the dropout, and the True that follows it means causal.
+# In the calls below 0.0 is the dropout, and the True that follows it means causal.
+
+
+def _cpu_flash_backward(do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+    """The operator takes keys 512 at a time, masked or not. So hand it fewer, with only the queries that see them."""
+    backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+    if k.shape[2] <= _CPU_KEYS:
+        return backward(do, q, k, v, o, lse, 0.0, True)
+    dq, dk, dv = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+    for first in range(0, k.shape[2], _CPU_KEYS):
+        keys = slice(first, first + _CPU_KEYS)
+        do_, q_, o_, lse_ = (x[:, :, first:] for x in (do, q, o, lse))
+        dq_, dk[:, :, keys], dv[:, :, keys] = backward(do_, q_, k[:, :, keys], v[:, :, keys], o_, lse_, 0.0, True)
+        dq[:, :, first:] += dq_
+    return dq, dk, dv
+
+
 ATTENTION = {
     "flash (CPU)": _attention(
         lambda q, k, v: _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True),
-        lambda *tensors: _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, True),
+        _cpu_flash_backward,
     ),
     "flash": _attention(
         lambda q, k, v: _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[:8],

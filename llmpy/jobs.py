@@ -18,15 +18,8 @@ from llmpy.tokenizer import GPT2_FILES, Tokenizer, gpt2_file, is_gpt2_vocabulary
 
 _MAX_HELD_OUT = 1 << 24  # tokens
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
-_SAME_ON_ALL_RANKS += [
-    "dtype",
-    "overlap",
-    "zero_stage",
-    "val_loss_every",
-    "val_max_steps",
-    "checkpoint_every",
-    "memory_budget",
-]
+_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
+_SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every"]
 
 
 @dataclass

@@ -111,12 +111,11 @@ class Log:
             last = r.step == args.num_iterations
             if self._seen == 1 or r.step % args.log_every == 0 or last or self.skipped:
                 left = timedelta(seconds=round(median(self._recent_ms) * (args.num_iterations - r.step) / 1000))
+                note = " | update skipped" if self.skipped else ""
                 self.say(
                     f"step {r.step:{len(str(args.num_iterations))}}/{args.num_iterations} | loss {r.loss:.6f} | "
                     f"acc {r.accuracy:.3f} | norm {r.grad_norm:.4f} | lr {r.lr:.2e} | {r.ms:.1f} ms | "
-                    f"{speed:,.0f} tok/s | mfu {f'{mfu:.1%}' if mfu else 'n/a'} | {left} left"
-                    + " | update skipped"
-                    * bool(self.skipped)
+                    f"{speed:,.0f} tok/s | mfu {f'{mfu:.1%}' if mfu else 'n/a'} | {left} left{note}"
                 )
             if self.skipped >= MAX_SKIPPED or (last and self.skipped >= min(self._seen, 2)):
                 raise UserError(

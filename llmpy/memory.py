@@ -108,7 +108,7 @@ class Predictor:
         return Prediction(timeline, self._allowance(tensors, outer), offloaded, moved)
 
     def _allowance(self, tensors: int, outer: Layout) -> int:
-        """Round figures, on the safe side. The CPU's are from docs/memory.md; CUDA's have not been measured."""
+        """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""
         if self.device.cuda:  # the context and library workspaces, NCCL's buffers, the allocator's rounding
             return int(1.0e9 + 0.5e9 * (self.world > 1) + 0.05 * tensors)
         # Python and PyTorch, gaps in the heap, and one chunk on its way in or out

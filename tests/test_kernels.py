@@ -113,6 +113,19 @@ def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     assert [check(op, k, kernels, case) for op in OPS] == [None] * len(OPS)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("T", [256, 257, 700, 1024])
+def test_attention_twin_on_sequences_that_it_splits(dtype, T):
+    k = chosen(dtype=dtype)
+    assert k.chosen["attention"] == "flash (CPU)"
+    assert check("attention", k, kernels, Case(CONFIG, 2, T, dtype, CPU.where)) is None
+
+
+def test_gelu_twin_far_from_zero():
+    x = torch.tensor([[-1e30, -100, 0, 100, 1e30]])
+    assert chosen().gelu_forward(x).equal(x.relu())
+
+
 def test_layernorm_sums_many_bf16_rows_in_fp32():
     case = Case(CONFIG, 64, 64, torch.bfloat16, CPU.where)
     assert check("layernorm", chosen(dtype=torch.bfloat16), kernels, case) is None
