@@ -81,6 +81,7 @@ class Predictor:
 
         kept, whole, x = 0 if args.inference_only else saved_bytes(args.recompute), saved_bytes(0), N * config.C * e
         rows = min(args.loss_chunk or N, N)
+        logits = rows * config.Vp * e
         scratch = _scratch(config, chosen, B, T, rows, e, self.device.where.type == "cpu")
         timeline = []
 
@@ -92,7 +93,7 @@ class Predictor:
         for l in range(L):  # the block holds all that it makes until it returns, and its inputs
             inputs = x * (1 + (kept <= x)) if l else 0
             at(f"forward block {l}", gradients(0), (l + 1) * kept, whole - kept + inputs + scratch["forward"])
-        at("loss", gradients(0), L * kept + x + 8 * N, x + scratch["loss"], logits=rows * config.Vp * e)
+        at("loss", gradients(0), L * kept + x + 8 * N, x + scratch["loss"], logits)
         if not args.inference_only:
             for l in reversed(range(L)):  # what was dropped is back; 2x is the head's gradient and the incoming one
                 at(f"backward block {l}", gradients(L - l), (l + 1) * kept, whole - kept + 2 * x + scratch["backward"])
@@ -105,14 +106,15 @@ class Predictor:
         tensors = max(moment.total for moment in timeline)
         offloaded = L * sum(offload.buffer_bytes(block, e, not args.inference_only).values()) if slots else 0
         moved = offload.bytes_per_step(block, e, L, slots, micro_steps, args.overlap) if slots else (0, 0)
-        return Prediction(timeline, self._allowance(tensors, outer), offloaded, moved)
+        return Prediction(timeline, self._allowance(tensors, logits, outer), offloaded, moved)
 
-    def _allowance(self, tensors: int, outer: Layout) -> int:
+    def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
         """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""
         if self.device.cuda:  # the context and library workspaces, NCCL's buffers, the allocator's rounding
             return int(1.0e9 + 0.5e9 * (self.world > 1) + 0.05 * tensors)
-        # Python and PyTorch, gaps in the heap, and one chunk on its way in or out
-        return int(0.7e9 + 0.15 * tensors + 4 * outer.size)
+        # Python and PyTorch, gaps in the heap, and one chunk on its way in or out. Once a small tensor has taken part
+        # of the freed logits buffer, the next one no longer fits there: so that buffer counts twice.
+        return int(0.7e9 + 0.15 * tensors + logits + 4 * outer.size)
 
 
 def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> dict[str, int]:

@@ -87,6 +87,12 @@ def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
     assert ((args.batch_size, args.recompute) == (16, 0)) == (budget == 40)  # with room to spare, nothing is given up
 
 
+def megabytes(last_line):
+    """The measured peak and the predicted one."""
+    assert "measured peak" in last_line
+    return [float(n) * {"M": 1, "G": 1000}[unit] for n, unit in re.findall(r"([\d.]+) ([MG])B", last_line)]
+
+
 def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
     options = f"--input_bin {tmp_path / 'train.bin'} --device cpu --n_embd 512 --sequence_length 256 --sample_every 0"
     options += f" --total_batch_size 1024 --num_iterations 2 --offload_dir {tmp_path}"
@@ -95,9 +101,16 @@ def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
     for budget in least, least + 250:
         lines = python(f"train_gpt2.py {options} --memory_budget {budget}MB").splitlines()
         assert "predicted peak" in next(line for line in lines if line.startswith(("memory", "model")))
-        number, unit = re.search(r"measured peak ([\d.]+) (.)B resident", lines[-1]).groups()
-        assert float(number) * {"M": 1, "G": 1000}[unit] <= budget
+        assert megabytes(lines[-1])[0] <= budget
         assert ("offload=disk" in " ".join(lines)) == (budget == least)
+
+
+def test_the_allowance_covers_the_gap_that_a_freed_logits_buffer_leaves(tokens):
+    options = "--device cpu --tokenizer gpt2 --n_layer 1 --n_embd 16 --batch_size 2 --sequence_length 1024"
+    shards = re.search(r"--input_bin \S+", tokens)[0]
+    output = python(f"train_gpt2.py {shards} {options} --loss_chunk 0 --num_iterations 12 --sample_every 0")
+    measured, allowed = megabytes(output.splitlines()[-1])
+    assert measured <= allowed
 
 
 def test_a_plan_needs_no_gpu_weights_or_data(tmp_path, capsys, monkeypatch):
