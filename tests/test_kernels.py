@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels
-from llmpy import kernel_set
+from llmpy import fused, kernel_set
 from llmpy.config import Config
 from llmpy.kernel_check import OPS, Case, check
 from tests import oracle
@@ -123,7 +123,7 @@ def test_attention_twin_on_sequences_that_it_splits(dtype, T):
 
 def test_gelu_twin_far_from_zero():
     x = torch.tensor([[-1e30, -100, 0, 100, 1e30]])
-    assert chosen().gelu_forward(x).equal(x.relu())
+    assert fused.gelu_forward(x).equal(x.relu())
 
 
 def test_layernorm_sums_many_bf16_rows_in_fp32():
