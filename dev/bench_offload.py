@@ -20,7 +20,7 @@ def watch(options: list[str]) -> None:
     """Runs the trainer, and after each step prints what /proc says of it."""
     command = [sys.executable, "train_gpt2.py", "--device", "cpu", "--sample_every", "0", "--log_every", "1", *options]
     print(f"| Step | Seconds | Resident, GB | Read, GB | From the page cache |\n{'|---' * 5}|")
-    before = np.zeros(2)
+    before: np.ndarray = np.zeros(2)
     with subprocess.Popen(command, cwd=contenders.ROOT, stdout=subprocess.PIPE, text=True) as run:
         for line in run.stdout or []:
             if step := re.match(r"step +(\d+)/.* ([\d.]+) ms", line):
