@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -120,11 +121,12 @@ class Source:
         self.window: int | None = stored.get("trained_positions")
 
     def vocabulary(self) -> dict[str, bytes]:
-        """The model's own tokenizer files, if it has them."""
-        try:
-            return {name: hub.fetch(self.repo, name).read_bytes() for name in GPT2_FILES}
-        except UserError:
-            return {}
+        """The model's own tokenizer files: none, vocab.json alone, or both."""
+        files = {}
+        with suppress(UserError):
+            for name in GPT2_FILES:
+                files[name] = hub.fetch(self.repo, name).read_bytes()
+        return files
 
     def open_weights(self) -> Fill:
         try:

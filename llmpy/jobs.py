@@ -120,7 +120,7 @@ def _vocabulary(args: Namespace, own: dict[str, bytes]) -> dict[str, bytes]:
             f"{args.model} has a vocabulary of its own, and only GPT-2's is built in; tokenize with its tokenizer, "
             "and use --input_bin with --sample_every 0"
         )
-    if own or not args.output_dir:
+    if own.keys() == GPT2_FILES.keys() or not args.output_dir:
         return own
     try:
         return {name: gpt2_file(name).read_bytes() for name in GPT2_FILES}

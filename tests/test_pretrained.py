@@ -66,7 +66,6 @@ def test_a_folder_that_is_not_gpt2(config, message, tokens, tmp_path, capsys):
 def test_a_gpt2_with_another_vocabulary_is_not_fed_our_tokens(tmp_path, capsys):
     vocab = json.loads(hub.fetch("openai-community/gpt2", "vocab.json").read_bytes())
     (tmp_path / "vocab.json").write_text(json.dumps(vocab | {"a": vocab["b"], "b": vocab["a"]}))
-    (tmp_path / "merges.txt").write_text("")
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "my.txt").write_text("some words " * 500)
     assert "a vocabulary of its own" in refusal(f"--model {tmp_path} --input_text {tmp_path / 'my.txt'}", capsys)
