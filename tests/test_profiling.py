@@ -25,16 +25,10 @@ def test_the_trace_holds_the_window_and_nothing_else(tokens, tmp_path):
     assert train(f"{options} --profile_steps 3:4", tmp_path / "a") == train(options, tmp_path / "b")
     names = [event["name"] for event in spans(tmp_path / "a/trace_rank0.json")]
     assert sorted(name for name in names if name.startswith("step ")) == ["step 3", "step 4"]
-    for name in (
-        "forward block 0",
-        "forward block 1",
-        "loss",
-        "backward block 1",
-        "backward block 0",
-        "update",
-    ):
+    for name in "forward block 0", "forward block 1", "loss", "backward block 1", "backward block 0", "update":
         assert names.count(name) == 2, name
-    assert {"data", "reduce"} <= set(names) and names.count("aten::native_layer_norm_backward") == 2 * 5
+    assert names.count("reduce") == 2 * 2  # before the norm, and after the update
+    assert "data" in names and names.count("aten::native_layer_norm_backward") == 2 * 5
 
 
 def test_no_range_is_opened_outside_a_window(tokens, monkeypatch):
