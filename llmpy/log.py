@@ -126,7 +126,7 @@ class Log:
     def worth_saving(self, step: int) -> bool:
         """Weights that may have diverged must not push out good ones. But one bad batch must not lose a run's end."""
         final = self.stop or step == self._args.num_iterations
-        return self.skipped <= final
+        return self.skipped == 0 or (final and self.skipped == 1)
 
     def stopped(self, step: int) -> None:
         advice = "continue with --resume 1" if self._args.output_dir else "with no --output_dir, nothing was saved"

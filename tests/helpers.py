@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -130,6 +131,12 @@ def finish(process, status=0, timeout=300):
 
 def python(command, cwd=ROOT, status=0, **env):
     return finish(start(command, cwd, **env), status)
+
+
+def megabytes(last_line):
+    """The measured peak and the predicted one."""
+    assert "measured peak" in last_line
+    return [float(n) * {"M": 1, "G": 1000}[unit] for n, unit in re.findall(r"([\d.]+) ([MG])B", last_line)]
 
 
 def with_transformers(folder, code):

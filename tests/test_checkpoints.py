@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
@@ -13,7 +12,7 @@ import pytest
 import train_gpt2
 from dev import plot
 from llmpy import checkpoint, run_folder
-from tests.helpers import finish, metrics, patterned, python, refusal, run, start, train, write_shard
+from tests.helpers import finish, megabytes, metrics, patterned, python, refusal, run, start, train, write_shard
 from tests.test_dist import job
 
 STEPS = "--num_iterations 8 --checkpoint_every 2 --val_loss_every 4 --total_batch_size 96"
@@ -62,8 +61,7 @@ def test_resuming_needs_no_other_flag(tokens, tmp_path):
 def test_resuming_needs_no_more_memory_than_starting(tokens, tmp_path):
     options = f"train_gpt2.py {tokens} --n_layer 8 --n_embd 512 --val_loss_every 0 --resume 1 --output_dir {tmp_path}"
     outputs = [python(f"{options} --num_iterations {steps}") for steps in (2, 4)]
-    peaks = [re.search(r"measured peak ([\d.]+) (.)B", output).groups() for output in outputs]
-    starting, resuming = (float(number) * {"M": 1, "G": 1000}[unit] for number, unit in peaks)
+    starting, resuming = (megabytes(output.splitlines()[-1])[0] for output in outputs)
     assert "from step 2" in outputs[1] and resuming < starting + 50  # MB; a second copy of the weights is 100
 
 

@@ -15,7 +15,7 @@ from llmpy import flags, planner, settings
 from llmpy.config import PRESETS, Config
 from llmpy.memory_tracker import Tracker
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, gradient_error, pair, python, random_batch, refusal, run, train
+from tests.helpers import CONFIG, CPU, gradient_error, megabytes, pair, python, random_batch, refusal, run, train
 
 
 def grid():
@@ -85,12 +85,6 @@ def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
     assert max(counted.values()) + prediction.allowance <= 1.001 * prediction.needed <= 1.001 * budget * 1e9
     assert args.total_batch_size == 16384 and args.offload == "none"
     assert ((args.batch_size, args.recompute) == (16, 0)) == (budget == 40)  # with room to spare, nothing is given up
-
-
-def megabytes(last_line):
-    """The measured peak and the predicted one."""
-    assert "measured peak" in last_line
-    return [float(n) * {"M": 1, "G": 1000}[unit] for n, unit in re.findall(r"([\d.]+) ([MG])B", last_line)]
 
 
 def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
