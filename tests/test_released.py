@@ -1,0 +1,91 @@
+"""What a release offered still works: its names, signatures and flags, a program, and a checkpoint."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from llmpy import flags
+from tests.helpers import ROOT, metrics, patterned, train, write_shard
+from tests.released.surface import parameters
+
+RELEASED = ROOT / "tests/released"
+LINES = (RELEASED / "4f80e46.txt").read_text(encoding="utf-8").splitlines()
+MODULES = sorted({line.split(":")[0] for line in LINES if not line.startswith("--")})
+
+
+def broken_by(now, then):
+    """How a call that fitted the signature `then` could fail, or change its meaning, under `now`."""
+    old, new = (list(signature.parameters.values()) for signature in (then, now))
+    for i, p in enumerate(old):
+        q = now.parameters.get(p.name)
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            if p.kind not in [q.kind for q in new]:
+                return f"{p} is gone"
+        elif q is None or (p.kind == p.POSITIONAL_OR_KEYWORD and (q.kind != p.kind or new.index(q) != i)):
+            return f"{p.name} is gone, or has moved"
+        elif p.default is not p.empty and q.default != p.default:
+            return f"the default of {p.name} has changed"
+    added = [q for q in new if q.name not in then.parameters and q.kind not in (q.VAR_POSITIONAL, q.VAR_KEYWORD)]
+    return next((f"{q.name} is new, and has no default" for q in added if q.default is q.empty), None)
+
+
+def signature(text):
+    return inspect.signature(eval(f"lambda {text}: None"))
+
+
+@pytest.mark.parametrize("now", ["b, a=1", "a, c=1", "a, b=2", "a, *, b=1", "a, b=1, *, c", "a, b"])
+def test_a_changed_signature_is_noticed(now):
+    assert broken_by(signature(now), signature("a, b=1"))
+    assert not broken_by(signature("a, b=1, c=2, *, d=3, **more"), signature("a, b=1"))
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_names_and_signatures(module):
+    if "triton" in module:
+        pytest.importorskip("triton")
+    importlib.import_module(module)
+    for line in [line for line in LINES if line.startswith(f"{module}:")]:
+        name, called, rest = line.partition("(")
+        found = pkgutil.resolve_name(name)
+        assert not (called and broken_by(parameters(found), signature(rest[:-1]))), line
+        starred = {}
+        exec(f"from {module} import *", starred)
+        assert name.split(":")[1].split(".")[0] in starred, line
+
+
+def test_flags_keep_their_defaults_and_choices():
+    for line in [line for line in LINES if line.startswith("--")]:
+        usage, default = line.split(" = ")
+        name, *choices = usage.replace(",", "").split()
+        assert repr(getattr(flags.parse([]), name[2:])) == default, line
+        assert [str(getattr(flags.parse([name, choice]), name[2:])) for choice in choices] == choices
+
+
+def flat(x):
+    x = list(x.items()) if isinstance(x, dict) else x
+    return [leaf for item in x for leaf in flat(item)] if isinstance(x, list | tuple) else [x]
+
+
+def test_a_program_written_against_it_finds_the_same(tmp_path):
+    command = [sys.executable, "-m", "tests.released.program", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found, expected = json.loads(done.stdout), json.loads((RELEASED / "program.json").read_text())
+    for key in expected:
+        close = [pytest.approx(x, abs=2e-5) if isinstance(x, float) else x for x in flat(expected[key])]
+        assert flat(found[key]) == close, key
+
+
+def test_its_checkpoint_resumes_along_its_curve(tmp_path):
+    """run/ is the folder of a six-step run, less the checkpoint of its last step."""
+    shutil.copytree(RELEASED / "run", tmp_path / "run")
+    shard = write_shard(tmp_path / "train.bin", patterned(4000))
+    losses = train(f"--resume 1 --device cpu --input_bin {shard}", tmp_path / "run")
+    assert len(losses) == 6 and losses == pytest.approx(metrics(RELEASED / "run"), abs=1e-5)
+    assert metrics(tmp_path / "run", "ms")[:3] == metrics(RELEASED / "run", "ms")[:3], "it started again"
