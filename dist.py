@@ -1,5 +1,8 @@
-"""Data parallelism by hand. Every rank holds the whole model and takes its own rows of the batch; before the
-update the ranks add up their gradients.
+"""The device, and data parallelism by hand.
+
+torchrun starts one process, a rank, for each GPU. Every rank holds the whole model and takes its own rows of the
+batch; before the update the ranks add up their gradients. An exchange that all ranks join in is a collective, and
+the library that carries it is NCCL between GPUs, or gloo between CPUs.
 
 Block l's gradient is finished long before the backward pass is, so it can travel while block l-1 computes:
 
@@ -7,95 +10,279 @@ Block l's gradient is finished long before the backward pass is, so it can trave
     side stream              | sum 11   | sum 10   | ... | sum 1    | sum 0    |
                                                                                ^ the main stream's one wait
 
-A CUDA stream is a queue that the GPU works through in order. The host only adds to the queues, and a "wait" is an
-entry in one queue that holds it until another has caught up: the host never stops. gloo, on the CPU, has no streams,
-but runs a collective on a thread of its own when asked to with async_op=True.
+A CUDA stream is a queue that the GPU works through in order. The host, this Python program, only adds to the queues,
+and a "wait" is an entry in one queue that holds it until another has caught up: the host never stops. gloo has no
+streams, but runs a collective on a thread of its own when asked to with async_op=True.
 """
 
+import importlib.util
 import os
+import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as c10d
 from torch import Tensor
+from torch.cuda import Event, Stream
 
-from llmpy import device as devices
-from llmpy.device import Device, Move
-from llmpy.errors import UserError
+_T = TypeVar("_T")
+Done = Event | futures.Future[None]  # marks the end of work that was started: on a stream, or else on a thread
 
-_Result = TypeVar("_Result")
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The device
+
+
+@dataclass
+class Device:
+    """A GPU or the CPU. Streams and events all come from here, so that tests can put a stand-in for torch.cuda."""
+
+    where: torch.device  # where tensors live
+    cuda: ModuleType | None = None  # torch.cuda, on a GPU
+    moves: "list[Move] | None" = None  # the copies and collectives of the step that is being timed
+    has_peers: bool = False  # whether there are other ranks
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.cuda is not None
+
+    @property
+    def name(self) -> str:
+        return self.where.type if self.cuda is None else self.cuda.get_device_name(self.where)
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """(9, 0) on an H100, (8, 0) on an A100, (7, 5) on a T4; (0, 0) without CUDA."""
+        return (0, 0) if self.cuda is None else self.cuda.get_device_capability(self.where)
+
+    @property
+    def triton(self) -> bool:
+        return self.capability >= (8, 0) and self.where.type != "cpu" and importlib.util.find_spec("triton") is not None
+
+    def new_stream(self, priority: int = 0) -> Stream | None:
+        return None if self.cuda is None else self.cuda.Stream(priority=priority)
+
+    def current_stream(self) -> Stream:
+        assert self.cuda is not None
+        return self.cuda.current_stream()
+
+    def on(self, stream: Stream | None) -> AbstractContextManager[object]:
+        """Inside, work is queued on this stream."""
+        return nullcontext() if self.cuda is None else self.cuda.stream(stream)
+
+    def event(self) -> Event:
+        """A timestamp that the current stream takes when it gets this far. The host does not wait for it."""
+        if self.cuda is None:
+            return cast(Event, _HostEvent())
+        event = self.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def drain(self) -> None:
+        """The host waits for every stream. Never part of a step."""
+        if self.cuda is not None:
+            self.cuda.synchronize(self.where)
+
+    def adopt_thread(self) -> None:
+        """A new thread starts on GPU 0, and using streams from there would open a context of 0.5 GB on that card."""
+        if self.cuda is not None:
+            self.cuda.set_device(self.where)
+
+    @contextmanager
+    def tidying(self, tidy: Callable[[], object]) -> Iterator[None]:
+        """try/finally, for a `tidy` that waits for the device or for the other ranks.
+
+        After an error among several GPUs it is left undone. The ranks are out of step by then, so it could wait for a
+        collective that never ends, and hold back the error's message until the timeout.
+        """
+        try:
+            yield
+        except BaseException:
+            if not (self.is_cuda and self.has_peers):
+                tidy()
+            raise
+        tidy()
+
+    def move(self, kind: str, nbytes: int) -> "Move":
+        move = Move(self, kind, nbytes)
+        if self.moves is not None:
+            self.moves.append(move)
+        return move
+
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Host memory that a GPU can read and write while the host does something else."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.where.type == "cuda")
+
+    def upload(self, x: Tensor) -> Tensor:
+        """Starts a copy to the device. PyTorch does not hand out the pinned memory again until the copy has run."""
+        staged = self.pinned(x.shape, x.dtype).copy_(x) if self.is_cuda else x
+        with self.move("batches to the device", x.nbytes):
+            return torch.empty_like(x, device=self.where).copy_(staged, non_blocking=self.is_cuda)
+
+    def download(self, x: Tensor) -> Tensor:
+        """Starts a copy to the host. It may be read once an event recorded after this call has passed."""
+        with self.move("metrics to the host", x.nbytes):
+            return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=self.is_cuda)
+
+
+class _HostEvent:
+    """torch.cuda.Event for a device whose work is finished when the call returns."""
+
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._seconds - self._seconds)
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
+@dataclass
+class Move:
+    """One copy or collective. As a context, it times what is queued inside it on the current stream."""
+
+    device: Device
+    kind: str
+    nbytes: int
+    start: Event | None = None
+    end: Event | None = None
+
+    def __enter__(self) -> "Move":
+        self.start = self.device.event()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end = self.device.event()
+
+
+def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> Device:
+    """The device that --device names, or the best one present if that is empty. `local_ranks` share this machine."""
+    mps_usable = torch.backends.mps.is_available() and local_ranks == 1
+    if name == "":
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps_usable else "cpu"
+    if name == "mps" and not mps_usable:
+        raise UserError("--device mps needs a Mac with Metal, and one rank; use --device cpu")
+    if not name.startswith("cuda"):
+        return Device(torch.device(name))
+    count = torch.cuda.device_count()
+    index = torch.device(name).index
+    if count == 0:
+        raise UserError(f"--device {name}: PyTorch {torch.__version__} sees no CUDA device here; use --device cpu")
+    if local_ranks > count:
+        raise UserError(f"{local_ranks} ranks on a node with {count} GPU(s); use --nproc-per-node {count}")
+    if index is not None and (index >= count or local_ranks > 1):
+        raise UserError(f"--device {name} with {count} GPU(s) and {local_ranks} rank(s); use --device cuda")
+    where = torch.device("cuda", local_rank if index is None else index)
+    try:
+        torch.cuda.set_device(where)
+    except RuntimeError as error:  # the card is counted even when its driver is too old
+        raise UserError(
+            f"PyTorch {torch.__version__} cannot use {where}; install a build that suits the driver (nvidia-smi shows "
+            f"the newest CUDA that it takes), or use --device cpu. ({str(error).splitlines()[0]})"
+        ) from error
+    return Device(where, torch.cuda)
+
+
+@contextmanager
+def fixed_order() -> Iterator[None]:
+    """Inside, operators add numbers up in the same order every time. A GPU otherwise adds them as they arrive."""
+    before = torch.get_deterministic_debug_mode()
+    if before == 0:  # off
+        torch.set_deterministic_debug_mode("warn")  # on; an operator that has no such order warns
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The ranks
 
 # The first names replace the second from torch 2.13 on.
 _reduce_scatter = getattr(c10d, "reduce_scatter_single", None) or c10d.reduce_scatter_tensor
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
 
 
-def _see_through(work: Any, move: Move) -> None:
+def _see_through(work: c10d.Work, move: Move) -> None:
     """A thread of ours waits for gloo, to note when it has finished."""
     with move:
         work.wait()
 
 
 class Ranks:
-    """This process's place in the job. Without a process group it is the only rank, and there is nothing to send."""
+    """This process's place among the `world` ranks. Outside a job, or if it stays `alone`, there is nothing to send."""
 
-    def __init__(self, device: Device, overlap: bool = True, zero_stage: int = 0) -> None:
+    def __init__(self, device: Device, overlap: bool = True, zero_stage: int = 0, alone: bool = False) -> None:
         self.device = device
-        self.connected = c10d.is_initialized()
-        self.rank, self.world = (c10d.get_rank(), c10d.get_world_size()) if self.connected else (0, 1)
+        self.connected = c10d.is_initialized() and not alone
+        self.rank = c10d.get_rank() if self.connected else 0
+        self.world = c10d.get_world_size() if self.connected else 1
         device.has_peers = self.world > 1
         self.configure(overlap, zero_stage)
-        if device.cuda:
-            self._side = device.cuda.Stream(priority=-1)  # high priority: a collective must not queue behind matmuls
-        else:
-            self._waiter = futures.ThreadPoolExecutor(1)
-        self._running: list[Any] = []
+        self._side = device.new_stream(priority=-1)  # high priority: a collective must not queue behind matmuls
+        self._waiter = futures.ThreadPoolExecutor(1)  # for gloo
+        self._running: list[Done | None] = []
 
     def configure(self, overlap: bool, zero_stage: int) -> None:
-        self.overlap, self.zero = overlap, self.connected and zero_stage == 1
+        """With ZeRO stage 1, each rank updates one shard of every chunk, and keeps Adam's moments for that alone."""
+        self.overlap = overlap  # whether gradients travel during the backward pass, or after it
+        self.zero = self.connected and zero_stage == 1
 
     # -----------------------------------------------------------------------------------------------------------------
     # Collectives that run beside the computation
 
-    def _start(self, collective: Callable[..., Any], move: Move) -> Any:
-        """Starts a collective, and returns something that marks its end: a CUDA event, or a future."""
-        cuda = self.device.cuda
-        if cuda:
-            self._side.wait_stream(cuda.current_stream())  # the chunk must be complete before NCCL reads it
-            with cuda.stream(self._side), move:  # `move` puts an event before and after, for the report
+    def _start(self, collective: Callable[..., c10d.Work | None], move: Move) -> Done | None:
+        """Starts a collective, and returns what marks its end."""
+        done: Done | None
+        if self._side is None:
+            work = collective(async_op=True)
+            assert work is not None
+            done = self._waiter.submit(_see_through, work, move)
+        else:
+            self._side.wait_stream(self.device.current_stream())  # the chunk must be complete before NCCL reads it
+            with self.device.on(self._side), move:  # `move` puts an event before and after, for the report
                 collective(async_op=False)  # to NCCL this means "on the current stream"; the host carries on
             done = move.end
-        else:
-            done = self._waiter.submit(_see_through, collective(async_op=True), move)
         self._running.append(done)
         return done
 
     def wait(self) -> None:
         """Whatever comes next sees the results of every collective started so far."""
-        cuda = self.device.cuda
-        if not cuda:
-            for done in self._running:
+        for done in self._running:
+            if isinstance(done, futures.Future):
                 done.result()
-        elif self._running:
-            cuda.current_stream().wait_stream(self._side)  # the main stream is about to read what NCCL writes
+        if self._side is not None and self._running:
+            self.device.current_stream().wait_stream(self._side)  # the main stream is about to read what NCCL writes
         self._running.clear()
 
-    def reduce(self, grad: Tensor) -> Any:
+    def reduce(self, grad: Tensor) -> Done | None:
         """Starts summing one chunk's gradient over the ranks, in place. Under ZeRO only our shard gets the sum."""
         if not self.connected:
-            return self.device.event()
-        move = self.device.move("reduce-scatter" if self.zero else "all-reduce", grad.nbytes)
+            return self.device.event()  # it is its own sum, as soon as it has been computed
         if self.zero:
+            move = self.device.move("reduce-scatter", grad.nbytes)
             return self._start(partial(_reduce_scatter, self._shard(grad), grad), move)
+        move = self.device.move("all-reduce", grad.nbytes)
         return self._start(partial(c10d.all_reduce, grad), move)
 
-    def share_weights(self, weights: Tensor) -> Any:
+    def share_weights(self, weights: Tensor) -> Done | None:
         """Under ZeRO each rank has updated one shard of a chunk. Starts sending it, and receiving the others."""
         if not self.zero:
             return None
@@ -120,6 +307,7 @@ class Ranks:
     # Collectives whose result is needed at once. They go on the main stream, so call them only after wait()
 
     def sum(self, x: Tensor) -> Tensor:
+        """x becomes the sum of every rank's x."""
         if self.connected:
             c10d.all_reduce(x)
         return x
@@ -140,21 +328,21 @@ class Ranks:
     # -----------------------------------------------------------------------------------------------------------------
     # Outside the step
 
-    def collect(self, value: Any) -> list[Any]:
+    def collect(self, value: _T) -> list[_T]:
         """Every rank's value. The host waits for it."""
         values = [value] * self.world
         if self.world > 1:
             c10d.all_gather_object(values, value)
         return values
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
+    def together(self, work: Callable[[], _T]) -> _T:
         """Runs host work, such as a download, on every rank. If it fails on one, it fails on all.
 
         The ranks report to each other every second meanwhile, so slow work never trips the timeout; a dead rank does.
         """
         if self.world == 1:
             return work()
-        outcome: futures.Future[_Result] = futures.Future()
+        outcome: futures.Future[_T] = futures.Future()
 
         def attempt() -> None:
             try:
@@ -164,34 +352,45 @@ class Ranks:
 
         threading.Thread(target=attempt, daemon=True).start()
         while True:
-            done = bool(futures.wait([outcome], timeout=1).done)
-            error = outcome.exception() if done else None
-            reports = self.collect((done, error and (str(error) or repr(error))))
-            if error:
+            futures.wait([outcome], timeout=1)
+            finished = outcome.done()
+            error = outcome.exception() if finished else None
+            problem = "" if error is None else str(error) or repr(error)
+            reports = self.collect((finished, problem))
+            if error is not None:
                 raise error
-            for rank, (_, problem) in enumerate(reports):
-                if problem:
-                    raise UserError(f"rank {rank}: {problem}")
-            if all(done for done, _ in reports):
+            for rank, (_, their_problem) in enumerate(reports):
+                if their_problem:
+                    raise UserError(f"rank {rank}: {their_problem}")
+            if all(they_finished for they_finished, _ in reports):
                 return outcome.result()
 
 
-def _leave() -> None:
+# ---------------------------------------------------------------------------------------------------------------------
+# Joining a job, and stopping one
+
+
+def leave() -> None:
     if c10d.is_initialized():
         c10d.destroy_process_group()  # to NCCL, this too is a collective
 
 
 @contextmanager
-def join(device_name: str, timeout: float) -> Iterator[Ranks]:
-    """Joins the job that torchrun has described in the environment, if there is one, and leaves it at the end."""
+def join(device_name: str, timeout: float, stay: bool = False) -> Iterator[Ranks]:
+    """Joins the job that torchrun has described in the environment, if there is one, and leaves it unless told to stay.
+
+    A rank waits `timeout` seconds for a silent one.
+    """
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = devices.choose(device_name, local_rank, local_ranks)
+    device = choose_device(device_name, local_rank, local_ranks)
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ and device.where.type != "mps"
     try:
         if launched and not c10d.is_initialized():
-            backend, device_id = ("nccl", device.where) if device.cuda else ("gloo", None)
-            c10d.init_process_group(backend, timeout=timedelta(seconds=timeout), device_id=device_id)
-        with device.tidying(_leave):  # but not after an error among GPUs, when the others may never join in
+            if device.is_cuda:
+                c10d.init_process_group("nccl", timeout=timedelta(seconds=timeout), device_id=device.where)
+            else:
+                c10d.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+        with nullcontext() if stay else device.tidying(leave):
             yield Ranks(device)
     except RuntimeError as error:
         if not isinstance(error, c10d.DistError) and "gloo" not in str(error).lower():
@@ -202,3 +401,25 @@ def join(device_name: str, timeout: float) -> Iterator[Ranks]:
             f"lost contact with another rank: it has stopped, or was silent for --timeout {timeout:g} seconds. "
             f"Its own output says why; then start the job again. ({str(error).splitlines()[0]})"
         ) from error
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Inside, Ctrl-C and SIGTERM are only added to the list that this yields. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        for number in signal.SIGINT, signal.SIGTERM:
+            if signal.getsignal(number) is not None:  # a handler that was set from C could not be put back
+                before[number] = signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

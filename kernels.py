@@ -10,6 +10,7 @@ against it at start-up. Change a function here and the trainer uses your version
 A backward function returns the gradient of its input, and adds those of its parameters into `dw` and `db`.
 """
 
+import copy
 import math
 
 import torch
@@ -100,12 +101,14 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
 
 def _split_heads(x: Tensor, B: int, NH: int) -> Tensor:
     """(N, C) -> (B, NH, T, hs)"""
-    return _wide(x).unflatten(0, (B, -1)).unflatten(2, (NH, -1)).transpose(1, 2).contiguous()
+    N, C = x.shape
+    return _wide(x).reshape(B, N // B, NH, C // NH).transpose(1, 2).contiguous()
 
 
 def _merge_heads(x: Tensor) -> Tensor:
     """(B, NH, T, hs) -> (N, C)"""
-    return x.transpose(1, 2).flatten(2).flatten(0, 1)
+    B, NH, T, hs = x.shape
+    return x.transpose(1, 2).reshape(B * T, NH * hs)
 
 
 def _scores(q: Tensor, k: Tensor) -> Tensor:
@@ -219,7 +222,7 @@ def adamw(
     """Update number t of the fp32 `master`, with the gradient grad / divisor. Only the first n_decay values decay.
 
     `weights`, if given, receives the low-precision copy. t, divisor and skip are scalars on the device: where skip
-    is 1 nothing changes, and the host never has to know.
+    is 1 nothing changes, and the host never has to know. `grad` is left as it is.
     """
     keep = skip.bool()
     g = grad / divisor
@@ -231,3 +234,28 @@ def adamw(
     torch.where(keep, master, master - lr * change, out=master)
     if weights is not None:
         weights.copy_(master)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The trainer's `k`
+
+
+class Kernels:
+    """The functions above, gathered in one object so that a model can use faster twins of some in their place."""
+
+    def __init__(self, **twins: object) -> None:
+        self.encoder_forward, self.encoder_backward = encoder_forward, encoder_backward
+        self.layernorm_forward, self.layernorm_backward = layernorm_forward, layernorm_backward
+        self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward
+        self.attention_forward, self.attention_backward = attention_forward, attention_backward
+        self.gelu_forward, self.gelu_backward = gelu_forward, gelu_backward
+        self.classifier = classifier
+        self.sum_of_squares = sum_of_squares
+        self.adamw = adamw
+        self.__dict__.update(twins)
+
+    def replace(self, **functions: object) -> "Kernels":
+        """A copy, with these functions in place of those of the same names."""
+        changed = copy.copy(self)
+        changed.__dict__.update(functions)
+        return changed

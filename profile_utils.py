@@ -4,21 +4,22 @@
 only queues things: timestamps, and a copy of its numbers into pinned memory. They are read a step later.
 """
 
+import math
 import os
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.cuda import Event
 
-from llmpy.device import Device, Move
-from llmpy.errors import UserError
+from dist import Device, Move, UserError
 
 WARMUP_STEPS = 2  # they pay for compiling, autotuning and first touches of memory
 
@@ -33,18 +34,20 @@ class Clock:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.naming = False  # whether marks also open named ranges, as they do in the profiler's window
-        self._marks: list[tuple[str, Any]] = []
-        self._range = ExitStack()
+        self._marks: list[tuple[str, Event]] = []  # each phase so far, and when it began
+        self._range = ExitStack()  # the named range that is open
         self._now: tuple[str, int | None] = ("data", None)
 
     def start(self) -> None:
-        self._marks, self.device.moves = [("data", self.device.event())], []
+        self._marks = [("data", self.device.event())]
+        self.device.moves = []
         self.mark("data")
 
     def mark(self, phase: str, block: int | None = None) -> None:
         if not self._marks:
             return  # between steps nothing is timed
-        if phase != self._marks[-1][0]:
+        current_phase, _ = self._marks[-1]
+        if phase != current_phase:
             self._marks.append((phase, self.device.event()))
         self._now = phase, block
         if self.naming:
@@ -54,14 +57,15 @@ class Clock:
     @contextmanager
     def aside(self, phase: str) -> Iterator[None]:
         """An interruption, after which the phase that was running goes on."""
-        before = self._now
+        phase_before, block_before = self._now
         self.mark(phase)
         yield
-        self.mark(*before)
+        self.mark(phase_before, block_before)
 
-    def stop(self) -> tuple[list[tuple[str, Any]], list[Move]]:
+    def stop(self) -> tuple[list[tuple[str, Event]], list[Move]]:
         self._range.close()
-        marks, moves = [*self._marks, ("end", self.device.event())], self.device.moves or []
+        marks = [*self._marks, ("end", self.device.event())]
+        moves = self.device.moves or []
         self._marks, self.device.moves = [], None
         return marks, moves
 
@@ -70,7 +74,7 @@ class Clock:
 def _named_range(name: str, device: Device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.profiler.record_function(name))  # for Perfetto
-        if device.cuda:
+        if device.cuda is not None:
             stack.enter_context(device.cuda.nvtx.range(name))  # for Nsight
         yield
 
@@ -92,30 +96,54 @@ class Record:
     ms: float
 
 
+@dataclass
+class _Pending:
+    """A step that has been queued. The device may still be at work on it."""
+
+    step: int
+    lr: float
+    numbers: Tensor  # in pinned memory, once the last mark has passed
+    profiled: bool
+    marks: list[tuple[str, Event]]
+    moves: list[Move]
+
+
 class Metrics:
-    """Steps whose numbers are on their way to the host."""
+    """Steps whose numbers are on their way to the host, and what is known from those that have been read."""
 
     def __init__(self, clock: Clock) -> None:
+        self.step = 0  # the newest that has been read
+        self.skipped = 0  # how many updates in a row, up to that one, had a gradient that was not finite
+        self.stop = False  # whether some rank had been asked to stop by then
         self._clock = clock
-        self._queue: deque[tuple[Any, ...]] = deque()
+        self._queue: deque[_Pending] = deque()
         self._report = _Report()
 
     def push(self, step: int, lr: float, numbers: Tensor, stop: Tensor) -> None:
-        """Ends a step. `numbers` is what train_step returned."""
+        """Ends a step. `numbers` is what train_step returned, and `stop` the ranks' vote."""
         on_host = self._clock.device.download(torch.cat([numbers, stop]))
-        self._queue.append((step, lr, on_host, self._clock.naming, *self._clock.stop()))
+        marks, moves = self._clock.stop()
+        self._queue.append(_Pending(step, lr, on_host, self._clock.naming, marks, moves))
 
     def read(self, everything: bool = False) -> list[Record]:
         """On a GPU this leaves the newest step alone, so the device has work for as long as the host is here."""
         records = []
-        while len(self._queue) > (1 if self._clock.device.cuda and not everything else 0):
-            step, lr, on_host, profiled, marks, moves = self._queue.popleft()
-            marks[-1][1].synchronize()  # the copy must have landed before the host reads it
-            loss, accuracy, grad_norm, stop = on_host.tolist()
-            phases = [(phase, start.elapsed_time(end)) for (phase, start), (_, end) in pairwise(marks)]
-            records.append(Record(step, lr, loss, accuracy, grad_norm, stop > 0, sum(ms for _, ms in phases)))
-            self._report.add(phases, moves, profiled)
+        while self._queue:
+            if len(self._queue) == 1 and self._clock.device.is_cuda and not (everything or self.stop):
+                break
+            records.append(self._finish(self._queue.popleft()))
         return records
+
+    def _finish(self, pending: _Pending) -> Record:
+        _, end_of_step = pending.marks[-1]
+        end_of_step.synchronize()  # the copy must have landed before the host reads it
+        loss, accuracy, grad_norm, votes = pending.numbers.tolist()
+        phases = [(phase, start.elapsed_time(end)) for (phase, start), (_, end) in pairwise(pending.marks)]
+        self._report.add(phases, pending.moves, pending.profiled)
+        self.step = pending.step
+        self.skipped = 0 if math.isfinite(grad_norm) else self.skipped + 1
+        self.stop = votes > 0
+        return Record(pending.step, pending.lr, loss, accuracy, grad_norm, self.stop, sum(ms for _, ms in phases))
 
     def report(self) -> list[str]:
         """Where the time went, in the steps read so far."""
@@ -132,13 +160,13 @@ class _Report:
 
     def __init__(self) -> None:
         self.seen = self.steps = 0
-        self.phase_ms: Counter[str] = Counter()
-        self.move_ms: Counter[str] = Counter()
+        self.phase_ms: defaultdict[str, float] = defaultdict(float)
+        self.move_ms: defaultdict[str, float] = defaultdict(float)
         self.move_bytes: Counter[str] = Counter()
         self.move_count: Counter[str] = Counter()
         self._moving: list[Move] = []
 
-    def add(self, phases: list[tuple[str, Any]], moves: list[Move], profiled: bool) -> None:
+    def add(self, phases: list[tuple[str, float]], moves: list[Move], profiled: bool) -> None:
         self.seen += 1
         if self.seen > WARMUP_STEPS and not profiled:
             self.steps += 1
@@ -150,8 +178,8 @@ class _Report:
     def _count_moves(self) -> None:
         moving, self._moving = self._moving, []
         for move in moving:
-            if move.end is None or not move.end.query():  # a write-back may outlast its step: look again later
-                self._moving.append(move)
+            if move.start is None or move.end is None or not move.end.query():
+                self._moving.append(move)  # a write-back may outlast its step: look again later
                 continue
             self.move_ms[move.kind] += move.start.elapsed_time(move.end)
             self.move_bytes[move.kind] += move.nbytes
@@ -160,7 +188,8 @@ class _Report:
     def lines(self) -> list[str]:
         self._count_moves()
         n, warmup = self.steps, min(self.seen, WARMUP_STEPS)
-        left_out = f"{warmup} warm-up steps" + " and the profiled ones" * (self.seen > n + warmup) + " are left out"
+        profiled = " and the profiled ones" if self.seen > n + warmup else ""
+        left_out = f"{warmup} warm-up steps{profiled} are left out"
         if n == 0:
             return [f"too few steps for a report of time: {left_out}"] if self.seen else []
         total = sum(self.phase_ms.values())
@@ -170,11 +199,13 @@ class _Report:
         for kind, nbytes in self.move_bytes.items():
             rate = nbytes / 1e3 / max(self.move_ms[kind], 1e-6)
             lines.append(f"  {kind:26}{nbytes / 1e6 / n:12.3f} {self.move_count[kind] / n:7.0f} {rate:9,.0f}")
-        if busy := sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-"))):
-            exposed = self.phase_ms["reduce"]
-            lines.append(f"communication: {exposed / n:.2f} ms exposed, {max(busy - exposed, 0) / n:.2f} ms hidden")
-        if busy := sum(ms for kind, ms in self.move_ms.items() if kind.startswith("offload")):
-            lines.append(f"offload: {self.phase_ms['stall'] / n:.2f} ms stalled, {busy / n:.2f} ms copying")
+        sending = sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-")))
+        if sending > 0:
+            exposed = self.phase_ms.get("reduce", 0)  # the computation stood still for this long
+            lines.append(f"communication: {exposed / n:.2f} ms exposed, {max(sending - exposed, 0) / n:.2f} ms hidden")
+        copying = sum(ms for kind, ms in self.move_ms.items() if kind.startswith("offload"))
+        if copying > 0:
+            lines.append(f"offload: {self.phase_ms.get('stall', 0) / n:.2f} ms stalled, {copying / n:.2f} ms copying")
         return lines
 
 
@@ -187,8 +218,9 @@ def _under_nsight() -> bool:
     return any(name.startswith(exported) for name in os.environ)
 
 
-def _check(call: str, cuda: Any) -> None:
-    if status := int(getattr(cuda.cudart(), call)()):
+def _check(call: str, cuda: ModuleType) -> None:
+    status = int(getattr(cuda.cudart(), call)())
+    if status != 0:
         raise UserError(f"{call} failed with CUDA error {status}; check that this user may profile the GPU")
 
 
@@ -218,11 +250,13 @@ class Profiler(ExitStack):
         self._folder.mkdir(parents=True, exist_ok=True)  # on another node it may not be there yet
         device.drain()  # earlier steps' kernels must not land in the window
         if not _under_nsight():  # CUPTI serves one client
-            kinds = torch.profiler.ProfilerActivity
-            tracer = torch.profiler.profile(activities=[kinds.CPU] + [kinds.CUDA] * (device.where.type == "cuda"))
+            activities = [torch.profiler.ProfilerActivity.CPU]
+            if device.where.type == "cuda":
+                activities.append(torch.profiler.ProfilerActivity.CUDA)
+            tracer = torch.profiler.profile(activities=activities)
             tracer.start()
             self.enter_context(device.tidying(partial(self._write_trace, tracer)))
-        if cuda:
+        if cuda is not None:
             cuda.memory._record_memory_history(stacks="python", max_entries=200_000)  # C++ ones take minutes
             self.callback(cuda.memory._record_memory_history, enabled=None)
             self.callback(cuda.memory._dump_snapshot, str(self._folder / f"memory_rank{self._rank}.pickle"))

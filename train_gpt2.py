@@ -1,76 +1,336 @@
 """Trains GPT-2 with a hand-written backward pass. Run `torchrun train_gpt2.py`; `--help` lists the flags.
 
-Read from the top: the model's shape, one block, the whole model, the update, one step, the loop.
-The maths of each call, and the notation (B, T, C, N, ...), are in kernels.py.
+From the top: the model's shape, where its numbers are kept, one block, the whole model, the update, one step, the
+loop. In a hurry, start at `train_step` and follow the calls. The maths of each call, and the notation (B, T, C, N,
+...), are in kernels.py. With that file, dist.py and profile_utils.py beside it, this one needs nothing else:
+
+    model = new_model(Config(L=2, NH=2, C=32, V=100))
+    batch = torch.randint(100, (4, 17))  # 4 sequences of 16 tokens, each with the token that follows
+    loss, accuracy, norm = train_step(model, [batch], lr=1e-2)
 """
 
+import importlib.util
 import math
 import sys
-from argparse import Namespace
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
-from llmpy import evaluate, flags, host, jobs, kernel_set, llmc, memory, offload, plan, run_folder, sample
-from llmpy.chunks import Layout, Shapes, Store
-from llmpy.config import Config
-from llmpy.device import Device, fixed_order
-from llmpy.errors import exit_status
-from llmpy.kernel_set import Kernels
-from llmpy.log import Log
-from llmpy.signals import stop_requests
-
-if __package__ and not TYPE_CHECKING:  # installed, the four files are inside the llmpy package
-    from . import dist, kernels, profile_utils
-else:
-    import dist
-    import kernels
-    import profile_utils
-
-Tensors = SimpleNamespace  # tensors by name: w.qkvw, dw.qkvw, s.qkv
-
+from dist import Device, Done, Ranks, UserError, fixed_order, stop_requests
+from kernels import Kernels
+from profile_utils import Clock, Metrics, Profiler, Record
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The model's shape and first values
 
+GPT2_VOCAB = 50257
+LIMITS = {"L": 1024, "NH": 1024, "C": 32768, "V": 65536, "maxT": 1 << 20}  # the largest shape that a file may claim
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return math.ceil(n / multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Config:
+    L: int  # blocks
+    NH: int  # heads
+    C: int  # channels
+    V: int = GPT2_VOCAB  # tokens in the vocabulary
+    maxT: int = 1024  # the context: the longest sequence
+
+    @property
+    def Vp(self) -> int:
+        """V, padded to a size that matmuls run faster on."""
+        return _round_up(self.V, 128)
+
+    def check(self, source: str) -> None:
+        """Refuses a shape from a file that is impossible or absurd, before anything is allocated for it."""
+        for name, limit in LIMITS.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or not 1 <= value <= limit:
+                raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a GPT-2 of that range")
+        if self.C % self.NH != 0:
+            raise UserError(f"{source} gives {self.C} channels, which do not divide among {self.NH} heads; correct it")
+
+    def __str__(self) -> str:
+        return f"{self.L} layers, {self.NH} heads, {self.C} channels, vocabulary {self.V}, context {self.maxT}"
+
 
 def parameter_shapes(config: Config) -> list[Shapes]:
-    """One table for each chunk: L blocks, then the rest. Matrices are (out, in), and come first as only they decay."""
+    """A table for each of the L blocks, and then the outer one, for what lies outside the blocks.
+
+    The names are llm.c's: w is a weight and b a bias. Matrices are (out, in), and come first as only they decay.
+    """
     C = config.C
     block: Shapes = {"qkvw": (3 * C, C), "attprojw": (C, C), "fcw": (4 * C, C), "fcprojw": (C, 4 * C)}
     block |= {"qkvb": (3 * C,), "attprojb": (C,), "fcb": (4 * C,), "fcprojb": (C,)}
     block |= {"ln1w": (C,), "ln1b": (C,), "ln2w": (C,), "ln2b": (C,)}
+    # The embeddings of tokens and of positions, and the final LayerNorm
     outer: Shapes = {"wte": (config.Vp, C), "wpe": (config.maxT, C), "lnfw": (C,), "lnfb": (C,)}
     return [block] * config.L + [outer]
 
 
 def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
-    """Fills chunk l, which arrives as zeros. Biases and the padding rows of wte stay zero."""
-    generator = torch.Generator().manual_seed(seed * 1009 + l)
+    """Fills the tensors of table l, which arrive as zeros. Biases stay zero."""
+    generator = torch.Generator().manual_seed(seed * 1009 + l)  # each table has random numbers of its own
     for name, tensor in w.items():
         if name in ("ln1w", "ln2w", "lnfw"):
             tensor.fill_(1)
         elif name in ("attprojw", "fcprojw"):  # 2L of these add into the residual stream, so each starts smaller
             tensor.normal_(std=0.02 / math.sqrt(2 * config.L), generator=generator)
+        elif name == "wte":  # its padding stays zero
+            tensor[: config.V].normal_(std=0.02, generator=generator)
         elif tensor.dim() == 2:
-            (tensor[: config.V] if name == "wte" else tensor).normal_(std=0.02, generator=generator)
+            tensor.normal_(std=0.02, generator=generator)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Where the numbers are kept. One table's tensors lie end to end in one flat buffer, a chunk:
+#
+#     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
+#
+# Its gradients and Adam's moments are laid out the same way. So a block is one AdamW call, and one message to the
+# other ranks (the processes of a job, one for each GPU; see dist.py).
+
+
+class Tensors:
+    """Tensors by name: w.qkvw and dw.qkvw, named by parameter_shapes; s.qkv, named by block_forward."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self.__dict__.update(tensors)
+
+    def __setattr__(self, name: str, tensor: Tensor) -> None:
+        self.__dict__[name] = tensor
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(f"there is no {name} among {self}")  # Python comes here only for a name that it lacks
+
+    def __repr__(self) -> str:
+        return f"Tensors({', '.join(self.__dict__)})"
+
+    def only(self, names: Iterable[str]) -> "Tensors":
+        return Tensors(**{name: getattr(self, name) for name in names})
+
+
+class Layout:
+    """Where each tensor lies in a chunk, and which slices of the chunk are the business of this rank, of `world`.
+
+    Normally every rank updates the whole chunk. With `zero` (ZeRO stage 1), each updates only its own share.
+    """
+
+    def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
+        self.shapes = shapes
+        self._sizes = [math.prod(shape) for shape in shapes.values()]
+        self.used = sum(self._sizes)
+        self.size = _round_up(self.used, 128 * world)  # so that it divides among the ranks. The padding stays zero
+        each = self.size // world
+        self.share = slice(rank * each, (rank + 1) * each)  # whose squares this rank adds up for the gradient's norm
+        self.shard = self.share if zero else slice(0, self.size)  # which this rank updates
+        self.shard_size = self.shard.stop - self.shard.start
+        end_of_matrices = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
+        self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # those within the shard
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """The named tensors. They share their memory with `flat`."""
+        pieces = flat[: self.used].split(self._sizes)
+        return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces)}
+
+
+def chunk_layouts(config: Config, ranks: Ranks) -> list[Layout]:
+    return [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+
+
+_ABSENT = cast(Tensor, None)  # in place of a buffer that is not needed just now
+
+
+@dataclass
+class Chunk:
+    """Flat buffers that share a layout. bf16 is too coarse to add small updates to, so AdamW has an fp32 master."""
+
+    layout: Layout
+    weights: Tensor = _ABSENT  # in the dtype that the model computes in
+    grad: Tensor = _ABSENT  # fp32: the gradient of the loss summed over tokens
+    master: Tensor = _ABSENT  # fp32, this rank's shard. In fp32 training it is a slice of `weights`, and no copy
+    m: Tensor = _ABSENT  # Adam's two moments: fp32, this rank's shard
+    v: Tensor = _ABSENT
+
+    @cached_property
+    def w(self) -> Tensors:
+        return Tensors(**self.layout.views(self.weights))
+
+    @cached_property
+    def dw(self) -> Tensors:
+        return Tensors(**self.layout.views(self.grad))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """w and dw are slow to build, so they are kept. When a buffer is replaced, its old views must go."""
+        super().__setattr__(name, value)
+        if name == "weights":
+            self.__dict__.pop("w", None)
+        if name == "grad":
+            self.__dict__.pop("dw", None)
+
+    @property
+    def state(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, int]:
+        """What AdamW works on, for this rank's shard. `weights` is None where it is the master itself."""
+        shard = self.layout.shard
+        weights = None if self.weights.dtype == self.master.dtype else self.weights[shard]
+        return self.master, weights, self.grad[shard], self.m, self.v, self.layout.n_decay
+
+
+Use = Literal["forward", "backward", "reduce", "update", "load", "save"]  # what a chunk is wanted for
+Fill = Callable[[int, dict[str, Tensor]], None]  # writes the values of chunk l into zeroed tensors, as initialize does
+
+
+class Store:
+    """Holds a model's chunks on the device: 0 to L-1 are the blocks, and L is the outer one.
+
+    Here `fetch` only looks a chunk up, and `release` does nothing. They mark where a chunk is in use, so that the
+    store of --offload can keep the others on a disk.
+    """
+
+    def __init__(self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool) -> None:
+        self.layouts, self.device, self.dtype, self.training = layouts, device, dtype, training
+        self.wide = torch.promote_types(dtype, torch.float32)  # fp32, unless the model is in float64
+        self.sum_of_squares = k.sum_of_squares
+        self._L = len(layouts) - 1
+        self._chunks = self._allocate()
+
+    def _allocate(self) -> dict[int, Chunk]:
+        return {l: self._new_chunk(layout) for l, layout in enumerate(self.layouts)}
+
+    def _new_chunk(self, layout: Layout) -> Chunk:
+        chunk = Chunk(layout, weights=self._zeros(layout.size, self.dtype))
+        if self.training:
+            if self.dtype == self.wide:
+                chunk.master = chunk.weights[layout.shard]
+            else:
+                chunk.master = self._zeros(layout.shard_size, self.wide)
+            chunk.m = self._zeros(layout.shard_size, self.wide)
+            chunk.v = self._zeros(layout.shard_size, self.wide)
+        return chunk
+
+    def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self.device.where)
+
+    def fetch(self, l: int, use: Use) -> Chunk:
+        """Chunk l, ready on the device until it is released."""
+        chunk = self._chunks[l]
+        if use == "backward" and chunk.grad is _ABSENT:
+            # Made only now, so that it takes the place of activations that the backward pass has freed.
+            chunk.grad = self._zeros(chunk.layout.size, self.wide)
+        return chunk
+
+    def fetch_outer(self, use: Use) -> Chunk:
+        """The chunk of wte, wpe and the final LayerNorm. It always stays on the device, and needs no release."""
+        return self.fetch(self._L, use)
+
+    def release(self, l: int, after: Done | None = None) -> None:
+        """The caller has finished with chunk l, except for a message to the other ranks that ends at `after`."""
+
+    def zero_gradients(self) -> None:
+        for l, chunk in self._chunks.items():
+            if l < self._L:
+                chunk.grad = _ABSENT  # `fetch` will make a new one
+            elif chunk.grad is not _ABSENT:  # the outer one is so large that making it anew would leave gaps in memory
+                chunk.grad.zero_()
+
+    def squared_norm(self) -> Tensor:
+        """The sum of the gradient's squares, over this rank's share of every chunk."""
+        sums = [self.sum_of_squares(chunk.grad[chunk.layout.share]) for chunk in self._chunks.values()]
+        return torch.stack(sums).sum()
+
+    def load(self, **fills: Fill | None) -> None:
+        """Sets `master` (and with it the weights), `m` and `v`, a chunk at a time. What has no fill becomes zero."""
+        for l in range(self._L + 1):
+            chunk = self.fetch(l, "load")
+            self._fill(l, fills.get("master"), shard=chunk.master, whole=chunk.weights)
+            self._fill(l, fills.get("m"), shard=chunk.m)
+            self._fill(l, fills.get("v"), shard=chunk.v)
+            self.release(l)
+
+    def _fill(self, l: int, fill: Fill | None, shard: Tensor, whole: Tensor = _ABSENT) -> None:
+        layout = self.layouts[l]
+        if fill is None:
+            for buffer in shard, whole:
+                if buffer is not _ABSENT:
+                    buffer.zero_()
+            return
+        values = torch.zeros(layout.size, dtype=self.wide)
+        fill(l, layout.views(values))
+        if whole is not _ABSENT:
+            whole.copy_(values)
+        if shard is not _ABSENT:
+            shard.copy_(values[layout.shard])
+
+    def close(self) -> None:
+        """Gives back threads and files, where the store has any."""
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A model, and the one way to make one
 
 
 @dataclass
 class Model:
     config: Config
-    store: Store  # weights, gradients and Adam's moments, a chunk at a time
+    store: Store  # weights, gradients and Adam's moments
     k: Kernels  # the functions of kernels.py, or their faster twins
-    ranks: dist.Ranks
-    clock: profile_utils.Clock
+    ranks: Ranks  # this process's place among the others, and its device
+    clock: Clock  # times the phases of a step. A `mark` changes no number, so a first reading can skip them
     t: Tensor  # updates so far. It is on the device, where an update may be skipped
     loss_chunk: int  # rows of logits that exist at a time; 0 for all
-    recompute: int
+    recompute: int  # 0 to 3: how much the backward pass computes again, to save memory
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Numbers that were saved earlier, as functions that read one chunk of them. None stands for zeros."""
+
+    master: Fill | None
+    m: Fill | None = None
+    v: Fill | None = None
+    updates: int = 0
+
+
+def new_model(
+    config: Config,
+    seed: int = 0,
+    ranks: Ranks | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    loss_chunk: int = 512,
+    recompute: int = 0,
+    k: Kernels | None = None,
+    store: Store | None = None,
+    stored: Stored | None = None,
+) -> Model:
+    """A model that is ready to train: by default from random weights, on kernels.py, in this process alone on the CPU.
+
+    `k` may hold faster kernels, `store` may be an empty one of another kind and dtype, and `stored` may give the
+    numbers to start from.
+    """
+    if config.C % config.NH != 0:
+        raise UserError(f"{config.C} channels do not divide among {config.NH} heads; change C or NH")
+    if ranks is None:
+        ranks = Ranks(Device(torch.device("cpu")), alone=True)
+    if k is None:
+        k = Kernels()
+    if store is None:
+        store = Store(chunk_layouts(config, ranks), ranks.device, dtype, k, training=True)
+    if stored is None:
+        stored = Stored(master=partial(initialize, config, seed))
+
+    store.load(master=stored.master, m=stored.m, v=stored.v)
+    t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
+    return Model(config, store, k, ranks, Clock(ranks.device), t, loss_chunk, recompute)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -119,10 +379,11 @@ def saved_activations(config: Config, recompute: int) -> dict[str, int]:
 def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
     """Computes again what was not kept."""
     if recompute == 3:
-        return block_forward(k, s.x1, None, w, B, NH)[1]
+        _, s = block_forward(k, s.x1, None, w, B, NH)
+        return s
     if recompute == 2:
-        s.ln1 = k.layernorm_forward(s.x1, None, w.ln1w, w.ln1b)[0]
-        s.ln2 = k.layernorm_forward(s.x2, None, w.ln2w, w.ln2b)[0]
+        s.ln1, *_ = k.layernorm_forward(s.x1, None, w.ln1w, w.ln1b)
+        s.ln2, *_ = k.layernorm_forward(s.x2, None, w.ln2w, w.ln2b)
     if recompute >= 1:
         s.gelu = k.gelu_forward(s.fch)
     return s
@@ -133,67 +394,80 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
 
 
 def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, start: int = 0) -> Tensor:
-    """tokens: (B, T), the first at position `start`. Returns the last LayerNorm's output, (N, C).
+    """tokens: (B, T), the first at position `start`. Returns lnf, the final LayerNorm's output, (N, C).
 
     If `saved` is given, it receives what the backward pass will need.
     """
-    k, store, L = model.k, model.store, model.config.L
-    keep = saved_activations(model.config, model.recompute)
+    k, store, config = model.k, model.store, model.config
+    B, keep = len(tokens), saved_activations(config, model.recompute)
     model.clock.mark("forward")
-    outer = store.fetch(L, "forward").w
-    x, branch = k.encoder_forward(tokens, outer.wte, outer.wpe[start:]), None
-    for l in range(L):
+    outer = store.fetch_outer("forward")
+    x = k.encoder_forward(tokens, outer.w.wte, outer.w.wpe[start:])
+    branch = None  # nothing has been added to the residual stream yet
+
+    for l in range(config.L):
         model.clock.mark("forward", l)
-        branch, s = block_forward(k, x, branch, store.fetch(l, "forward").w, len(tokens), model.config.NH)
+        chunk = store.fetch(l, "forward")
+        branch, s = block_forward(k, x, branch, chunk.w, B, config.NH)
         store.release(l)
         x = s.x2
         if saved is not None:
-            saved.append(Tensors(**{name: getattr(s, name) for name in keep}))
+            saved.append(s.only(keep))
         del s  # frees the rest before the next block allocates
-    lnf, x, mean, rstd = k.layernorm_forward(x, branch, outer.lnfw, outer.lnfb)
+
+    lnf, x, mean, rstd = k.layernorm_forward(x, branch, outer.w.lnfw, outer.w.lnfb)
     if saved is not None:
         saved.append(Tensors(x=x, mean=mean, rstd=rstd))
     return lnf
 
 
 def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None) -> Tensor:
-    """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and 1 where it was the model's first choice.
+    """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and its hit: 1 if the model guessed it.
 
+    The head, which turns x into logits, is wte again. Given `dx`, this also does the head's backward, into dx and dwte.
     All the logits at once, (N, Vp), would be the largest tensor of the step. But a row's gradient depends on that row
-    alone, so a few rows at a time go forward and straight back, into dx and dwte, and the next few reuse their buffer.
+    alone, so a few rows at a time go forward and straight back, and the next few reuse their buffer.
     """
+    k, config, N = model.k, model.config, len(x)
     model.clock.mark("loss")
-    outer = model.store.fetch(model.config.L, "forward" if dx is None else "backward")
-    wte, targets, N = outer.w.wte, targets.flatten(), len(x)
-    size = min(model.loss_chunk or N, N)
-    buffer, scores = x.new_empty(size, len(wte)), x.new_empty(2, N, dtype=model.store.wide)
-    for first in range(0, N, size):
-        rows = slice(first, first + size)
-        logits = torch.mm(x[rows], wte.T, out=buffer[: N - first])
-        scores[0, rows], scores[1, rows] = model.k.classifier(logits, targets[rows], model.config.V)
-        if dx is not None:  # the classifier has turned the logits into their gradient
-            dx[rows] = model.k.matmul_backward(logits, x[rows], wte, outer.dw.wte, None)
+    outer = model.store.fetch_outer("forward" if dx is None else "backward")
+    targets = targets.flatten()
+    n_rows = N if model.loss_chunk == 0 else min(model.loss_chunk, N)
+    buffer = x.new_empty(n_rows, config.Vp)
+    scores = x.new_empty(2, N, dtype=model.store.wide)
+    losses, hits = scores
+
+    for first in range(0, N, n_rows):
+        end = min(first + n_rows, N)
+        logits = torch.mm(x[first:end], outer.w.wte.T, out=buffer[: end - first])
+        losses[first:end], hits[first:end] = k.classifier(logits, targets[first:end], config.V)
+        if dx is not None:
+            dlogits = logits  # the classifier has written their gradient over them
+            dx[first:end] = k.matmul_backward(dlogits, x[first:end], outer.w.wte, outer.dw.wte, None)
     return scores
 
 
 def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], reduce: bool) -> None:
-    """From dx, the gradient of forward's result, to every parameter. With `reduce`, each chunk leaves when done.
+    """From dx, the gradient of forward's result, to that of every parameter.
 
-    On one rank nothing is sent and `split` is false, so a first reading can skip both.
+    With `reduce`, each chunk's gradient sets out to be summed over the ranks as soon as it is done. On one rank
+    nothing is sent and `split` is false, so a first reading can skip both.
     """
-    k, store, ranks, L = model.k, model.store, model.ranks, model.config.L
-    B, NH = len(tokens), model.config.NH
-    outer, s = store.fetch(L, "backward"), saved.pop()
+    k, store, ranks, config = model.k, model.store, model.ranks, model.config
+    B = len(tokens)
+    outer = store.fetch_outer("backward")
+    s = saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
     if split:  # the head's part of dwte is done, and can travel during the whole loop
         ranks.reduce(outer.grad)
 
-    for l in reversed(range(L)):
+    for l in reversed(range(config.L)):
         model.clock.mark("backward", l)
-        s, chunk = saved.pop(), store.fetch(l, "backward")
-        s = restore_activations(k, s, chunk.w, B, NH, model.recompute)
-        dx = block_backward(k, dx, s, chunk.w, chunk.dw, B, NH)
+        s = saved.pop()
+        chunk = store.fetch(l, "backward")
+        s = restore_activations(k, s, chunk.w, B, config.NH, model.recompute)
+        dx = block_backward(k, dx, s, chunk.w, chunk.dw, B, config.NH)
         del s
         done = ranks.reduce(chunk.grad) if reduce else None  # runs while block l-1 computes
         store.release(l, after=done)
@@ -216,16 +490,91 @@ def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tenso
     """One micro-batch, (B, T + 1). Adds the gradient of its summed loss to the store; returns (that loss, hits)."""
     model.clock.mark("data")
     batch = model.store.device.upload(batch)
-    tokens, targets = batch[:, :-1], batch[:, 1:]
+    tokens, targets = batch[:, :-1], batch[:, 1:]  # each token's target is the next one
     saved: list[Tensors] = []
     lnf = forward(model, tokens, saved)
-    scores = chunked_loss(model, lnf, targets, dx=lnf)  # a row is not needed once its gradient is known
-    backward(model, lnf, tokens, saved, reduce)
+    dlnf = lnf  # they can share their memory: a row is not needed once its gradient is known
+    scores = chunked_loss(model, lnf, targets, dlnf)
+    backward(model, dlnf, tokens, saved, reduce)
     return scores.sum(1)
+
+
+def token_losses(model: Model, batch: Tensor) -> Tensor:
+    """batch: (B, T + 1). Returns the loss at each position, (B, T), and changes nothing."""
+    batch = model.store.device.upload(batch)
+    tokens, targets = batch[:, :-1], batch[:, 1:]
+    losses, _ = chunked_loss(model, forward(model, tokens), targets)
+    return losses.view(targets.shape)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The update, and one step
+
+
+def finish_reducing(model: Model) -> None:
+    """Afterwards the gradients are sums over all ranks."""
+    model.clock.mark("reduce")
+    if not model.ranks.overlap:  # --overlap 0, for comparison: nothing has left yet, and nothing computes meanwhile
+        for l in range(model.config.L + 1):
+            chunk = model.store.fetch(l, "reduce")
+            done = model.ranks.reduce(chunk.grad)
+            model.store.release(l, after=done)
+    model.ranks.wait()
+
+
+def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
+    """AdamW on every chunk; `hyper` is its lr, weight_decay, beta1, beta2 and eps. A grad_clip of 0 clips nothing.
+
+    `norm` is on the device, and an `if` on it would make the host wait. So clipping and skipping are arithmetic.
+    """
+    model.clock.mark("update")
+    longest = grad_clip if grad_clip > 0 else math.inf
+    too_long = (norm / longest).clamp(min=1)  # by this factor
+    divisor = n_tokens * too_long  # turns the summed gradient into a mean, and clips it
+    skip = (~norm.isfinite()).to(norm.dtype)  # 1 if the gradient holds an infinity or a NaN, else 0
+    model.t += 1 - skip
+
+    for l in range(model.config.L + 1):
+        chunk = model.store.fetch(l, "update")
+        master, weights, grad, m, v, n_decay = chunk.state
+        model.k.adamw(master, weights, grad, m, v, n_decay, t=model.t, divisor=divisor, skip=skip, **hyper)
+        done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
+        model.store.release(l, after=done)
+    model.clock.mark("reduce")
+    model.ranks.wait()
+
+
+def train_step(
+    model: Model, batches: list[Tensor], lr: float, weight_decay: float = 0, grad_clip: float = 1, beta2: float = 0.95
+) -> Tensor:
+    """One update. This rank's part of the batch comes in pieces that fit in memory, micro-batches, each (B, T + 1).
+
+    Returns (loss, accuracy, gradient norm), as one tensor that is still on the device.
+    """
+    if not model.store.training:
+        raise UserError("this model was made for inference only, with no optimizer; make it again without that")
+    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
+
+    model.store.zero_gradients()
+    loss_and_hits = model.t.new_zeros(2)
+    for i, batch in enumerate(batches):
+        last = i == len(batches) - 1  # only then are the gradients complete, and ready to be sent
+        loss_and_hits += forward_backward(model, batch, reduce=last and model.ranks.overlap)
+    finish_reducing(model)
+
+    model.clock.mark("norm")
+    squares = model.store.squared_norm()
+    loss, hits, squares = model.ranks.sum(torch.stack([*loss_and_hits, squares]))  # three sums, in one message
+    norm = squares.sqrt() / n_tokens
+
+    update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
+    return torch.stack([loss / n_tokens, hits / n_tokens, norm])
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The loop
+
+MAX_SKIPPED = 10  # updates in a row, before a run is given up
 
 
 def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: float) -> float:
@@ -236,144 +585,126 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
     return peak * (decay_frac + (1 - decay_frac) * cosine)
 
 
-def finish_reducing(model: Model) -> None:
-    """Afterwards the gradients are sums over all ranks."""
-    model.clock.mark("reduce")
-    if not model.ranks.overlap:  # --overlap 0, for comparison: nothing has left yet, and nothing computes meanwhile
-        for l in range(model.config.L + 1):
-            done = model.ranks.reduce(model.store.fetch(l, "reduce").grad)
-            model.store.release(l, after=done)
-    model.ranks.wait()
+@dataclass(frozen=True)
+class Schedule:
+    """What the loop does, and when. Each is the flag of the same name; an `_every` of 0 means never."""
+
+    num_iterations: int
+    learning_rate: float
+    warmup_iters: int = 0
+    learning_rate_decay_frac: float = 1
+    weight_decay: float = 0
+    grad_clip: float = 1
+    beta2: float = 0.95
+    val_loss_every: int = 0
+    checkpoint_every: int = 0
+    sample_every: int = 0
+    profile_steps: range | None = None
+    output_dir: str = ""  # for the profile
+
+    def is_due(self, step: int, every: int) -> bool:
+        """What is done every so many steps is also done after the last."""
+        return every > 0 and (step % every == 0 or step == self.num_iterations)
 
 
-def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
-    """AdamW on every chunk. An `if` on the norm would stop the host, so clipping and skipping are arithmetic."""
-    model.clock.mark("update")
-    divisor = n_tokens * (norm / (grad_clip or math.inf)).clamp(min=1)  # the sum becomes a mean, and is clipped
-    skip = (~norm.isfinite()).to(norm.dtype)
-    model.t += 1 - skip
-    for l in range(model.config.L + 1):
-        chunk = model.store.fetch(l, "update")
-        model.k.adamw(*chunk.state, t=model.t, divisor=divisor, skip=skip, **hyper)
-        done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
-        model.store.release(l, after=done)
-    model.clock.mark("reduce")
-    model.ranks.wait()
+class Run:
+    """The loop's dealings with the world: data, files and text. Subclass it; only `batches` must be written."""
+
+    def batches(self, step: int) -> list[Tensor]:
+        """This rank's micro-batches for a step, which is counted from 1."""
+        raise NotImplementedError
+
+    def log(self, record: Record) -> None:
+        print(f"step {record.step} | loss {record.loss:.6f}")
+
+    def validate(self, model: Model, step: int) -> None:
+        raise NotImplementedError
+
+    def sample(self, model: Model) -> None:
+        raise NotImplementedError
+
+    def save(self, model: Model, step: int) -> None:
+        """This one keeps nothing. The command line's writes a checkpoint."""
 
 
-def train_step(
-    model: Model, batches: list[Tensor], lr: float, weight_decay: float = 0, grad_clip: float = 1, beta2: float = 0.95
-) -> Tensor:
-    """One update from this rank's micro-batches. Returns (loss, accuracy, gradient norm), still on the device."""
-    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
-    totals = model.t.new_zeros(3)  # loss, hits and squared gradient, each summed
+def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics:
+    """Takes the steps after `start`, up to the last or until Ctrl-C. The result says which it reached, and how fast."""
+    ranks, steps = model.ranks, schedule.num_iterations
+    metrics = Metrics(model.clock)
+    profiler = Profiler(schedule.profile_steps, schedule.output_dir, model.clock, ranks.rank)
+    if start == 0 and schedule.val_loss_every > 0:
+        run.validate(model, 0)
+    if start == 0 and steps == 0 and schedule.sample_every > 0:
+        run.sample(model)
 
-    model.store.zero_gradients()
-    for i, batch in enumerate(batches, 1):
-        totals[:2] += forward_backward(model, batch, reduce=model.ranks.overlap and i == len(batches))
-    finish_reducing(model)
-
-    model.clock.mark("norm")
-    totals[2] = model.store.squared_norm()
-    loss, hits, squares = model.ranks.sum(totals)
-    norm = squares.sqrt() / n_tokens
-
-    update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
-    return torch.stack([loss / n_tokens, hits / n_tokens, norm])
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The loop
-
-
-def token_losses(model: Model, batch: Tensor) -> Tensor:
-    """batch: (B, T + 1). Returns the loss at each position, (B, T), and changes nothing."""
-    batch = model.store.device.upload(batch)
-    return chunked_loss(model, forward(model, batch[:, :-1]), batch[:, 1:])[0].view(len(batch), -1)
-
-
-def _between_steps(model: Model, job: jobs.Job, args: Namespace, log: Log, step: int, due: set[str]) -> None:
-    """Here the host may wait for the device."""
-    losses = partial(token_losses, model)
-    if "evaluate" in due and job.val:
-        log.validation(step, evaluate.validation_loss(losses, job.val, args, model.ranks))
-    if "evaluate" in due and job.hellaswag:
-        log.hellaswag(step, job.hellaswag.accuracy(losses, args.batch_size, model.ranks))
-    if "save" in due and args.output_dir and log.worth_saving(step):
-        log.say(f"saved {job.save(model, args, step)}")
-    if "sample" in due and not log.skipped:
-        log.sample(sample.continue_prompt(model, forward, job, args))
-
-
-def _train(model: Model, job: jobs.Job, args: Namespace, log: Log) -> None:
-    metrics, steps = profile_utils.Metrics(model.clock), args.num_iterations
-    profiler = profile_utils.Profiler(args.profile_steps, args.output_dir, model.clock, model.ranks.rank)
     with stop_requests() as signals, profiler:
-        for step in range(job.step + 1, steps + 1):
-            lr = learning_rate(step - 1, args.learning_rate, args.warmup_iters, steps, args.learning_rate_decay_frac)
+        for step in range(start + 1, steps + 1):
+            peak, warmup = schedule.learning_rate, schedule.warmup_iters
+            lr = learning_rate(step - 1, peak, warmup, steps, schedule.learning_rate_decay_frac)
             with profiler.step(step):
-                batches = job.next_batches(args, model.ranks)
-                numbers = train_step(model, batches, lr, args.weight_decay, args.grad_clip, args.beta2)
-                metrics.push(step, lr, numbers, stop=model.ranks.vote(bool(signals)))
+                batches = run.batches(step)
+                numbers = train_step(model, batches, lr, schedule.weight_decay, schedule.grad_clip, schedule.beta2)
+                metrics.push(step, lr, numbers, stop=ranks.vote(len(signals) > 0))
 
-            log.steps(metrics.read())  # on a GPU, the step before this one
-            stop = log.stop and step < steps  # every rank reads the same vote, so all stop at the same step
-            due = {"save"} if stop else jobs.due(args, step)
-            if due:
-                log.steps(metrics.read(everything=True))
-                _between_steps(model, job, args, log, step, due)
-            if stop:
-                log.stopped(step)
+            last = step == steps
+            validate = schedule.is_due(step, schedule.val_loss_every)
+            save = schedule.is_due(step, schedule.checkpoint_every) or last
+            sample = schedule.is_due(step, schedule.sample_every)
+
+            # On a GPU the numbers are read a step late, unless the host is about to wait for the device anyway.
+            for record in metrics.read(everything=validate or save or sample):
+                if ranks.rank == 0:
+                    run.log(record)
+
+            # A step whose gradient is not finite is skipped. One may be a bad batch; more in a row mean divergence,
+            # and weights that may have diverged must not push good checkpoints out.
+            healthy = metrics.skipped == 0
+            beyond_hope = metrics.skipped >= 2 or metrics.skipped == step - start
+            if metrics.skipped >= MAX_SKIPPED or (last and beyond_hope):
+                raise Diverged(metrics.step, metrics.skipped)
+            if metrics.stop and not last:  # every rank reads the same vote, so all stop at the same step
+                if metrics.skipped < 2:
+                    run.save(model, step)
                 break
-    log.say("\n".join(metrics.report()))
+
+            if validate:
+                run.validate(model, step)
+            if save and (healthy or last):
+                run.save(model, step)
+            if sample and healthy:
+                run.sample(model)
+    return metrics
+
+
+class Diverged(UserError):
+    def __str__(self) -> str:
+        step, skipped = self.args
+        return (
+            f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
+            "lower --learning_rate, or use --dtype float32"
+        )
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Wiring
-
-
-def build_model(config: Config, args: Namespace, ranks: dist.Ranks) -> Model:
-    """A model whose weights are all zero, until `model.store.load`."""
-    device, clock = ranks.device, profile_utils.Clock(ranks.device)
-    torch.set_float32_matmul_precision("high" if args.tensorcores and device.cuda else "highest")  # high is TF32
-    k = kernel_set.choose(kernels, config, device, args)
-    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
-    store = offload.open_store(args, layouts, device, k, clock.aside)
-    t = torch.zeros((), dtype=store.wide, device=device.where)
-    return Model(config, store, k, ranks, clock, t, args.loss_chunk, args.recompute)
-
-
-def memory_predictor(config: Config, device: Device, world: int) -> memory.Predictor:
-    return memory.Predictor(config, parameter_shapes, saved_activations, device, world)
-
-
-def _run(args: Namespace) -> None:
-    if args.plan:
-        return plan.show(args, memory_predictor, lambda c, device: build_model(c, args, dist.Ranks(device)), train_step)
-    with ExitStack() as cleanup:
-        ranks = cleanup.enter_context(dist.join(args.device, args.timeout))
-        job = jobs.prepare(args, ranks, memory_predictor)  # every check that can be made before the work
-        ranks.configure(args.overlap, args.zero_stage)
-        cleanup.enter_context(run_folder.claim(args, job.step, ranks))
-        log = Log(args, job.config, ranks)
-        log.prediction(job.memory)
-        model = build_model(job.config, args, ranks)
-        cleanup.enter_context(ranks.device.tidying(model.store.close))
-        log.banner(job, model)
-
-        model.store.load(**job.fills or {"master": partial(initialize, job.config, args.seed)})
-        model.t += job.updates
-        host.reuse_freed_memory()
-        if job.step == 0 and args.write_tensors:
-            llmc.write_tensors(model, job.train.first_batch(args.batch_size), args, forward, forward_backward)
-        if job.step == 0:
-            _between_steps(model, job, args, log, 0, jobs.due(args, 0))
-        _train(model, job, args, log)
-        log.measured_peak()
+# The command line. Flags, data and checkpoints are the business of the package llmpy, which stands on these four files
 
 
 def main(argv: list[str] | None = None) -> int:
-    return exit_status(lambda: _run(flags.parse(argv)))
+    """llmpy reads the flags, and then calls this file's new_model and train."""
+    if importlib.util.find_spec("llmpy") is None:
+        sys.exit("error: the command line needs the llmpy folder beside this file; without it, see this file's top")
+    import llmpy
+
+    return llmpy._main(argv, trainer=__file__)
+
+
+def __getattr__(name: str) -> object:
+    """Finds two functions that an earlier release had here, for programs that still use them."""
+    if name in ("build_model", "memory_predictor", "__all__") and importlib.util.find_spec("llmpy") is not None:
+        import llmpy
+
+        return llmpy._moved_out_of(__file__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 if __name__ == "__main__":

@@ -26,8 +26,8 @@ def in_place(
 VERSIONS = [
     Version("plain", "kernels.py: some twenty passes, each into a new tensor."),
     Version({"adamw": in_place}, "In place, as torch.optim's loop does it: nine passes and no allocation."),
-    Version("fused", "PyTorch's fused operator: one pass, and a second for the bf16 copy."),
-    Version("Triton", "Triton: the copy joins the pass, and the gradient is not written back.", torch.float32),
+    Version("fused", "PyTorch's fused operator: one pass, in tiles that stay in the cache; one more for bf16."),
+    Version("Triton", "Triton: the division and the bf16 copy join the pass.", torch.float32),
 ]
 
 

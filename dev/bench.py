@@ -6,10 +6,10 @@ from statistics import median
 
 import torch
 
+import dist
 from dev.contenders import WARMUP, Result, Workload, race
-from llmpy import device as devices
-from llmpy import flops
-from llmpy.config import PRESETS
+from llmpy import machine
+from llmpy.settings import PRESETS
 
 RIVALS = ["autograd", "autograd compiled", "transformers"]
 
@@ -36,7 +36,7 @@ def report(results: dict[str, Result], work: Workload, ceiling: float) -> None:
     print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")
     for name, result in results.items():
         speed = work.tokens / median(result.seconds)
-        share = speed * flops.per_token(work.config, work.T) / ceiling
+        share = speed * machine.flops_per_token(work.config, work.T) / ceiling
         print(
             f"| {name} | {1000 * median(result.seconds):,.1f} | {speed:,.0f} | {spread(ratios(result, ours))} "
             f"| {share:.0%} | {result.peak_bytes / 1e9:.2f} |"
@@ -54,9 +54,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
-    device = devices.choose(args.device)
-    cases = args.cases or (["d12:16x1024"] if device.cuda else ["tiny:8x128", "d12:4x64", "d12:2x1024"])
-    ceiling = flops.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
+    device = dist.choose_device(args.device)
+    cases = args.cases or (["d12:16x1024"] if device.is_cuda else ["tiny:8x128", "d12:4x64", "d12:2x1024"])
+    ceiling = machine.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
     print(f"{device.name}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
     complete = True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmpy import data, host
+from llmpy import data, machine
 
 SHARD_TOKENS, B, T, BATCHES = 10**8, 32, 1024, 1000
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--folder", default=".", help="where the shards are written, and then deleted")
     args = parser.parse_args()
     block = np.random.default_rng(0).integers(50257, size=10**5).astype("<u2").tobytes()
-    print(f"{BATCHES} shuffled batches of {B} x {T}. Peak before any data: {host.peak_resident() / 1e6:.1f} MB\n")
+    print(f"{BATCHES} shuffled batches of {B} x {T}. Peak before any data: {machine.peak_resident() / 1e6:.1f} MB\n")
     print("| Data, GB | Peak resident, MB | Tokens/s |\n|---|---|---|")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         for gigabytes in sorted(args.gigabytes):
@@ -30,7 +30,7 @@ def main() -> None:
             for i in range(BATCHES):
                 dataset.micro_batches(i * B, B, B)
             speed = BATCHES * B * T / (time.perf_counter() - start)
-            print(f"| {gigabytes} | {host.peak_resident() / 1e6:.1f} | {speed:,.0f} |", flush=True)
+            print(f"| {gigabytes} | {machine.peak_resident() / 1e6:.1f} | {speed:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

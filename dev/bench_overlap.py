@@ -63,7 +63,7 @@ def _measure(args: argparse.Namespace) -> None:
                     results[name].seconds.append(slowest)
     if ranks.rank > 0:
         return
-    link = "NCCL" if ranks.device.cuda else f"gloo at {args.rate}"
+    link = "NCCL" if ranks.device.is_cuda else f"gloo at {args.rate}"
     print(f"{args.case} on {ranks.world} x {ranks.device.name} over {link}; {args.rounds} alternating rounds\n")
     print(f"| | Step, ms | Time over ours | Communication hidden |\n{'|---' * 4}|")
     alone, after = results[SILENT].seconds, results[AFTER].seconds

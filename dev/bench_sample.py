@@ -5,10 +5,9 @@ import time
 
 import torch
 
-import train_gpt2
 from dev import bench, contenders
-from llmpy import sample
-from llmpy.errors import UserError
+from dist import UserError
+from llmpy import inference
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -22,9 +21,9 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
     # The warm-up is short, and there is one round: whatever is paid for each new length has to show.
-    sample.generate(model, train_gpt2.forward, [0], 2)
+    inference.next_tokens(model, [0], 2)
     start = time.perf_counter()
-    sample.generate(model, train_gpt2.forward, [0], work.T)
+    inference.next_tokens(model, [0], work.T)
     ms = 1000 * (time.perf_counter() - start) / work.T
     print(f"{work.T} tokens from {args.case.split(':')[0]} on {model.store.device.name}: {ms:.2f} ms a token")
     return 0

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 
-from llmpy import data, host
-from llmpy import device as devices
-from llmpy.config import GPT2_VOCAB, Config
+import dist
+import train_gpt2
+from llmpy import data, flags, machine
+from llmpy.settings import settle
+from train_gpt2 import GPT2_VOCAB, Config
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMUP = 2  # steps that are run and not counted
@@ -58,25 +60,21 @@ class Workload:
         return list(text_like(self.micro_steps, self.B, self.T + 1, seed=seed))
 
 
-def build(work: Workload, extra: list[str], ranks: Any = None) -> Any:
-    """Our model, as `train_gpt2.py --model d12` with this shape and these flags would make it."""
-    import dist
-    import train_gpt2
-    from llmpy import flags, settings
+def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> train_gpt2.Model:
+    """Our model, and the process, as `train_gpt2.py --model d12` with this shape and these flags would make them."""
+    from llmpy._prepare import build_model  # here, so that what it imports does not count in a rival's memory
 
-    shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C}"
-    args = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + extra)
-    ranks = ranks or dist.Ranks(devices.choose(work.device))
-    settings.resolve(args, work.config, ranks.device, ranks.world)
-    model = train_gpt2.build_model(work.config, args, ranks)
-    model.store.load(master=lambda l, w: train_gpt2.initialize(work.config, 0, l, w))
-    host.reuse_freed_memory()
+    ranks = ranks or dist.Ranks(dist.choose_device(work.device))
+    shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0"
+    asked = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + extra)
+    settings = settle(asked, work.config, ranks.device, ranks.world)
+    torch.set_float32_matmul_precision(machine.precision_for(ranks.device, settings.tensorcores))
+    model = build_model(work.config, settings, ranks)
+    machine.reuse_freed_memory()
     return model
 
 
 def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
-    import train_gpt2
-
     if "item" in extra:  # the habit that we avoid: read the loss after every micro-step
         real = train_gpt2.forward_backward
 
@@ -115,7 +113,7 @@ def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
     from tests.oracle import GPT2
 
     if "reuse" in extra:
-        host.reuse_freed_memory()
+        machine.reuse_freed_memory()
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
@@ -124,6 +122,7 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
     import tests.oracle  # noqa: F401  (found while the checkout is still on the path)
 
     sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
+    del sys.modules["kernels"]
     from transformers import GPT2Config, GPT2LMHeadModel
 
     options = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
@@ -142,7 +141,7 @@ _KINDS = {"llm.py": _ours, "autograd": _autograd, "transformers": _transformers}
 def _serve(name: str, work: Workload) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     kind, *extra = name.split()
-    cuda = devices.choose(work.device).cuda  # makes it the current GPU, which is the one that is waited for below
+    cuda = dist.choose_device(work.device).cuda  # makes it the current GPU, which is the one that is waited for below
     step = _KINDS[kind](work, extra)
     repeats = 1
     for _ in sys.stdin:
@@ -153,8 +152,8 @@ def _serve(name: str, work: Workload) -> None:
             torch.cuda.synchronize()
         seconds = (time.perf_counter() - start) / repeats
         repeats = max(1, min(10, round(1 / seconds)))  # short steps run back to back, as they do in training
-        peak = torch.cuda.max_memory_allocated() if cuda else host.peak_resident()
-        print(json.dumps([seconds, peak, host.cached_share()]), file=answers, flush=True)
+        peak = torch.cuda.max_memory_allocated() if cuda else machine.peak_resident()
+        print(json.dumps([seconds, peak, machine.cached_share()]), file=answers, flush=True)
 
 
 @dataclass

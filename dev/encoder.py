@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dev.lab import Sizes, Timed, Version, run
-from llmpy.device import fixed_order
-from llmpy.kernel_set import Kernels
+from dist import fixed_order
+from kernels import Kernels
 
 
 def forward_by_token(tokens: Tensor, wte: Tensor, wpe: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 from dev import bench_overlap, plot
 from dev.contenders import ROOT
 from llmpy import flags
-from llmpy.pictures import new_figure
+from llmpy.plan import new_figure
 
 DOCS = ROOT / "docs"
 

@@ -21,7 +21,8 @@ from pathlib import Path
 import torch
 
 from dev.contenders import ROOT, write_shard
-from llmpy.config import BYTE_VOCAB, GPT2_VOCAB
+from llmpy.tokenizer import BYTE_VOCAB
+from train_gpt2 import GPT2_VOCAB
 
 TOTAL_SECONDS = 570
 _MARK = "LLMPY_GPU_CHECK"  # in the environment of a check's processes

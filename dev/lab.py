@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import kernels
+import dist
 from dev import bench, contenders
-from llmpy import device as devices
-from llmpy import flops, host, kernel_set
-from llmpy.config import Config
-from llmpy.device import Device
-from llmpy.errors import UserError
-from llmpy.kernel_check import TOLERANCE, Case, disagreement
+from dist import Device, UserError
+from kernels import Kernels
+from llmpy import machine, twins
+from llmpy.twins import TOLERANCE, Case, disagreement
+from train_gpt2 import Config
 
 OPS = ["encoder", "layernorm", "gelu", "attention", "classifier", "adamw"]
 AWKWARD = [(Config(1, 1, 8, 2), 1, 1), (Config(1, 3, 24, 129), 3, 7), (Config(1, 5, 200, 1001), 1, 131)]  # and B, T
@@ -61,14 +60,14 @@ def _can_run(name: object, device: Device, sizes: Sizes) -> bool:
     if name == "Triton":
         return device.triton or os.environ.get("TRITON_INTERPRET") == "1"
     if name in ("flash (CPU)", "flash", "cuDNN", "efficient"):
-        return name in kernel_set.attention_operators(device, sizes.dtype, sizes.config.C // sizes.config.NH, sizes.T)
+        return name in twins.attention_operators(device, sizes.dtype, sizes.config.C // sizes.config.NH, sizes.T)
     return True
 
 
 def problem(op: str, k: Any, dtype: torch.dtype, where: torch.device) -> str | None:
     """k in `dtype`, against kernels.py in float64."""
     for config, B, T in AWKWARD:
-        expected = Case(config, B, T, torch.float64, torch.device("cpu")).run(op, kernels)
+        expected = Case(config, B, T, torch.float64, torch.device("cpu")).run(op, Kernels())
         try:
             found = disagreement(Case(config, B, T, dtype, where).run(op, k), expected, TOLERANCE[dtype], False)
         except Exception as error:  # whatever the version raises
@@ -94,7 +93,7 @@ def _seconds(call: Callable[[], object], device: Device, inputs: Sequence[tuple[
 
 @cache
 def _bandwidth(name: str) -> float:
-    device = devices.choose(name)
+    device = dist.choose_device(name)
     a, b = torch.zeros(2, 1 << 26, device=device.where)
     return 2 * a.nbytes / min(_seconds(lambda: a.copy_(b), device) for _ in range(4))
 
@@ -109,16 +108,14 @@ def run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], argv:
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
     try:
-        device, plain = devices.choose(args.device), kernel_set.functions(op, "plain", kernels)
-        versions = versions + [
-            Version(kernel_set.read_file(path, kernels), f"{path}.", torch.float32) for path in args.files
-        ]
+        device, plain = dist.choose_device(args.device), twins.functions(op, "plain")
+        versions = versions + [Version(twins.read_file(path), f"{path}.", torch.float32) for path in args.files]
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
-    work = bench.workload(args.case or ("d12:8x1024" if device.cuda else "d12:1x1024"), args.device)
+    work = bench.workload(args.case or ("d12:8x1024" if device.is_cuda else "d12:1x1024"), args.device)
     dtype = torch.bfloat16 if device.capability >= (8, 0) else torch.float32
     sizes, right, status = Sizes(work.config, work.B, work.T, dtype, device.where), {}, 0
-    host.reuse_freed_memory()
+    machine.reuse_freed_memory()
 
     print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")
     for number, version in enumerate(versions, 1):
@@ -126,7 +123,7 @@ def run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], argv:
         if not _can_run(name, device, sizes):
             print(f"{number}. not for this device. {version.gain}")
             continue
-        k = kernel_set.Kernels(**kernel_set.functions(op, name, kernels) if isinstance(name, str) else plain | name)
+        k = Kernels(**twins.functions(op, name) if isinstance(name, str) else plain | name)
         found = problem(op, k, version.dtype or dtype, device.where)
         print(f"{number}. {f'WRONG {found}' if found else 'right'}. {version.gain}")
         status |= bool(found)
@@ -134,7 +131,7 @@ def run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], argv:
             right[number] = k
 
     arithmetic = op == "attention"
-    ceiling = flops.matmul_ceiling(device.where, dtype) if arithmetic else _bandwidth(args.device)
+    ceiling = machine.matmul_ceiling(device.where, dtype) if arithmetic else _bandwidth(args.device)
     unit = "GFLOP/s" if arithmetic else "GB/s"
     print(f"\n| Pass | Version | ms | {unit} | Of the measured {ceiling / 1e9:,.0f} {unit} |\n{'|---' * 5}|")
     passes = timed(sizes)

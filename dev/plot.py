@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from llmpy.errors import UserError
-from llmpy.pictures import new_figure
+from dist import UserError
+from llmpy.plan import new_figure
 
 PANELS = {"loss": "training loss", "val_loss": "validation loss", "grad_norm": "gradient norm"}
 PANELS |= {"tokens_per_s": "tokens/s"}

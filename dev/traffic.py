@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 import dist
 import train_gpt2
 from dev import bench, contenders
-from llmpy import flags, settings
-from llmpy.device import absent_gpu
+from llmpy import flags
+from llmpy._prepare import build_model
+from llmpy.machine import DescribedGpu
+from llmpy.settings import settle
 
 # Assumed of an H100 SXM: 60% of its bf16 peak in matmuls (half that in TF32), 30% in attention, 80% of its bandwidth.
 MATMUL, ATTENTION, BANDWIDTH, LAUNCH = 0.6 * 989e12, 0.3 * 989e12, 0.8 * 3.35e12, 3e-6
@@ -60,10 +62,9 @@ class Counting(TorchDispatchMode):
 
 
 def count(work: contenders.Workload, kernels: str) -> Counting:
-    args, device = flags.parse(["--model", "d12", "--kernels", kernels]), absent_gpu((9, 0))
-    args.n_layer, args.n_head, args.n_embd = work.L, work.NH, work.C
-    settings.resolve(args, work.config, device, 1)
-    model, counting = train_gpt2.build_model(work.config, args, dist.Ranks(device)), Counting()
+    device = DescribedGpu((9, 0))
+    settings = settle(flags.parse(["--model", "d12", "--kernels", kernels]), work.config, device, 1)
+    model, counting = build_model(work.config, settings, dist.Ranks(device), train_gpt2.Stored(None)), Counting()
     batches = work.batches()
     with (
         mock.patch.object(model, "clock", counting),

@@ -16,10 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-import kernels
-from llmpy import kernel_set, triton_kernels
-from llmpy.config import PRESETS, Config
-from llmpy.kernel_check import Case
+from kernels import Kernels
+from llmpy import triton_kernels, twins
+from llmpy.settings import PRESETS
+from llmpy.twins import Case
+from train_gpt2 import Config
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int8: "i8"}
 _SCALARS = {"_layernorm_backward": 2, "_classifier": 1, "_adamw": 3}  # loads that are of one value by design
@@ -28,9 +29,9 @@ _SCALARS = {"_layernorm_backward": 2, "_classifier": 1, "_adamw": 3}  # loads th
 def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
     """What the twins really launch at this width: (kernel, its arguments by name, its constants)."""
     case = Case(config, 2, 16, dtype, torch.device("meta"))
-    for op in kernel_set.TRITON_OPS:
+    for op in twins.TRITON_OPS:
         with mock.patch.object(triton_kernels, "_launch") as launch, mock.patch.object(triton_kernels, "fused"):
-            case.run(op, kernel_set.Kernels(**kernel_set.functions(op, "Triton", kernels)))
+            case.run(op, Kernels(**twins.functions(op, "Triton")))
         for (kernel, _, *args), constants in launch.call_args_list:
             yield kernel, dict(zip(kernel.arg_names, args)), constants
 

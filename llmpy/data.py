@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmpy.errors import UserError
+from dist import UserError
 
 HEADER_BYTES = 1024  # llm.c's files begin with 256 little-endian int32
 MAX_SHARD_TOKENS = 2**31 - 1  # the header's count is an int32

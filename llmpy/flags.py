@@ -6,9 +6,13 @@ import math
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any, NoReturn
 
-from llmpy.errors import UserError
+import torch
+
+from dist import UserError
 
 
 def _checked(kind: Callable[[str], Any], good: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
@@ -49,92 +53,133 @@ _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
 _SWITCH = [0, 1]
 
-# group -> (name, type or choices, default, help). A default of None follows the model or the device: see settings.py.
-_FLAGS: dict[str, list[tuple[str, Any, Any, str]]] = {
-    "Model": [
-        ("model", str, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, gpt2-xl; "
-            "a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin"),
-        ("n_layer", _POSITIVE, None, "blocks of a from-scratch model (default: the preset's)"),
-        ("n_head", _POSITIVE, None, "heads of a from-scratch model (default: the preset's)"),
-        ("n_embd", _POSITIVE, None, "channels of a from-scratch model (default: the preset's)"),
-        ("seed", _SEED, 42, "decides the first weights, the order of the data and the samples"),
-    ],
-    "Data": [
-        ("input_bin", str, "", "token shards to train on: a path or a glob"),
-        ("input_val_bin", str, "", "token shards to validate on: a path or a glob"),
-        ("input_text", str, "", "text or JSON Lines to train on: a file, a folder or a glob. With no input at all, "
-            "the source of Python's standard library"),
-        ("encoding", str, "utf-8", "of text files that have no byte-order mark"),
-        ("text_field", str, "text", "the field of a JSON Lines record that holds its text"),
-        ("tokenizer", ["gpt2", "bytes"], None, "of the text (default: bytes for tiny, else the model's own)"),
-        ("shuffle", _SWITCH, 1, "a new order of sequences in each epoch"),
-        ("overfit_single_batch", _SWITCH, 0, "train on the first batch, unshuffled, at every step"),
-    ],
-    "Step": [
-        ("batch_size", _POSITIVE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)"),
-        ("sequence_length", _POSITIVE, None, "T: tokens in a sequence (default: 32 for tiny, else 64)"),
-        ("total_batch_size", _POSITIVE, None, "tokens in one update (default: one micro-batch for each rank)"),
-        ("num_iterations", _COUNT, None, "updates in the run (default: 400 for tiny, else 100)"),
-    ],
-    "Optimizer": [
-        ("learning_rate", _AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
-            "1e-4 for trained weights)"),
-        ("warmup_iters", _COUNT, None, "steps up to the peak (default: a tenth of the run, at most 700; "
-            "0 for trained weights)"),
-        ("learning_rate_decay_frac", _FRACTION, None, "the last learning rate, as a share of the peak "
-            "(default: 0.1; 1 for trained weights)"),
-        ("weight_decay", _AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)"),
-        ("grad_clip", _AMOUNT, 1.0, "largest gradient norm; 0 for no clipping"),
-        ("beta2", _BETA, 0.95, "how slowly Adam forgets squared gradients"),
-    ],
-    "Speed": [
-        ("device", _DEVICE, "", "cpu, cuda, cuda:N or mps (default: the best present)"),
-        ("dtype", ["float32", "bfloat16", "float16"], None, "of weights and activations "
-            "(default: bfloat16 on a GPU that has it, else float32)"),
-        ("kernels", _KERNELS, "auto", "auto: the fastest twins that the device has; fused: the same without Triton; "
-            "plain: kernels.py alone; FILE.py: auto, with the functions that the file defines"),
-        ("flash", _SWITCH, 1, "fused attention; 0 for the one in kernels.py"),
-        ("tensorcores", _SWITCH, 1, "TF32 for float32 matmuls on CUDA"),
-        ("compile", _SWITCH, 0, "have torch.compile fuse the functions of kernels.py, in place of our Triton kernels"),
-        ("overlap", _SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward pass"),
-        ("timeout", _ABOVE_ZERO, 300.0, "seconds that a rank waits for a silent one before it ends the job"),
-    ],
-    "Memory": [
-        ("loss_chunk", _COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA)"),
-        ("recompute", [0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the block "
-            "(default: 0; without CUDA, 2 once activations pass 1 GB)"),
-        ("zero_stage", _SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state"),
-        ("offload", ["none", "cpu", "disk"], "none", "keep blocks in host memory or on disk, fetching each in turn"),
-        ("offload_dir", str, None, "folder for the scratch files of --offload disk (default: --output_dir, else here)"),
-        ("offload_slots", _SLOTS, 2, "blocks on the device at a time, under --offload"),
-        ("memory_budget", _BYTES, None, "such as 8GB, for each rank: sets --batch_size and the flags above, where you "
-            "have not, to the fastest that fit (default: none)"),
-        ("plan", _SWITCH, 0, "print the memory that the run would need, and stop"),
-        ("plan_ranks", _POSITIVE, None, "plan for this many ranks (default: those of this launch)"),
-        ("plan_measure", _SWITCH, 0, "with --plan 1, also run two steps and draw what they really held"),
-    ],
-    "Output": [
-        ("output_dir", str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved"),
-        ("checkpoint_every", _COUNT, 1000, "steps between checkpoints; 0 for only the one at the end"),
-        ("keep_checkpoints", _COUNT, 2, "how many of the newest to keep; 0 for all"),
-        ("resume", _SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one"),
-        ("write_tensors", _SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files"),
-        ("inference_only", _SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given"),
-        ("hellaswag", str, "", "HellaSwag's JSON Lines file, to score at each validation"),
-        ("profile_steps", _WINDOW, None, "A:B, to profile steps A to B, both included (default: none)"),
-        ("peak_tflops", _ABOVE_ZERO, None, "one device's peak, for MFU (default: from a table, else measured)"),
-        ("log_every", _POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)"),
-        ("val_loss_every", _COUNT, None, "steps between validations, also run first and last; 0 for none "
-            "(default: 250 if there is validation data)"),
-        ("val_max_steps", _POSITIVE, 20, "batches of --total_batch_size tokens in a validation"),
-        ("sample_every", _COUNT, None, "steps between samples; 0 for none (default: one at the end)"),
-        ("prompt", str, "", "the text that a sample continues"),
-        ("sample_tokens", _POSITIVE, None, "length of a sample (default: 256 bytes, or 64 GPT-2 tokens)"),
-        ("temperature", _AMOUNT, 0.8, "of sampling; 0 always takes the likeliest token"),
-        ("top_k", _COUNT, 40, "sample among this many likeliest tokens; 0 for all"),
-    ],
-}  # fmt: skip
 
+def _flag(kind: object, default: object, text: str) -> Any:
+    """`kind` reads the value, or lists the choices. A default of None follows the model or the device."""
+    return field(metadata={"flag": (kind, default, text)})
+
+
+# Each flag is a field of one of these classes, with the type that it has once settings.py has filled in the defaults.
+# fmt: off
+@dataclass(frozen=True)
+class ModelFlags:
+    model: str = _flag(str, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
+        "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin")
+    n_layer: int = _flag(_POSITIVE, None, "blocks of a from-scratch model (default: the preset's)")
+    n_head: int = _flag(_POSITIVE, None, "heads of a from-scratch model (default: the preset's)")
+    n_embd: int = _flag(_POSITIVE, None, "channels of a from-scratch model (default: the preset's)")
+    seed: int = _flag(_SEED, 42, "decides the first weights, the order of the data and the samples")
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    input_bin: str = _flag(str, "", "token shards to train on: a path or a glob")
+    input_val_bin: str = _flag(str, "", "token shards to validate on: a path or a glob")
+    input_text: str = _flag(str, "", "text or JSON Lines to train on: a file, a folder or a glob. With no input at "
+        "all, the source of Python's standard library")
+    encoding: str = _flag(str, "utf-8", "of text files that have no byte-order mark")
+    text_field: str = _flag(str, "text", "the field of a JSON Lines record that holds its text")
+    tokenizer: str = _flag(["gpt2", "bytes"], None, "of the text (default: bytes for tiny, else the model's own)")
+    shuffle: int = _flag(_SWITCH, 1, "a new order of sequences in each epoch")
+    overfit_single_batch: int = _flag(_SWITCH, 0, "train on the first batch, unshuffled, at every step")
+
+    @property
+    def data_name(self) -> str:
+        if self.input_bin or self.input_text:
+            return f"--input_bin {self.input_bin}" if self.input_bin else f"--input_text {self.input_text}"
+        return "the source of Python's standard library"
+
+
+@dataclass(frozen=True)
+class StepFlags:
+    batch_size: int = _flag(_POSITIVE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)")
+    sequence_length: int = _flag(_POSITIVE, None, "T: tokens in a sequence (default: 32 for tiny, else 64)")
+    total_batch_size: int = _flag(_POSITIVE, None, "tokens in one update (default: one micro-batch for each rank)")
+    num_iterations: int = _flag(_COUNT, None, "updates in the run (default: 400 for tiny, else 100)")
+
+    def micro_steps(self, world: int) -> int:
+        return self.total_batch_size // (self.batch_size * self.sequence_length * world)
+
+
+@dataclass(frozen=True)
+class OptimizerFlags:
+    learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
+        "1e-4 for trained weights)")
+    warmup_iters: int = _flag(_COUNT, None, "steps up to the peak (default: a tenth of the run, at most 700; "
+        "0 for trained weights)")
+    learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a share of the peak "
+        "(default: 0.1; 1 for trained weights)")
+    weight_decay: float = _flag(_AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)")
+    grad_clip: float = _flag(_AMOUNT, 1.0, "largest gradient norm; 0 for no clipping")
+    beta2: float = _flag(_BETA, 0.95, "how slowly Adam forgets squared gradients")
+
+
+@dataclass(frozen=True)
+class SpeedFlags:
+    device: str = _flag(_DEVICE, "", "cpu, cuda, cuda:N or mps (default: the best present)")
+    dtype: str = _flag(["float32", "bfloat16", "float16"], None, "of weights and activations "
+        "(default: bfloat16 on a GPU that has it, else float32)")
+    kernels: str = _flag(_KERNELS, "auto", "auto: the fastest twins that the device has; fused: the same without "
+        "Triton; plain: kernels.py alone; FILE.py: auto, with the functions that the file defines")
+    flash: int = _flag(_SWITCH, 1, "fused attention; 0 for the one in kernels.py")
+    tensorcores: int = _flag(_SWITCH, 1, "TF32 for float32 matmuls on CUDA")
+    compile: int = _flag(_SWITCH, 0, "have torch.compile fuse the functions of kernels.py, in place of our Triton "
+        "kernels")
+    overlap: int = _flag(_SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward "
+        "pass")
+    timeout: float = _flag(_ABOVE_ZERO, 300.0, "seconds that a rank waits for a silent one before it ends the job")
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
+    loss_chunk: int = _flag(_COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA)")
+    recompute: int = _flag([0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the "
+        "block (default: 0; without CUDA, 2 once activations pass 1 GB)")
+    zero_stage: int = _flag(_SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state")
+    offload: str = _flag(["none", "cpu", "disk"], "none", "keep blocks in host memory or on disk, fetching each in "
+        "turn")
+    offload_dir: str = _flag(str, None, "folder for the scratch files of --offload disk (default: --output_dir, else "
+        "here)")
+    offload_slots: int = _flag(_SLOTS, 2, "blocks on the device at a time, under --offload")
+    memory_budget: int | None = _flag(_BYTES, None, "such as 8GB, for each rank: sets --batch_size and the flags "
+        "above, where you have not, to the fastest that fit (default: none)")
+    plan: int = _flag(_SWITCH, 0, "print the memory that the run would need, and stop")
+    plan_ranks: int | None = _flag(_POSITIVE, None, "plan for this many ranks (default: those of this launch)")
+    plan_measure: int = _flag(_SWITCH, 0, "with --plan 1, also run two steps and draw what they really held")
+
+    def slots(self, L: int) -> int:
+        """How many of L blocks --offload keeps on the device; 0 without it."""
+        return 0 if self.offload == "none" else min(self.offload_slots, L)
+
+
+@dataclass(frozen=True)
+class OutputFlags:
+    output_dir: str = _flag(str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved")
+    checkpoint_every: int = _flag(_COUNT, 1000, "steps between checkpoints; 0 for only the one at the end")
+    keep_checkpoints: int = _flag(_COUNT, 2, "how many of the newest to keep; 0 for all")
+    resume: int = _flag(_SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one")
+    write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
+    inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
+    hellaswag: str = _flag(str, "", "HellaSwag's JSON Lines file, to score at each validation")
+    profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
+    peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak, for MFU (default: from a table, else "
+        "measured)")
+    log_every: int = _flag(_POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)")
+    val_loss_every: int = _flag(_COUNT, None, "steps between validations, also run first and last; 0 for none "
+        "(default: 250 if there is validation data)")
+    val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation")
+    sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
+    prompt: str = _flag(str, "", "the text that a sample continues")
+    sample_tokens: int = _flag(_POSITIVE, None, "length of a sample (default: 256 bytes, or 64 GPT-2 tokens)")
+    temperature: float = _flag(_AMOUNT, 0.8, "of sampling; 0 always takes the likeliest token")
+    top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
+# fmt: on
+
+
+_FLAGS: dict[str, list[tuple[Any, ...]]] = {
+    part.__name__.removesuffix("Flags"): [(flag.name, *flag.metadata["flag"]) for flag in fields(part)]
+    for part in (ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags)
+}
 DEFAULTS = {name: default for rows in _FLAGS.values() for name, _, default, _ in rows}
 GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
 
@@ -158,7 +203,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
-    """Every flag as an attribute, and `given`: the names of those that the user set."""
+    """What the user has asked for: every flag as an attribute, and `given`, the names of those that were set."""
     parser = _Parser(usage="%(prog)s [flags]", description="Train GPT-2, with no autograd.", allow_abbrev=False)
     for title, rows in _FLAGS.items():
         group = parser.add_argument_group(title)
@@ -175,3 +220,23 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"unknown flag {unknown[0]}{hint}" if unknown[0][:1] == "-" else
                      f"{unknown[0]} belongs to no flag; put a glob or a prompt in quotes")  # fmt: skip
     return argparse.Namespace(**DEFAULTS | vars(given), given=set(vars(given)))
+
+
+def from_keywords(**flags: object) -> argparse.Namespace:
+    """As `parse`, and with the same checks, for flags that are given in Python. None leaves a flag at its default."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name, value in given.items():
+        if not isinstance(value, str | Real | os.PathLike | range | torch.dtype | torch.device):
+            raise UserError(f"{name} is a {type(value).__name__}; give one number, text or path, as for --{name}")
+    return parse([f"--{name}={spelt(value)}" for name, value in given.items()])
+
+
+def spelt(value: object) -> str:
+    """A flag's value, as it is written on the command line."""
+    if isinstance(value, bool):
+        return str(int(value))
+    if isinstance(value, range):
+        return f"{value.start}:{value.stop - 1}" if value.step == 1 else str(value)
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return str(value)

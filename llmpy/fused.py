@@ -95,6 +95,11 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x.view(-1, 128), dim=1).square_().sum()
 
 
+def adamw_tile(cpu: bool) -> int:
+    """How many values of the gradient `adamw` divides at a time."""
+    return 1 << 19 if cpu else 1 << 22
+
+
 def adamw(
     master: Tensor,
     weights: Tensor | None,
@@ -109,34 +114,41 @@ def adamw(
     weight_decay: float,
     **hyper: float,
 ) -> None:
-    """Overwrites grad."""
-    options: dict[str, Any] = {"amsgrad": False, "maximize": False, **hyper}
-    options |= {"grad_scale": divisor.float(), "found_inf": skip.float()}
-    for part, decay in (slice(0, n_decay), weight_decay), (slice(n_decay, len(master)), 0.0):
-        if part.start < part.stop:
-            lists = [master[part]], [grad[part]], [m[part]], [v[part]]
-            torch._fused_adamw_(*lists, [], [t.float()], weight_decay=decay, **options)
+    """Asked to divide, the operator would overwrite grad. So we divide, into a tile that stays in the cache."""
+    options: dict[str, Any] = {"amsgrad": False, "maximize": False, "found_inf": skip.float(), **hyper}
+    size, divisor, steps = adamw_tile(grad.is_cpu), divisor.float(), [t.float()]
+    tile = grad.new_empty(min(size, len(grad)))
+    for start, stop, decay in (0, n_decay, weight_decay), (n_decay, len(master), 0.0):
+        for first in range(start, stop, size):
+            part = slice(first, min(first + size, stop))
+            g = torch.div(grad[part], divisor, out=tile[: part.stop - first])
+            torch._fused_adamw_([master[part]], [g], [m[part]], [v[part]], [], steps, weight_decay=decay, **options)
     if weights is not None:
         weights.copy_(master)
 
 
-# Attention. Each operator returns, beside its output, whatever its own backward needs; that travels as `lse`.
+# Attention. Each operator pads lse its own way, and returns more that its backward needs. The step gets lse as
+# kernels.py gives it, and the rest rides on that tensor, as its attribute `_for_backward`.
 
 
 def _attention(
     forward: Callable[..., Any], backward: Callable[..., Any]
-) -> tuple[Callable[..., tuple[Tensor, Any]], Callable[..., Tensor]]:
+) -> tuple[Callable[..., tuple[Tensor, Tensor]], Callable[..., Tensor]]:
     """Wraps a pair of operators on (B, NH, T, hs). They read strided views, so q, k and v are never copied."""
 
     def heads(x: Tensor, B: int, NH: int) -> Tensor:
         return x.view(B, len(x) // B, NH, -1).transpose(1, 2)
 
-    def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Any]:
-        out, *lse = forward(*heads(qkv, B, 3 * NH).chunk(3, dim=1))
+    def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
+        out, padded, *rest = forward(*heads(qkv, B, 3 * NH).chunk(3, dim=1))
+        lse = padded.flatten(2)[:, :, : out.shape[2], None]
+        if rest:
+            vars(lse)["_for_backward"] = padded, *rest
         return out.transpose(1, 2).reshape(len(qkv), -1).contiguous(), lse
 
-    def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Any, B: int, NH: int) -> Tensor:
-        grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *lse)
+    def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
+        saved = vars(lse).get("_for_backward") or [lse.squeeze(3)]
+        grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *saved)
         return torch.cat([g.transpose(1, 2) for g in grads[:3]], dim=2).reshape(qkv.shape)
 
     return attention_forward, attention_backward
@@ -173,16 +185,16 @@ _cudnn = _attention(
 )
 
 
-def _cudnn_or_flash_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Any]:
+def _cudnn_or_flash_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
     suits = len(qkv) // B % CUDNN_TILE == 0 and torch.backends.cuda.cudnn_sdp_enabled()
     forward, backward = _cudnn if suits else _flash
     out, lse = forward(qkv, B, NH)
-    return out, (backward, lse)
+    vars(lse)["_backward"] = backward  # that of the operator which was chosen here
+    return out, lse
 
 
-def _cudnn_or_flash_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Any, B: int, NH: int) -> Tensor:
-    backward, lse = lse  # that of the operator which the forward chose
-    return backward(dout, qkv, out, lse, B, NH)
+def _cudnn_or_flash_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
+    return vars(lse)["_backward"](dout, qkv, out, lse, B, NH)
 
 
 def without_cudnn() -> AbstractContextManager[object]:

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dist import UserError
 from llmpy import hub
-from llmpy.chunks import Fill
-from llmpy.config import GPT2_VOCAB, PRESETS, PRETRAINED, Config
-from llmpy.errors import UserError
+from llmpy.settings import PRESETS, PRETRAINED
 from llmpy.tokenizer import GPT2_FILES
+from train_gpt2 import GPT2_VOCAB, Config, Fill
 
 _MODULES = {
     "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmpy.errors import UserError
+from dist import UserError
 
 
 def fetch(repo: str, name: str, repo_type: str = "model") -> Path:

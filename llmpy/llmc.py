@@ -1,7 +1,5 @@
 """llm.c's model, tokenizer and debug-state files."""
 
-from argparse import Namespace
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmpy.checkpoint import whole_chunk
-from llmpy.chunks import Fill
-from llmpy.config import Config
+import train_gpt2
+from dist import UserError
+from llmpy import _moved_from
+from llmpy.checkpoints import on_rank_0, whole_chunk
 from llmpy.data import HEADER_BYTES, header
-from llmpy.errors import UserError
-from llmpy.protocols import Model
-from llmpy.run_folder import on_rank_0
 from llmpy.tokenizer import Tokenizer
+from train_gpt2 import Config, Fill, Model
 
 _MODEL, _DEBUG_STATE, _TOKENIZER = 20240326, 20240327, 20240328
 _VERSIONS = {3: torch.float32, 5: torch.bfloat16}
@@ -89,24 +86,20 @@ def _append(path: Path, data: bytes | memoryview) -> None:
         file.write(data)
 
 
-def write_tensors(
-    model: Model,
-    batch: Tensor,
-    args: Namespace,
-    forward: Callable[..., Tensor],
-    forward_backward: Callable[..., Tensor],
-) -> None:
-    """What llm.c's test reads: the model as it is now, and its results on `batch`. Every rank must call it."""
-    config, store, folder = model.config, model.store, Path(args.output_dir)
-    stem = "gpt2_" + _SIZES.get(args.model, Path(args.model).stem.removeprefix("gpt2_").removesuffix("_bf16"))
+def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder: Path) -> None:
+    """What llm.c's test reads: the model as it is now, and its results on `batch`. Every rank must call it.
+
+    `name` is what --model was given.
+    """
+    config, store = model.config, model.store
+    stem = "gpt2_" + _SIZES.get(name, Path(name).stem.removeprefix("gpt2_").removesuffix("_bf16"))
     models = {3: folder / f"{stem}.bin", 5: folder / f"{stem}_bf16.bin"}
     state = folder / f"{stem}_debug_state.bin"
     do = partial(on_rank_0, model.ranks, failure=f"cannot write llm.c's files to {folder}", fix="make room")
-    if any(path.resolve() == Path(args.model).resolve() for path in models.values()):
-        raise UserError(f"--write_tensors would overwrite {args.model}; give another --output_dir")
+    if any(path.resolve() == Path(name).resolve() for path in models.values()):
+        raise UserError(f"--write_tensors would overwrite {name}; give another --output_dir")
 
     def write_tokenizer() -> None:
-        tokenizer = Tokenizer(args.tokenizer)
         words = b"".join(bytes([len(word)]) + word for word in map(tokenizer.token_bytes, range(tokenizer.size)))
         (folder / "gpt2_tokenizer.bin").write_bytes(header(_TOKENIZER, 2, tokenizer.size, tokenizer.eot) + words)
 
@@ -121,13 +114,17 @@ def write_tensors(
 
     x, y = batch[:, :-1], batch[:, 1:]
     do(partial(state.write_bytes, header(_DEBUG_STATE, 2, *x.shape) + _raw(torch.stack([x, y]), torch.int32)))
-    wte = store.fetch(config.L, "forward").w.wte[: config.V]
-    for rows in forward(model, store.device.upload(x)).split(256):
+    wte = store.fetch_outer("forward").w.wte[: config.V]
+    for rows in train_gpt2.forward(model, store.device.upload(x)).split(256):
         do(partial(_append, state, _raw(rows @ wte.T, torch.float32)))
     store.zero_gradients()
-    do(partial(_append, state, _raw(forward_backward(model, batch)[0] / x.numel(), torch.float32)))
+    loss, _ = train_gpt2.forward_backward(model, batch)
+    do(partial(_append, state, _raw(loss / x.numel(), torch.float32)))
     at = HEADER_BYTES + 4 * (x.numel() * (2 + config.V) + 1)
     for l, layout in enumerate(store.layouts):
         mean = store.fetch(l, "reduce").grad.cpu() / x.numel()
         store.release(l)
         do(partial(_put, state, at, config, l, layout.views(mean), torch.float32))
+
+
+__getattr__ = _moved_from(__name__)

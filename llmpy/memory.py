@@ -1,15 +1,24 @@
-"""How many bytes of tensors one rank holds at each moment of a step: arithmetic, with nothing allocated."""
+"""How many bytes of tensors one rank holds at each moment of a step, and which settings fit a budget.
 
-from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import dataclass
+It is all arithmetic, with nothing allocated.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from llmpy import kernel_set, offload
-from llmpy.chunks import Layout, Shapes
-from llmpy.config import Config
-from llmpy.device import Device
+import train_gpt2
+from dist import Device, UserError
+from llmpy import _moved_from, fused, machine, offload, twins
+from llmpy.flags import MemoryFlags
+from llmpy.settings import Settings
+from train_gpt2 import Config, Layout
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Predicting
 
 PARTS = ["weights", "master weights", "Adam's moments", "gradients", "saved activations", "loss chunk", "working"]
 _STATISTICS = ("mean", "rstd", "lse")  # saved in fp32, whatever the dtype
@@ -42,47 +51,47 @@ class Prediction:
 
 
 @dataclass
-class Predictor:
+class MemoryPredictor:
     config: Config
-    parameter_shapes: Callable[[Config], list[Shapes]]  # these two are train_gpt2.py's
-    saved_activations: Callable[[Config, int], dict[str, int]]
     device: Device
     world: int
 
-    def layouts(self, args: Namespace) -> tuple[Layout, Layout]:
+    def layouts(self, memory: MemoryFlags) -> tuple[Layout, Layout]:
         """Of a block, and of the embeddings' chunk."""
-        tables = self.parameter_shapes(self.config)
-        return Layout(tables[0], 0, self.world, args.zero_stage), Layout(tables[-1], 0, self.world, args.zero_stage)
+        tables, zero = train_gpt2.parameter_shapes(self.config), memory.zero_stage == 1
+        return Layout(tables[0], 0, self.world, zero), Layout(tables[-1], 0, self.world, zero)
 
-    def __call__(self, args: Namespace, chosen: dict[str, str] | None = None) -> Prediction:
+    def __call__(self, settings: Settings, chosen: dict[str, str] | None = None) -> Prediction:
         """`chosen` names the version of each kernel; without it, those that are expected to be."""
-        config, L, dtype = self.config, self.config.L, getattr(torch, args.dtype)
-        chosen = chosen or kernel_set.expected(config, self.device, args)
-        B, T, e = args.batch_size, args.sequence_length, dtype.itemsize
-        N, micro_steps = B * T, args.total_batch_size // (B * T * self.world)
-        block, outer = self.layouts(args)
-        slots = offload.slot_count(args, L)
+        config, L, dtype = self.config, self.config.L, getattr(torch, settings.dtype)
+        chosen = chosen or twins.expected(config, self.device, settings, settings.sequence_length)
+        B, T, e = settings.batch_size, settings.sequence_length, dtype.itemsize
+        N, micro_steps = B * T, settings.micro_steps(self.world)
+        block, outer = self.layouts(settings)
+        slots = settings.slots(L)
         held = slots or L  # blocks on the device
 
         # What lives through the whole run. In fp32 the master weights are the weights.
-        shards = 0 if args.inference_only else held * block.shard_size + outer.shard_size
+        shards = 0 if settings.inference_only else held * block.shard_size + outer.shard_size
         state = dict(zip(PARTS, [e * (held * block.size + outer.size), 4 * shards * (e < 4), 8 * shards]))
 
         def gradients(blocks_done: int) -> int:
             """A block's gradient is made when the first micro-step's backward reaches it."""
-            if args.inference_only:
+            if settings.inference_only:
                 return 0
             blocks = slots or (L if micro_steps > 1 else blocks_done)
             return 4 * (blocks * block.size + outer.size)
 
         def saved_bytes(recompute: int) -> int:
-            table = self.saved_activations(config, recompute)
+            table = train_gpt2.saved_activations(config, recompute)
             return N * sum(width * (4 if name.startswith(_STATISTICS) else e) for name, width in table.items())
 
-        kept, whole, x = 0 if args.inference_only else saved_bytes(args.recompute), saved_bytes(0), N * config.C * e
-        rows = min(args.loss_chunk or N, N)
+        kept = 0 if settings.inference_only else saved_bytes(settings.recompute)
+        whole, x = saved_bytes(0), N * config.C * e
+        rows = min(settings.loss_chunk or N, N)
         logits = rows * config.Vp * e
-        scratch = _scratch(config, chosen, B, T, rows, e, self.device.where.type == "cpu")
+        cpu = self.device.where.type == "cpu"
+        scratch = _scratch(config, chosen, B, T, rows, e, cpu)
         timeline = []
 
         def at(name: str, gradients: int, saved: int, working: int, logits: int = 0) -> None:
@@ -91,27 +100,33 @@ class Predictor:
             timeline.append(Moment(name, state | parts))
 
         for l in range(L):  # the block holds all that it makes until it returns, and its inputs
-            inputs = x * (1 + (kept <= x)) if l else 0
+            if l == 0:  # its one input is x1, which is counted as saved
+                inputs = 0
+            elif kept <= x:  # the x2 of the block before was not saved, so it counts beside that block's branch
+                inputs = 2 * x
+            else:
+                inputs = x
             at(f"forward block {l}", gradients(0), (l + 1) * kept, whole - kept + inputs + scratch["forward"])
         at("loss", gradients(0), L * kept + x + 8 * N, x + scratch["loss"], logits)
-        if not args.inference_only:
+        if not settings.inference_only:
             for l in reversed(range(L)):  # what was dropped is back; 2x is the head's gradient and the incoming one
                 at(f"backward block {l}", gradients(L - l), (l + 1) * kept, whole - kept + 2 * x + scratch["backward"])
-            split = self.world > 1 and args.overlap and self.world * x < (2 - args.zero_stage) * 4 * outer.size
+            split = self.world > 1 and settings.overlap and self.world * x < (2 - settings.zero_stage) * 4 * outer.size
             dx = x * (self.world if split else 1)
             summed_rows = config.Vp if split and chosen["encoder"] == "fused" else T  # of wte, or else of wpe
             at("backward", gradients(L), 0, x + dx + max(x * split, 2 * dx * (e < 4) + 4 * summed_rows * config.C))
             largest = max(block.shard_size, outer.shard_size)
-            at("update", gradients(L), 0, 16 * largest if chosen["adamw"] == "plain" else largest // 32)
+            adamw = {"plain": 16 * largest, "fused": 4 * min(largest, fused.adamw_tile(cpu))}.get(chosen["adamw"], 0)
+            at("update", gradients(L), 0, max(adamw, largest // 32))  # the second is for the norm
 
         tensors = max(moment.total for moment in timeline)
-        offloaded = L * sum(offload.buffer_bytes(block, e, not args.inference_only).values()) if slots else 0
-        moved = offload.bytes_per_step(block, e, L, slots, micro_steps, args.overlap) if slots else (0, 0)
+        offloaded = L * sum(offload.buffer_bytes(block, e, not settings.inference_only).values()) if slots else 0
+        moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
         return Prediction(timeline, self._allowance(tensors, logits, outer), offloaded, moved)
 
     def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
         """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""
-        if self.device.cuda:  # the context and library workspaces, NCCL's buffers, the allocator's rounding
+        if self.device.is_cuda:  # the context and library workspaces, NCCL's buffers, the allocator's rounding
             return int(1.0e9 + 0.5e9 * (self.world > 1) + 0.05 * tensors)
         # Python and PyTorch, gaps in the heap, and one chunk on its way in or out. Once a small tensor has taken part
         # of the freed logits buffer, the next one no longer fits there: so that buffer counts twice.
@@ -147,5 +162,113 @@ def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, 
     return {"forward": forward, "backward": backward, "loss": max(classifier.get(chosen["classifier"], 0), head)}
 
 
+def bytes_per_step(layout: Layout, itemsize: int, L: int, n: int, micro_steps: int, overlap: int) -> tuple[int, int]:
+    """What offload copies in and out in a step that follows another, with n slots."""
+    sizes = offload.buffer_bytes(layout, itemsize)
+    weights, grad, shard = sizes["weights"], sizes["grad"], sizes["m"]
+    state = sizes["m"] + sizes["v"] + sizes.get("master", 0)
+    turning = L - n  # misses of a sweep that turns back: the last n blocks are still there
+    repeating = L - max(0, 2 * n - L)  # and of one that starts over: only a block with a slot to itself is
+    inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * repeating
+    inward += grad * repeating * (micro_steps - 1)  # the first micro-step starts from zero
+    inward += shard * turning if overlap else grad * turning + shard * repeating
+    return inward, L * (grad * (micro_steps - overlap) + shard + weights + state)
+
+
 def size(nbytes: float) -> str:
     return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# --memory_budget: of the settings that fit and keep the global batch, those expected to be fastest
+
+KNOBS = ["batch_size", "loss_chunk", "recompute", "zero_stage", "offload", "offload_slots"]
+
+# A nominal machine of each kind, in FLOP/s, bytes/s and seconds. They only have to put candidates in the right order.
+_GPU = {"flops": 400e12, "memory": 2e12, "network": 100e9, "cpu": 20e9, "disk": 1e9, "call": 10e-6}
+_CPU = {"flops": 130e9, "memory": 10e9, "network": 1e9, "cpu": 10e9, "disk": 1e9, "call": 20e-6}
+
+
+@dataclass
+class Candidate:
+    flags: dict[str, Any]
+    prediction: Prediction
+    seconds: float  # for a step on the nominal machine
+
+
+def _seconds(settings: Settings, predict: MemoryPredictor, prediction: Prediction) -> float:
+    config, world, rate = predict.config, predict.world, _GPU if predict.device.is_cuda else _CPU
+    L, C, T, e = config.L, config.C, settings.sequence_length, 4 if settings.dtype == "float32" else 2
+    block, outer = predict.layouts(settings)
+    tokens, N = settings.total_batch_size // world, settings.batch_size * T
+    micro_steps, chunks = tokens // N, math.ceil(N / (settings.loss_chunk or N))
+    second_forward = L * (24 * C * C + 2 * C * T) if settings.recompute == 3 else 0
+    arithmetic = tokens * (machine.flops_per_token(config, T) + second_forward)
+    traffic = micro_steps * (L * block.size + chunks * outer.size) * (2 * e + 8)  # weights twice, gradient in and out
+    traffic += tokens * L * C * e * [0, 8, 12, 30][settings.recompute] + 28 * (L * block.shard_size + outer.shard_size)
+    seconds = arithmetic / rate["flops"] + traffic / rate["memory"]
+    calls = micro_steps * (30 * L + 5 * chunks) * rate["call"]
+    seconds = max(seconds, calls) if predict.device.is_cuda else seconds + calls  # a GPU computes while the host calls
+    seconds += settings.zero_stage * (L * block.size + outer.size) * e / rate["network"]  # not hidden, as reducing is
+    return seconds + (sum(prediction.moved) / rate[settings.offload] if settings.offload != "none" else 0)
+
+
+def candidates(settings: Settings, predict: MemoryPredictor) -> list[Candidate]:
+    """Those that fit, fastest first. What the user set is left alone."""
+    rows = settings.total_batch_size // (settings.sequence_length * predict.world)
+    options: dict[str, Any] = {
+        "batch_size": [B for B in range(min(rows, 1024), 0, -1) if rows % B == 0],
+        "loss_chunk": [settings.loss_chunk // n for n in (1, 4, 16)],
+        "recompute": [0, 1, 2, 3],
+        "zero_stage": [0, 1] if predict.world > 1 else [0],
+        "offload": ["none", "cpu", "disk"] if predict.device.is_cuda else ["none", "disk"],
+        "offload_slots": [2],
+    }
+    if predict.device.where.type == "mps":
+        options["offload"] = ["none"]
+    options |= {name: [getattr(settings, name)] for name in KNOBS if name in settings.given}
+    fitting, smallest, budget = [], None, settings.memory_budget or 0
+    for values in itertools.product(*options.values()):
+        trial = replace(settings, **dict(zip(options, values)))
+        prediction = predict(trial)
+        if smallest is None or prediction.needed < smallest[0]:
+            smallest = prediction.needed, describe(vars(trial))
+        here = trial.offload == "cpu" and "offload" not in settings.given and not settings.plan
+        if prediction.needed > budget or (here and machine.for_the_node(prediction.offloaded) > machine.free_memory()):
+            continue
+        if trial.offload != "none" and "offload_slots" not in settings.given:
+            trial = _with_more_slots(trial, predict, budget)
+            prediction = predict(trial)
+        fitting.append(
+            Candidate({k: getattr(trial, k) for k in KNOBS}, prediction, _seconds(trial, predict, prediction))
+        )
+    if not fitting and smallest:
+        raise UserError(
+            f"nothing fits in --memory_budget {size(budget)}; the least that would is "
+            f"{math.ceil(smallest[0] / 1e6)}MB, with {smallest[1]}. A shorter --sequence_length needs less"
+        )
+    return sorted(fitting, key=lambda candidate: (candidate.seconds, candidate.prediction.needed))
+
+
+def _with_more_slots(trial: Settings, predict: MemoryPredictor, budget: int) -> Settings:
+    """Spends what is left of the budget on slots, which all cost the same."""
+    needed = predict(trial).needed
+    one_more = predict(replace(trial, offload_slots=3)).needed - needed
+    if one_more <= 0:
+        return trial
+    return replace(trial, offload_slots=min(2 + (budget - needed) // (one_more + 1), predict.config.L))
+
+
+def describe(flags: dict[str, Any]) -> str:
+    return " ".join(f"--{name} {flags[name]}" for name in KNOBS[: 5 if flags["offload"] == "none" else 6])
+
+
+def fit(settings: Settings, predict: MemoryPredictor) -> tuple[Settings, list[Candidate]]:
+    """If there is a budget, the best candidate's settings, and the ranking."""
+    if not settings.memory_budget:
+        return settings, []
+    ranked = candidates(settings, predict)
+    return replace(settings, **ranked[0].flags), ranked
+
+
+__getattr__ = _moved_from(__name__)

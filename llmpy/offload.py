@@ -5,22 +5,32 @@ Block l uses slot l mod n. Each slot has one chain of events: copy in, compute, 
 The embeddings' chunk, which is needed at both ends of each pass, stays on the device.
 """
 
-from argparse import Namespace
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.cuda import Event
 
-from llmpy.chunks import Chunk, Layout, Store, Use
-from llmpy.device import Device
-from llmpy.lanes import Lane, wait_for
-from llmpy.tiers import Files, Pinned
+from dist import Device, Move, UserError
+from kernels import Kernels
+from llmpy import _moved_from, machine
+from llmpy.flags import MemoryFlags
+from profile_utils import Clock
+from train_gpt2 import Chunk, Layout, Store, Use
 
-_Aside = Callable[[str], AbstractContextManager[None]]
+_End = Event | Future  # of a piece of work: an event or, where a thread does the work, a future of one
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The schedule
 
 # For each use: the buffers that it reads, those that it changes, and the way that its sweep goes
 _USES: dict[Use, tuple[set[str], set[str], int]] = {
@@ -33,70 +43,46 @@ _USES: dict[Use, tuple[set[str], set[str], int]] = {
 }
 
 
-def slot_count(args: Namespace, L: int) -> int:
-    """0 without offload."""
-    return 0 if args.offload == "none" else min(args.offload_slots, L)
-
-
-def open_store(args: Namespace, layouts: list[Layout], device: Device, k: Any, aside: _Aside) -> Store:
-    """The store that --offload asks for. `k` is the kernels, and `aside` is Clock.aside, which times the stalls."""
-    common = layouts, device, getattr(torch, args.dtype), k.sum_of_squares, not args.inference_only
-    if slots := slot_count(args, len(layouts) - 1):
-        return OffloadStore(*common, tier=args.offload, folder=args.offload_dir, slots=slots, aside=aside)
-    return Store(*common)
-
-
 def buffer_bytes(layout: Layout, itemsize: int, training: bool = True) -> dict[str, int]:
     """Of one block."""
     wide, found = max(itemsize, 4), {"weights": layout.size * itemsize}
     if training:
-        shards = ["m", "v"] + ["master"] * (itemsize < wide)
+        shards = ["m", "v", "master"] if itemsize < wide else ["m", "v"]
         found |= {"grad": layout.size * wide} | dict.fromkeys(shards, layout.shard_size * wide)
     return found
-
-
-def bytes_per_step(layout: Layout, itemsize: int, L: int, n: int, micro_steps: int, overlap: bool) -> tuple[int, int]:
-    """Copied in and out by a step that follows another, with n slots."""
-    sizes = buffer_bytes(layout, itemsize)
-    weights, grad, shard = sizes["weights"], sizes["grad"], sizes["m"]
-    state = sizes["m"] + sizes["v"] + sizes.get("master", 0)
-    turning = L - n  # misses of a sweep that turns back: the last n blocks are still there
-    repeating = L - max(0, 2 * n - L)  # and of one that starts over: only a block with a slot to itself is
-    inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * repeating
-    inward += grad * repeating * (micro_steps - 1)  # the first micro-step starts from zero
-    inward += shard * turning if overlap else grad * turning + shard * repeating
-    return inward, L * (grad * (micro_steps - overlap) + shard + weights + state)
 
 
 @dataclass
 class _Slot:
     buffer: Tensor
+    last: _End  # of the last work on it, which the next must wait for
     block: int | None = None
-    last: Any = None  # the end of the last work on it, which the next must wait for
 
 
-class OffloadStore(Store):
-    def __init__(self, *store: Any, tier: str, folder: str, slots: int, aside: _Aside) -> None:
-        super().__init__(*store)
-        self._L, self._layout, self._aside = len(self.layouts) - 1, self.layouts[0], aside
+class OffloadedStore(Store):
+    def __init__(
+        self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool, memory: MemoryFlags
+    ) -> None:
+        super().__init__(layouts, device, dtype, k, training)
+        self.clock = Clock(device)  # times the stalls. Set it to the model's, to have them in the report
+        self._layout, slots, folder = layouts[0], memory.slots(self._L), memory.offload_dir
         sizes = buffer_bytes(self._layout, self.dtype.itemsize, self.training)
         dtypes = dict.fromkeys(sizes, self.wide) | {"weights": self.dtype}
+        self._squares = self._zeros(self._L, self.wide)  # of each block's gradient, taken on its way out
+        lengths = {kind: size // dtypes[kind].itemsize for kind, size in sizes.items()}
         self._slots = {
-            kind: [_Slot(self._zeros(size // dtypes[kind].itemsize, dtypes[kind])) for _ in range(slots)]
-            for kind, size in sizes.items()
+            kind: [_Slot(self._zeros(length, dtypes[kind]), device.event()) for _ in range(slots)]
+            for kind, length in lengths.items()
         }
-        on_disk = tier == "disk"
+        on_disk = memory.offload == "disk"
         self._tier = Files(folder, sizes, self._L, self.device) if on_disk else Pinned(sizes, self._L, self.device)
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
-        self._squares = self._zeros(self._L, self.wide)  # of each block's gradient, taken on its way out
         self._zero = set(range(self._L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
         self._slot_chunks = [{use: self._chunk(i, use) for use in _USES} for i in range(slots)]  # each keeps its views
-        for slot in (slot for pool in self._slots.values() for slot in pool):
-            slot.last = self.device.event()
 
     def _allocate(self) -> dict[int, Chunk]:
-        return {len(self.layouts) - 1: self._resident(self.layouts[-1])}
+        return {self._L: self._new_chunk(self.layouts[self._L])}
 
     def _kinds(self, kinds: set[str]) -> list[str]:
         """In fp32 the master weights are a slice of the weights."""
@@ -130,7 +116,7 @@ class OffloadStore(Store):
         if 0 <= l + direction < self._L:
             self._copy_in(l + direction, use)  # arrives while block l computes
         chunk, self._use = self._slot_chunks[l % len(self._slot_chunks)][use], use
-        with self._aside("stall"):
+        with self.clock.aside("stall"):
             for kind in self._kinds(reads | changes):
                 slot = self._slot(kind, l)
                 wait_for(slot.last, self.device)  # the block must have arrived, or the slot's last one have left
@@ -140,7 +126,7 @@ class OffloadStore(Store):
             self._zero.remove(l)
         return chunk
 
-    def release(self, l: int, after: Any = None) -> None:
+    def release(self, l: int, after: _End | None = None) -> None:
         if l == self._L:
             return
         reads, changes, _ = _USES[self._use]
@@ -166,7 +152,7 @@ class OffloadStore(Store):
         self._zero = set(range(self._L))
 
     def squared_norm(self) -> Tensor:
-        with self._aside("stall"):
+        with self.clock.aside("stall"):
             wait_for(self._outward.last, self.device)  # the last block's sum is taken on its way out
         return torch.cat([self._squares, super().squared_norm()[None]]).sum()
 
@@ -174,3 +160,151 @@ class OffloadStore(Store):
         self._inward.close()
         self._outward.close()
         self._tier.close()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A lane is a queue of copies that runs beside the computation: a CUDA stream, a thread, or a thread with a stream
+
+
+def wait_for(end: _End, device: Device) -> None:
+    """Holds back whatever the caller does next on its current stream."""
+    event = end.result() if isinstance(end, Future) else end
+    if device.is_cuda:
+        device.current_stream().wait_event(event)
+
+
+class Lane:
+    def __init__(self, device: Device, blocking: bool) -> None:
+        """`blocking`: the jobs call the operating system, so even beside a GPU they need a thread."""
+        self._device = device
+        self._stream = device.new_stream()
+        threaded = blocking or not device.is_cuda
+        self._thread = ThreadPoolExecutor(1, initializer=device.adopt_thread) if threaded else None
+        self.last: _End = device.event()
+
+    def run(self, job: Callable[[], None], kind: str, nbytes: int, after: _End) -> _End:
+        """Queues job, to start once `after` has ended. Returns its own end. A failure reaches whoever waits for it."""
+        work = job, self._device.move(kind, nbytes), after
+        self.last = self._thread.submit(self._perform, *work) if self._thread else self._perform(*work)
+        return self.last
+
+    def _perform(self, job: Callable[[], None], move: Move, after: _End) -> Event:
+        with self._device.on(self._stream):
+            wait_for(after, self._device)
+            with move:
+                job()
+        assert move.end is not None
+        return move.end
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+        self._device.drain()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The tiers, where blocks are kept: pinned host memory, or files. All of it is set aside at start-up. `sizes` gives the
+# bytes of each kind of buffer. read and write move `tensor` from or to element `start` of block l's.
+
+
+def _slabs(count: int, nbytes: int) -> Iterator[int]:
+    """How many buffers to put in each allocation. Pinned ones round up to a power of two, so fill powers of two."""
+    while count:
+        yield (n := max(1, (1 << (count * nbytes).bit_length() - 1) // nbytes))
+        count -= n
+
+
+def check_room(memory: MemoryFlags, offloaded: int, on_device: int, device: Device) -> None:
+    """Refuses now what would fail later. The ranks of a node share its memory and its disk."""
+    pinned = int(1.1 * offloaded) if memory.offload == "cpu" else 0
+    needed = machine.for_the_node(pinned if device.is_cuda else pinned + on_device)
+    if needed > (free := machine.free_memory()):
+        fix = "use --offload disk" if memory.offload == "cpu" else "use --memory_budget, or a shorter --sequence_length"
+        raise UserError(f"this needs {needed / 1e9:.2f} GB of host memory, and {free / 1e9:.2f} GB is free; {fix}")
+    if memory.offload == "disk":
+        with _explained(memory.offload_dir):
+            Path(memory.offload_dir).mkdir(parents=True, exist_ok=True)
+            disk, free = machine.for_the_node(offloaded), shutil.disk_usage(memory.offload_dir).free
+        if disk > free:
+            raise UserError(
+                f"--offload disk needs {disk / 1e9:.2f} GB in {memory.offload_dir}, and {free / 1e9:.2f} GB is free; "
+                "make room, or give another --offload_dir"
+            )
+
+
+@contextmanager
+def _explained(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot use the scratch files in {folder}: {error.strerror}; make room or give another --offload_dir, "
+            "then use --resume 1 if there is a checkpoint"
+        ) from error
+
+
+class Pinned:
+    def __init__(self, sizes: dict[str, int], L: int, device: Device) -> None:
+        self._buffers = {
+            kind: [row for n in _slabs(L, size) for row in device.pinned((n, size), torch.uint8).zero_()]
+            for kind, size in sizes.items()
+        }
+
+    def _part(self, kind: str, l: int, start: int, tensor: Tensor) -> Tensor:
+        return self._buffers[kind][l].view(tensor.dtype)[start : start + len(tensor)]
+
+    def read(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
+        tensor.copy_(self._part(kind, l, start, tensor), non_blocking=True)
+
+    def write(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
+        self._part(kind, l, start, tensor).copy_(tensor, non_blocking=True)
+
+    def close(self) -> None:
+        self._buffers.clear()
+
+
+class Files:
+    """One file for each kind. They have no names, so runs cannot collide, and even kill -9 leaves nothing behind."""
+
+    def __init__(self, folder: str, sizes: dict[str, int], L: int, device: Device) -> None:
+        self._folder, self._sizes, self._device = folder, sizes, device
+        with _explained(folder):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._files = {kind: tempfile.TemporaryFile(dir=folder) for kind in sizes}  # noqa: SIM115
+            for kind, file in self._files.items():
+                file.truncate(L * sizes[kind])
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, L * sizes[kind])
+        if device.is_cuda:  # a GPU cannot read a file, so each direction goes through a pinned buffer
+            self._incoming, self._outgoing = (device.pinned((max(sizes.values()),), torch.uint8) for _ in range(2))
+            self._uploaded = device.event()
+
+    def _transfer(self, write: bool, kind: str, l: int, start: int, data: Tensor) -> None:
+        left, at = data.view(torch.uint8).numpy().data, l * self._sizes[kind] + start * data.itemsize
+        with _explained(self._folder):
+            while left:
+                if not (done := (os.pwritev if write else os.preadv)(self._files[kind].fileno(), [left], at)):
+                    raise OSError(errno.EIO, "a file was cut short")
+                left, at = left[done:], at + done
+
+    def read(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
+        if not self._device.is_cuda:
+            return self._transfer(False, kind, l, start, tensor)
+        staged = self._incoming[: tensor.nbytes].view(tensor.dtype)
+        self._uploaded.synchronize()  # the last upload must have finished with the buffer
+        self._transfer(False, kind, l, start, staged)
+        tensor.copy_(staged, non_blocking=True)
+        self._uploaded = self._device.event()
+
+    def write(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
+        if self._device.is_cuda:
+            tensor = self._outgoing[: tensor.nbytes].view(tensor.dtype).copy_(tensor, non_blocking=True)
+            self._device.event().synchronize()  # the download must have landed before the file is written from it
+        self._transfer(True, kind, l, start, tensor)
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+__getattr__ = _moved_from(__name__)

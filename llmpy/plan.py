@@ -4,127 +4,161 @@ import json
 import os
 import shlex
 import sys
+import weakref
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from llmpy import device as devices
-from llmpy import flags, hf_model, jobs, planner, settings
-from llmpy.config import PRESETS, PRETRAINED, Config
-from llmpy.device import Device
-from llmpy.errors import UserError
-from llmpy.memory import PARTS, Prediction, Predictor, size
-from llmpy.memory_tracker import Tracker
-from llmpy.pictures import new_figure
+import dist
+import train_gpt2
+from dist import Device, Ranks, UserError
+from llmpy import _INSTALLED, _moved_from, flags, hf_model, machine, memory
+from llmpy._prepare import build_model, find_model
+from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
+from llmpy.settings import PRESETS, PRETRAINED, Settings, settle
+from profile_utils import Clock
+from train_gpt2 import Config, Stored
 
 VERSION = 1
 _ABOUT_THE_PLAN = {"plan", "plan_ranks", "plan_measure", "memory_budget"}
 
 
-def _target(args: Namespace) -> Device:
+def _target(name: str) -> Device:
     """The device that is here, or a description of one that is not. An absent GPU is taken to be an A100 or newer."""
-    if args.device.startswith("cuda") and not torch.cuda.is_available():
-        return devices.absent_gpu()
-    return Device(torch.device("mps")) if args.device == "mps" else devices.choose(args.device)
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        return machine.DescribedGpu()
+    return Device(torch.device("mps")) if name == "mps" else dist.choose_device(name)
 
 
-def _config(args: Namespace) -> Config:
-    if hf_model.is_openais(args.model):
-        return Config(*PRESETS[PRETRAINED[args.model]])
-    return settings.preset_config(args) if args.model in PRESETS else jobs.open_source(args.model).config
-
-
-def show(
-    args: Namespace, predictor: Callable[..., Predictor], build: Callable[..., Any], step: Callable[..., Any]
-) -> None:
-    """`build(config, device)` makes a model and `step` is train_step; only --plan_measure 1 calls them."""
+def explain(asked: Namespace) -> Settings | None:
+    """Returns the settings that were planned for. Ranks other than 0 do nothing."""
     if int(os.environ.get("RANK", 0)) > 0:
-        return
-    world = args.plan_ranks or int(os.environ.get("WORLD_SIZE", 1))
-    config, device = _config(args), _target(args)
-    settings.resolve(args, config, device, world)
-    predict = predictor(config, device, world)
-    ranked = planner.fit(args, predict)
-    prediction = predict(args)
-    micro_steps = args.total_batch_size // (args.batch_size * args.sequence_length * world)
-    print(f"{args.model}: {config}\n{device.name}, {args.dtype}, each of {world} rank(s): ", end="")
-    print(f"{args.batch_size} x {args.sequence_length} tokens x {micro_steps} micro-steps")
-    if device.where.type == "meta" and "dtype" not in args.given:
+        return None
+    world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
+    config = Config(*PRESETS[PRETRAINED[asked.model]]) if hf_model.is_openais(asked.model) else find_model(asked)[1]
+    predict = MemoryPredictor(config, device, world)
+    settings, ranked = memory.fit(settle(asked, config, device, world), predict)
+    prediction = predict(settings)
+    print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
+    print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-steps")
+    if device.where.type == "meta" and "dtype" not in settings.given:
         print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
-    print(planner.describe(vars(args)), *_table(prediction, args), sep="\n")
-    if ranked:
-        print(f"\nfastest within {size(args.memory_budget)}, by a rough model of time:\n   needs    time")
+    print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
+    if settings.memory_budget:
+        print(f"\nfastest within {size(settings.memory_budget)}, by a rough model of time:\n   needs    time")
         for candidate in ranked[:8]:
             needs, time = size(candidate.prediction.needed), candidate.seconds / ranked[0].seconds
-            print(f"{needs:>9} {time:6.3f}x  {planner.describe(candidate.flags)}")
-        print(f"\n{_command(args, world)}")
+            print(f"{needs:>9} {time:6.3f}x  {memory.describe(candidate.flags)}")
+        print(f"\n{_command(settings, world)}")
 
-    if args.plan_measure and (world > 1 or device.where.type == "meta" or args.inference_only):
+    if settings.plan_measure and (world > 1 or device.where.type == "meta" or settings.inference_only):
         raise UserError("--plan_measure 1 runs real training steps on one rank; drop it, or plan for this machine")
-    measured = _measure(args, lambda: build(config, device), step, device, micro_steps) if args.plan_measure else {}
+    measured = _measure(config, settings, device) if settings.plan_measure else {}
     if measured:
         print(f"\nmeasured peak of tensors: {size(max(measured.values()))}")
     try:
-        _write(args, prediction, ranked, measured, world)
+        _write(settings, prediction, ranked, measured, world)
     except OSError as error:
         raise UserError(f"cannot write the plan: {error}; give an --output_dir that you may write to") from error
+    return settings
 
 
-def _table(prediction: Prediction, args: Namespace) -> list[str]:
+def _table(prediction: Prediction, settings: Settings) -> list[str]:
     peak = prediction.peak
     lines = [f"\n{'':20}{'at the peak':>12}{'at its most':>14}"]
     for part in PARTS:
         most = max(moment.parts[part] for moment in prediction.timeline)
-        lines.append(f"{part + ' buffers' * (part == 'working'):20}{size(peak.parts[part]):>12}{size(most):>14}")
+        title = "working buffers" if part == "working" else part
+        lines.append(f"{title:20}{size(peak.parts[part]):>12}{size(most):>14}")
     lines.append(f"{'peak':20}{size(peak.total):>12}    during {peak.name}")
     lines.append(f"{'allowance':20}{size(prediction.allowance):>12}    a guess at runtime, workspaces, fragmentation")
     lines.append(f"{'needed':20}{size(prediction.needed):>12}")
     if prediction.offloaded:
-        where, (inward, outward) = "on disk" if args.offload == "disk" else "in host memory", prediction.moved
+        where, (inward, outward) = "on disk" if settings.offload == "disk" else "in host memory", prediction.moved
         lines.append(f"{where:20}{size(prediction.offloaded):>12}    {size(inward)} in, {size(outward)} out a step")
     return lines
 
 
-def _command(args: Namespace, world: int) -> str:
-    names = [name for name in flags.DEFAULTS if name in args.given - _ABOUT_THE_PLAN - {*planner.KNOBS}]
+def _command(settings: Settings, world: int) -> str:
+    names = [name for name in flags.DEFAULTS if name in settings.given - _ABOUT_THE_PLAN - {*memory.KNOBS}]
     names += [name for name in ("total_batch_size", "dtype") if name not in names]  # the plan holds only with these
-    values = {name: getattr(args, name) for name in names}
-    if window := values.get("profile_steps"):
-        values["profile_steps"] = f"{window[0]}:{window[-1]}"
-    program = "-m llmpy" if Path(__file__).with_name("train_gpt2.py").exists() else "train_gpt2.py"
-    given = shlex.join(word for name, value in values.items() for word in (f"--{name}", str(value)))
-    return f"torchrun --nproc-per-node {world} {program} {given} {planner.describe(vars(args))}"
+    program = "-m llmpy" if _INSTALLED else "train_gpt2.py"
+    given = shlex.join(word for name in names for word in (f"--{name}", flags.spelt(getattr(settings, name))))
+    return f"torchrun --nproc-per-node {world} {program} {given} {memory.describe(vars(settings))}"
 
 
-def _measure(args: Namespace, build: Callable[[], Any], step: Any, device: Device, micro_steps: int) -> dict[str, int]:
-    batches = [torch.zeros(args.batch_size, args.sequence_length + 1, dtype=torch.long)] * micro_steps
-    with Tracker(device.where) as tracker:
-        model = build()
+def _measure(config: Config, settings: Settings, device: Device) -> dict[str, int]:
+    batch = torch.zeros(settings.batch_size, settings.sequence_length + 1, dtype=torch.long)
+    with (
+        machine.matmul_precision(machine.precision_for(device, settings.tensorcores)),
+        Tracker(device.where) as tracker,
+    ):
+        model = build_model(config, settings, Ranks(device), Stored(master=None))  # values make no difference
         model.clock = tracker
         with closing(model.store):
             for _ in range(2):  # the second is like all that follow
-                step(model, batches, 0.0)
+                train_gpt2.train_step(model, [batch] * settings.micro_steps(1), 0.0)
     return tracker.peaks
 
 
-def _write(args: Namespace, prediction: Prediction, ranked: list[Any], measured: dict[str, int], world: int) -> None:
-    folder, peak = Path(args.output_dir), prediction.peak
-    if not args.output_dir:
+class Tracker(TorchDispatchMode, Clock):
+    """Counts the bytes of live tensors on a real step, operator by operator. It is slow, and only for measuring.
+
+    Enter it before the tensors are made. As the model's clock, it keeps a peak for each phase.
+    """
+
+    def __init__(self, where: torch.device) -> None:
+        TorchDispatchMode.__init__(self)
+        Clock.__init__(self, Device(where))
+        self._type = where.type
+        self._live: dict[int, int] = {}
+        self.now = 0
+        self.peaks: dict[str, int] = {}
+        self._phase = ""
+
+    def mark(self, phase: str, block: int | None = None) -> None:
+        self._phase = phase if block is None else f"{phase} block {block}"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        inputs = {t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        for t in tree_leaves(result):
+            if isinstance(t, torch.Tensor) and t.device.type == self._type:
+                storage = t.untyped_storage()
+                if storage._cdata not in self._live and storage._cdata not in inputs:
+                    self._live[storage._cdata] = storage.nbytes()
+                    self.now += storage.nbytes()
+                    weakref.finalize(storage, self._free, storage._cdata)
+        if self._phase:
+            self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.now)
+        return result
+
+    def _free(self, key: int) -> None:
+        self.now -= self._live.pop(key)
+
+
+def _write(
+    settings: Settings, prediction: Prediction, ranked: list[Candidate], measured: dict[str, int], world: int
+) -> None:
+    folder, peak = Path(settings.output_dir), prediction.peak
+    if not settings.output_dir:
         print("\nwith --output_dir, this also writes plan.json and draws memory.png")
         return
     document = {"version": VERSION, "peak_bytes": peak.total, "peak_at": peak.name, "parts": peak.parts}
     document |= {"allowance_bytes": prediction.allowance, "offloaded_bytes": prediction.offloaded}
-    document |= {"moved_bytes": prediction.moved, "flags": {name: getattr(args, name) for name in planner.KNOBS}}
-    document |= {"command": _command(args, world), "measured_peak_bytes": max(measured.values(), default=None)}
+    document |= {"moved_bytes": prediction.moved, "flags": {name: getattr(settings, name) for name in memory.KNOBS}}
+    document |= {"command": _command(settings, world), "measured_peak_bytes": max(measured.values(), default=None)}
     document["candidates"] = [{"flags": c.flags, "peak_bytes": c.prediction.peak.total} for c in ranked[:8]]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "plan.json").write_text(json.dumps(document, indent=2))
     try:
-        title = f"{args.model}, {args.batch_size} x {args.sequence_length}, {args.dtype}, --recompute {args.recompute}"
+        B, T = settings.batch_size, settings.sequence_length
+        title = f"{settings.model}, {B} x {T}, {settings.dtype}, --recompute {settings.recompute}"
         draw(prediction, measured, title).savefig(folder / "memory.png")
         print(f"\nwrote {folder / 'plan.json'} and {folder / 'memory.png'}")
     except UserError as error:
@@ -149,3 +183,15 @@ def draw(prediction: Prediction, measured: dict[str, int], title: str) -> Any:
     axes.set(title=title, ylabel=f"tensors, {unit}", xlabel="one step, a bar for each block", xmargin=0)
     figure.legend(loc="outside right center", reverse=True)
     return figure
+
+
+def new_figure(width: float, height: float) -> Any:
+    """From matplotlib, which is optional, and without a screen."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UserError("drawing needs matplotlib; run pip install matplotlib") from error
+    return Figure(figsize=(width, height), dpi=100, layout="constrained")
+
+
+__getattr__ = _moved_from(__name__)

@@ -1,13 +1,27 @@
-"""Fills in the flags whose defaults follow the model or the device, and checks that the flags fit together."""
+"""From what the user asked for to Settings: fills in the defaults that follow the model or the device, and checks."""
 
 from argparse import Namespace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from llmpy import flags
-from llmpy.config import PRESETS, Config
-from llmpy.device import Device
-from llmpy.errors import UserError
-from llmpy.tokenizer import Tokenizer
+from dist import Device, UserError
+from llmpy import _moved_from, flags
+from llmpy.flags import DataFlags, MemoryFlags, ModelFlags, OptimizerFlags, OutputFlags, SpeedFlags, StepFlags
+from llmpy.tokenizer import Tokenizer, tokenizer_for
+from train_gpt2 import Config, Schedule
+
+# (L, NH, C) of the models that start from random weights
+PRESETS = {
+    "tiny": (4, 4, 128),
+    "d6": (6, 6, 384),
+    "d12": (12, 12, 768),
+    "d24": (24, 16, 1024),
+    "d36": (36, 20, 1280),
+    "d48": (48, 25, 1600),
+}
+
+# OpenAI's models, and the preset with the same shape
+PRETRAINED = {"gpt2": "d12", "gpt2-medium": "d24", "gpt2-large": "d36", "gpt2-xl": "d48"}
 
 # d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
@@ -17,68 +31,82 @@ _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name 
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 
 
-def default(args: Namespace, **values: Any) -> None:
-    for name, value in values.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
+@dataclass(frozen=True)
+class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags):
+    """Every flag, with its value. A function that needs only one group of them takes that group's class."""
+
+    given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule)})
 
 
-def preset_config(args: Namespace) -> Config:
+def preset_shape(asked: Namespace) -> Config:
     """The shape of a from-scratch model."""
-    L, NH, C = PRESETS[args.model]
-    default(args, n_layer=L, n_head=NH, n_embd=C, tokenizer="bytes" if args.model == "tiny" else "gpt2")
-    if args.n_embd % args.n_head:
-        heads = [n for n in range(1, 65) if args.n_embd % n == 0]
-        nearest = min(heads, key=lambda n: abs(n - args.n_head))
-        raise UserError(f"--n_embd {args.n_embd} does not divide among --n_head {args.n_head}; use --n_head {nearest}")
-    return Config(args.n_layer, args.n_head, args.n_embd, Tokenizer(args.tokenizer).size)
+    L, NH, C = PRESETS[asked.model]
+    L, NH, C = asked.n_layer or L, asked.n_head or NH, asked.n_embd or C
+    if C % NH:
+        heads = [n for n in range(1, 65) if C % n == 0]
+        nearest = min(heads, key=lambda n: abs(n - NH))
+        raise UserError(f"--n_embd {C} does not divide among --n_head {NH}; use --n_head {nearest}")
+    return Config(L, NH, C, Tokenizer(asked.tokenizer or ("bytes" if asked.model == "tiny" else "gpt2")).size)
 
 
-def inherit(args: Namespace, saved: dict[str, Any], source: str, world: int) -> None:
+def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) -> Namespace:
     """On resuming, what was not given is as it was, apart from the flags for speed and memory."""
     for name in _FIXED_FOR_A_RUN:
-        if name in args.given and getattr(args, name) != saved[name]:
+        if name in asked.given and getattr(asked, name) != saved[name]:
             raise UserError(
-                f"--{name} is {getattr(args, name)}, and {source} was trained with {saved[name]}; "
+                f"--{name} is {getattr(asked, name)}, and {source} was trained with {saved[name]}; "
                 "drop the flag to resume, or give another --output_dir"
             )
-    new_data = {"input_bin", "input_text"} if args.given & {"input_bin", "input_text"} else set()
-    for name in (_INHERITED & set(saved)) - args.given - new_data:
-        setattr(args, name, saved[name])
-    if "batch_size" not in args.given:  # the global batch stays, whatever the number of ranks
-        rows = args.total_batch_size // (args.sequence_length * world)
-        args.batch_size = max(B for B in range(1, args.batch_size + 1) if rows % B == 0)
+    new_data = {"input_bin", "input_text"} if asked.given & {"input_bin", "input_text"} else set()
+    kept = (_INHERITED & set(saved)) - asked.given - new_data
+    both = Namespace(**vars(asked) | {name: saved[name] for name in kept})
+    if "batch_size" not in asked.given:  # the global batch stays, whatever the number of ranks
+        rows = both.total_batch_size // (both.sequence_length * world)
+        both.batch_size = max(B for B in range(1, both.batch_size + 1) if rows % B == 0)
+    return both
 
 
-def resolve(args: Namespace, config: Config, device: Device, world: int) -> None:
-    tiny = args.model == "tiny"
-    if args.inference_only:
-        args.num_iterations = 0
-        scoring = args.hellaswag or args.input_val_bin or args.input_bin or args.input_text
-        default(args, sample_every=int(bool(args.prompt) or not scoring))
-    default(args, n_layer=config.L, n_head=config.NH, n_embd=config.C)
-    default(args, tokenizer="gpt2" if Tokenizer("gpt2").size <= config.V else "bytes")
-    default(args, batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
-    default(args, total_batch_size=args.batch_size * args.sequence_length * world, num_iterations=400 if tiny else 100)
-    if args.model in PRESETS:
-        default(args, learning_rate=_LEARNING_RATES[args.model], warmup_iters=min(args.num_iterations // 10, 700))
-        default(args, learning_rate_decay_frac=0.1, weight_decay=0.1)
+def settle(asked: Namespace, config: Config, device: Device, world: int) -> Settings:
+    """`asked` is what flags.parse returned. It is left as it is."""
+    draft = Namespace(**vars(asked))
+
+    def default(**values: object) -> None:
+        vars(draft).update({name: value for name, value in values.items() if getattr(draft, name) is None})
+
+    tiny = draft.model == "tiny"
+    if draft.inference_only:
+        draft.num_iterations = 0
+        scoring = draft.hellaswag or draft.input_val_bin or draft.input_bin or draft.input_text
+        default(sample_every=int(bool(draft.prompt) or not scoring))
+    default(n_layer=config.L, n_head=config.NH, n_embd=config.C)
+    default(tokenizer=tokenizer_for(config.V))
+    default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
+    default(total_batch_size=draft.batch_size * draft.sequence_length * world, num_iterations=400 if tiny else 100)
+    if draft.model in PRESETS:
+        default(learning_rate=_LEARNING_RATES[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
+        default(learning_rate_decay_frac=0.1, weight_decay=0.1)
     else:
-        default(args, learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
-    default(args, dtype="bfloat16" if device.capability >= (8, 0) else "float32")
-    default(args, loss_chunk=8192 if device.cuda else 512)
-    saved_bytes = 4 * 16 * config.C * config.L * args.batch_size * args.sequence_length
-    default(args, recompute=2 if saved_bytes > 1e9 and not device.cuda else 0)  # beside a CPU's matmuls it is cheap
-    default(args, log_every=min(max(args.num_iterations // 25, 1), 20), sample_every=max(args.num_iterations, 1))
-    default(args, sample_tokens=256 if args.tokenizer == "bytes" else 64)
-    default(args, offload_dir=args.output_dir or ".")
-    if args.memory_budget and "batch_size" not in args.given:
-        args.batch_size = 1  # divides any batch, until the planner has chosen
-    _check(args, config, device, world)
+        default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
+    default(dtype="bfloat16" if device.capability >= (8, 0) else "float32")
+    default(loss_chunk=8192 if device.is_cuda else 512)
+    saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
+    default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # beside a CPU's matmuls it is cheap
+    default(log_every=min(max(draft.num_iterations // 25, 1), 20), sample_every=max(draft.num_iterations, 1))
+    default(sample_tokens=256 if draft.tokenizer == "bytes" else 64)
+    default(offload_dir=draft.output_dir or ".", val_loss_every=250)
+    if draft.memory_budget and "batch_size" not in draft.given:
+        draft.batch_size = 1  # divides any batch, until the planner has chosen
+    settings = Settings(**{name: getattr(draft, name) for name in flags.DEFAULTS}, given=frozenset(asked.given))
+    _check(settings, config, device, world)
+    return settings
 
 
-def _check(args: Namespace, config: Config, device: Device, world: int) -> None:
-    B, T, total = args.batch_size, args.sequence_length, args.total_batch_size
+def _check(settings: Settings, config: Config, device: Device, world: int) -> None:
+    B, T, total = settings.batch_size, settings.sequence_length, settings.total_batch_size
     if config.maxT < T:
         raise UserError(f"--sequence_length {T} is longer than the model's context; use {config.maxT} or less")
     if total % (unit := B * T * world):
@@ -88,18 +116,23 @@ def _check(args: Namespace, config: Config, device: Device, world: int) -> None:
             f"tokens; use {f'{below} or ' if below else ''}{below + unit}, or change --batch_size"
         )
     for name, actual in ("n_layer", config.L), ("n_head", config.NH), ("n_embd", config.C):
-        if getattr(args, name) != actual:
-            raise UserError(f"--{name} cannot change {args.model}, which has {config}; drop it, or use --model d12")
-    if args.input_text and args.input_bin:
+        if getattr(settings, name) != actual:
+            raise UserError(f"--{name} cannot change {settings.model}, which has {config}; drop it, or use --model d12")
+    if settings.input_text and settings.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     for name in "resume", "write_tensors", "checkpoint_every":
-        if name in args.given and getattr(args, name) and not args.output_dir:
+        if name in settings.given and getattr(settings, name) and not settings.output_dir:
             raise UserError(f"--{name} needs a folder; give --output_dir")
-    if args.write_tensors and args.inference_only:
+    if settings.write_tensors and settings.inference_only:
         raise UserError("--write_tensors needs gradients; replace --inference_only 1 with --num_iterations 0")
-    if args.profile_steps and args.profile_steps[0] > args.num_iterations:
-        raise UserError(f"--profile_steps begins after the last of {args.num_iterations} steps; raise --num_iterations")
-    if args.offload != "none" and device.where.type == "mps":
+    if settings.profile_steps and settings.profile_steps[0] > settings.num_iterations:
+        raise UserError(
+            f"--profile_steps begins after the last of {settings.num_iterations} steps; raise --num_iterations"
+        )
+    if settings.offload != "none" and device.where.type == "mps":
         raise UserError("--offload does not work on mps; add --device cpu")
-    if args.dtype == "bfloat16" and device.cuda and device.capability < (8, 0):
+    if settings.dtype == "bfloat16" and device.is_cuda and device.capability < (8, 0):
         raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32")
+
+
+__getattr__ = _moved_from(__name__)

@@ -18,8 +18,8 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from dist import UserError
 from llmpy.data import Shard
-from llmpy.errors import UserError
 from llmpy.tokenizer import Tokenizer
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text

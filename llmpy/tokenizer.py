@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dist import UserError
 from llmpy import hub
-from llmpy.config import BYTE_VOCAB, GPT2_VOCAB
-from llmpy.errors import UserError
+from train_gpt2 import GPT2_VOCAB
+
+BYTE_VOCAB = 257  # the 256 bytes, and end-of-text
 
 # tiktoken's own "gpt2" is built from these same bytes, but fetches them from a host that many networks block.
 GPT2_FILES = {
@@ -42,6 +44,11 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode("utf-8", "replace")
+
+
+def tokenizer_for(V: int) -> str:
+    """The name of the tokenizer that a model with a vocabulary of V is taken to use."""
+    return "gpt2" if V >= GPT2_VOCAB else "bytes"
 
 
 def gpt2_file(name: str) -> Path:

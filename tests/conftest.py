@@ -1,13 +1,15 @@
 import hashlib
 import os
+import shutil
 import urllib.request
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from dist import UserError
 from llmpy import hub
-from llmpy.errors import UserError
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -48,6 +50,20 @@ def shakespeare(tmp_path_factory):
             pytest.skip(f"Tiny Shakespeare is not in $LLMPY_TEST_DATA and did not download: {error}")
     assert hashlib.sha256(path.read_bytes()).hexdigest().startswith("86c4e6aa9db7c042ec79f339dcb96d42")
     return path.resolve()
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """A folder that the wheel has been unpacked into, as pip would."""
+    from tests.helpers import ROOT, python
+
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "data", "docs", "__pycache__"))
+    python(f"-m hatchling build -t wheel -d {folder}", cwd=folder / "source")
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as built:
+        assert len(built.namelist()) == len(set(built.namelist()))
+        built.extractall(folder / "site")
+    return folder / "site"
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ import torch.distributed as c10d
 import torch.nn.functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from llmpy.device import Device
+from dist import Device
 
 
 class NotReady(Exception):
@@ -155,12 +155,21 @@ def _operators(cuda):
     def forward(name, q, k, v, dropout, causal):
         admit(name, dropout, causal, q, k, v)
         out, lse = _attend(q, k, v)
-        return _laid_out(out, q.dtype), lse, torch.tensor(seed), torch.tensor(offset)
+        if name == "efficient":  # its rows are padded
+            lse = F.pad(lse, (0, -lse.shape[2] % 32), value=math.inf)
+        return (
+            _laid_out(out, q.dtype),
+            lse[..., None] if name == "cuDNN" else lse,
+            torch.tensor(seed),
+            torch.tensor(offset),
+        )
 
     def backward(name, do, q, k, v, o, lse, dropout, causal, rng):
         admit(name, dropout, causal, q, k, v, o, do)
         assert [int(x) for x in rng] == [seed, offset] and lse.dtype == torch.float32
-        scale = 1 / math.sqrt(q.shape[-1])
+        B, NH, T, hs = q.shape
+        assert lse.shape == {"flash": (B, NH, T), "cuDNN": (B, NH, T, 1), "efficient": (B, NH, T + -T % 32)}[name]
+        lse, scale = lse.flatten(2)[:, :, :T], 1 / math.sqrt(hs)
         p = (q.float() @ k.float().mT * scale - lse[..., None]).exp().tril()
         ds = p * (do.float() @ v.float().mT - (do.float() * o).sum(-1, keepdim=True)) * scale
         return tuple(_laid_out(g, q.dtype) for g in (ds @ k.float(), ds.mT @ q.float(), p.mT @ do.float()))

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,12 @@ import torch
 
 import dist
 import train_gpt2
-from llmpy import flags, settings
-from llmpy.config import Config
-from llmpy.device import Device
+from dist import Device
+from llmpy import flags
+from llmpy._prepare import build_model
+from llmpy.settings import settle
 from tests import oracle
+from train_gpt2 import Config, Stored
 
 ROOT = Path(__file__).resolve().parent.parent
 SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
@@ -24,12 +27,17 @@ CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
 CPU = Device(torch.device("cpu"))
 
 
-def build(config=CONFIG, options="", dtype=None, device=CPU):
-    args = flags.parse(shlex.split(options))
-    ranks = dist.Ranks(device, args.overlap, args.zero_stage)
-    settings.resolve(args, config, device, ranks.world)
-    args.dtype = dtype or args.dtype
-    return train_gpt2.build_model(config, args, ranks)
+def settings_for(config=CONFIG, options="", device=CPU, world=1):
+    return settle(flags.parse(shlex.split(options)), config, device, world)
+
+
+def build(config=CONFIG, options="", dtype=None, device=CPU, stored=None):
+    ranks = dist.Ranks(device)
+    settings = settings_for(config, options, device, ranks.world)
+    ranks.configure(settings.overlap, settings.zero_stage)
+    if device.where.type == "meta":  # which would keep no random weights, after the seconds that they take
+        stored = Stored(None)
+    return build_model(config, replace(settings, dtype=dtype or settings.dtype), ranks, stored)
 
 
 def pair(config=CONFIG, options="", dtype="float64", device=CPU, scale=0.3):
@@ -44,9 +52,7 @@ def pair(config=CONFIG, options="", dtype="float64", device=CPU, scale=0.3):
         for name, tensor in tensors.items():
             tensor[: len(named[l, name])] = named[l, name].detach()
 
-    model = build(config, options, dtype, device)
-    model.store.load(master=fill)
-    return model, reference
+    return build(config, options, dtype, device, Stored(fill)), reference
 
 
 def random_batch(config, B, T, seed=0):
@@ -145,3 +151,7 @@ def with_transformers(folder, code):
     (folder / "script.py").write_text(f"{prelude}{code}\njson.dump(result, open('result.json', 'w'))")
     python("script.py", cwd=folder)
     return json.loads((folder / "result.json").read_text())
+
+
+def page_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(encoding="utf-8"), re.S)

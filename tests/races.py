@@ -18,9 +18,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llmpy import lanes
-from llmpy.device import Device
-from llmpy.tiers import Files
+from dist import Device
+from llmpy import offload
+from llmpy.offload import Files
 from tests import fake_cuda
 from tests.helpers import ROOT
 
@@ -139,7 +139,7 @@ def watched_gpu(without=None):
         checker.log((kind, l), start, start + len(data), write, checker.cuda.host, "file transfer")
 
     with (
-        mock.patch.object(lanes, "ThreadPoolExecutor", lambda *_, **__: _Thread(checker.cuda)),
+        mock.patch.object(offload, "ThreadPoolExecutor", lambda *_, **__: _Thread(checker.cuda)),
         mock.patch.object(Files, "_transfer", watched_transfer),
         fake_cuda.gpu(cuda=checker.cuda) as gpu,
         mock.patch.object(Device, "pinned", watched_pinned),

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
-from types import SimpleNamespace
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -14,12 +14,12 @@ import torch.distributed as c10d
 
 import dist
 import train_gpt2
-from llmpy import device, evaluate, text
+from llmpy import inference, text
 from tests import fake_cuda
 from tests.helpers import run, tensors
 
 RANK = int(os.environ["RANK"])
-real_step, real_tokenize, real_scores = train_gpt2.train_step, text.tokenize, evaluate.HellaSwag.scores
+real_step, real_tokenize, real_scores = train_gpt2.train_step, text.tokenize, inference.HellaSwag.scores
 
 
 def step(scenario, model, *args):
@@ -46,10 +46,10 @@ def slow_tokenize(*args):
     return real_tokenize(*args)
 
 
-def checked_scores(self, token_losses, B, ranks):
-    alone = SimpleNamespace(rank=0, world=1, collect=lambda value: [value])
-    scores = real_scores(self, token_losses, B, ranks)
-    torch.testing.assert_close(scores, real_scores(self, token_losses, 1, alone))
+def checked_scores(self, model, B):
+    alone = replace(model, ranks=dist.Ranks(replace(model.ranks.device), alone=True))
+    scores = real_scores(self, model, B)
+    torch.testing.assert_close(scores, real_scores(self, alone, 1))
     return scores
 
 
@@ -61,11 +61,11 @@ def main(scenario, *runs):
         if scenario == "slow":
             text.tokenize = slow_tokenize
         if scenario == "scores":
-            evaluate.HellaSwag.scores = checked_scores
+            inference.HellaSwag.scores = checked_scores
         if scenario == "cuda":
             gpu = stack.enter_context(fake_cuda.gpu())
             gpu.cuda.atomics = random.Random(RANK)  # each rank's own order, so that sums differ in their last bits
-            device.choose = lambda *_: gpu
+            dist.choose_device = lambda *_: gpu
         if len(runs) > 1:
             c10d.init_process_group("gloo")
             stack.callback(c10d.destroy_process_group)

@@ -17,12 +17,12 @@ import dist
 import kernels
 import train_gpt2
 from dev import attention, lab
-from llmpy import device as devices
-from llmpy import evaluate, flags, kernel_set, sample, settings
-from llmpy.chunks import Layout
-from llmpy.config import Config
+from llmpy import flags, inference, twins
+from llmpy.memory import MemoryPredictor
+from llmpy.settings import preset_shape, settle
 from tests import fake_cuda
 from tests.helpers import CONFIG, ROOT, build, gradient_error, metrics, pair, random_batch, run, tensors, train
+from train_gpt2 import Config, Layout
 
 LONG = replace(CONFIG, maxT=256)
 
@@ -30,7 +30,7 @@ LONG = replace(CONFIG, maxT=256)
 @pytest.fixture
 def h100(monkeypatch):
     with fake_cuda.gpu((9, 0)) as gpu:
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         yield gpu
 
 
@@ -78,7 +78,7 @@ def test_a_wrong_cudnn_is_caught_at_start_up_and_by_the_lab(h100, capsys):
     real = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
     with mock.patch.object(torch.ops.aten, real.__name__, lambda *args: [2 * grad for grad in real(*args)]):
         assert build(LONG, "--sequence_length 128", device=h100).k.chosen["attention"] == "flash"
-        k = kernel_set.Kernels(**kernel_set.functions("attention", "cuDNN", kernels))
+        k = kernels.Kernels(**twins.functions("attention", "cuDNN"))
         assert "T=128" in lab.problem("attention", k, torch.bfloat16, h100.where)
     assert "not using the cuDNN attention kernel" in capsys.readouterr().err
 
@@ -93,9 +93,9 @@ def test_the_lab_on_an_h100_times_cudnn_only_where_it_runs(T, verdict, h100, cap
 def test_sampling_and_hellaswag_build_no_plans(h100):
     model, _ = pair(LONG, "--sequence_length 128", None, h100)
     h100.cuda.plans.clear()
-    assert len(sample.generate(model, train_gpt2.forward, [1] * 128, 5)) == 5
-    examples = evaluate.HellaSwag([(random_batch(LONG, 1, T)[0], 3) for T in (256, 128, 128, 30)], [0])
-    assert examples.scores(lambda batch: train_gpt2.token_losses(model, batch), 1, model.ranks).isfinite().all()
+    assert len(inference.next_tokens(model, [1] * 128, 5)) == 5
+    examples = inference.HellaSwag([(random_batch(LONG, 1, T)[0], 3) for T in (256, 128, 128, 30)], [0])
+    assert examples.scores(model, 1).isfinite().all()
     assert h100.cuda.plans == set()
     train_gpt2.train_step(model, [random_batch(LONG, 2, 128)], 1e-3)
     assert h100.cuda.plans == {(2, LONG.NH, 128, 128)}, "training has cuDNN back"
@@ -194,7 +194,7 @@ def test_a_program_may_start_again_after_an_error_that_all_ranks_had(failing, to
 
 def test_alone_an_error_still_tidies_up(failing, h100, tokens, tmp_path):
     failing(KeyboardInterrupt, blocked=False)
-    with mock.patch("llmpy.tiers.Files.close") as close:
+    with mock.patch("llmpy.offload.Files.close") as close:
         assert run(f"{tokens} --num_iterations 3 --offload disk --output_dir {tmp_path / 'run'}") == 130
     assert close.called
 
@@ -220,7 +220,7 @@ def test_views_are_built_once_for_each_buffer(options, built, h100):
 
 
 def test_views_follow_their_buffer_and_do_not_keep_it_alive():
-    store = build().store
+    store = build(stored=train_gpt2.Stored(None)).store
     chunk = store.fetch(0, "backward")
     assert not chunk.w.fcw.any() and not chunk.dw.fcw.any()
     old = weakref.ref(chunk.grad.untyped_storage())
@@ -237,12 +237,12 @@ def test_views_follow_their_buffer_and_do_not_keep_it_alive():
 def test_the_124m_recipe_takes_the_tuned_path():
     pytest.importorskip("triton")
     page = (ROOT / "docs/running.md").read_text(encoding="utf-8").replace("\\\n", " ")
-    args = flags.parse(shlex.split(re.search(r"train_gpt2\.py (.*fineweb_train.*)", page)[1]))
+    asked = flags.parse(shlex.split(re.search(r"train_gpt2\.py (.*fineweb_train.*)", page)[1]))
     with fake_cuda.gpu((9, 0), "meta") as gpu:
-        settings.resolve(args, config := settings.preset_config(args), gpu, 8)
-        chosen = kernel_set.expected(config, gpu, args)
-        assert train_gpt2.memory_predictor(config, gpu, 8)(args).needed < 40e9
-    assert {chosen[op] for op in kernel_set.TRITON_OPS} == {"Triton"} and chosen["attention"] == "cuDNN"
+        settings = settle(asked, config := preset_shape(asked), gpu, 8)
+        chosen = twins.expected(config, gpu, settings, settings.sequence_length)
+        assert MemoryPredictor(config, gpu, 8)(settings).needed < 40e9
+    assert {chosen[op] for op in twins.TRITON_OPS} == {"Triton"} and chosen["attention"] == "cuDNN"
 
 
 @pytest.mark.hub
@@ -256,7 +256,7 @@ def test_fine_tuning_on_shakespeare_gives_the_cpus_losses_with_one_plan(shakespe
     expected = train(f"{options} --device cpu", tmp_path / "cpu")
     capsys.readouterr()
     with fake_cuda.gpu((9, 0)) as gpu:
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         assert train(options, tmp_path / "gpu") == pytest.approx(expected, abs=0.01)
     first, last = metrics(tmp_path / "gpu", "val_loss")
     assert last < first - 0.3 and last == pytest.approx(metrics(tmp_path / "cpu", "val_loss")[-1], abs=0.01)

@@ -11,7 +11,7 @@ import pytest
 
 import train_gpt2
 from dev import plot
-from llmpy import checkpoint, run_folder
+from llmpy import checkpoints
 from tests.helpers import finish, megabytes, metrics, patterned, python, refusal, run, start, train, write_shard
 from tests.test_dist import job
 
@@ -19,11 +19,11 @@ STEPS = "--num_iterations 8 --checkpoint_every 2 --val_loss_every 4 --total_batc
 
 
 def names(folder):
-    return [path.name for path in run_folder.checkpoints(folder)]
+    return [path.name for path in checkpoints.in_folder(folder)]
 
 
 def tensor_bytes(folder):
-    return [path.read_bytes() for path in sorted(run_folder.checkpoints(folder)[-1].glob("*.safetensors"))]
+    return [path.read_bytes() for path in sorted(checkpoints.in_folder(folder)[-1].glob("*.safetensors"))]
 
 
 def assert_identical(folder, expected):
@@ -34,7 +34,7 @@ def assert_identical(folder, expected):
 def cut_short(options, folder, keep="step_000004"):
     """A run as if it had died some time after one of its checkpoints, in the middle of a line of metrics."""
     train(f"{options} --keep_checkpoints 0", folder)
-    for path in run_folder.checkpoints(folder):
+    for path in checkpoints.in_folder(folder):
         if path.name > keep:
             shutil.rmtree(path)
     with open(folder / "metrics.jsonl", "a") as file:
@@ -106,20 +106,20 @@ def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
 
 KILLER = """
 import os, signal, sys, torch, torch._dynamo, train_gpt2
-from llmpy import run_folder
+from llmpy import checkpoints
 torch.set_num_threads(1)
-real_save = run_folder.save
+real_save = checkpoints.save
 
-def save(model, args, step, *rest, **state):
+def save(model, settings, step, *rest, **state):
     def count_down(frame, event, function):
         global calls
         if event == "c_call" and function.__name__ in ("write", "fsync", "rename", "unlink", "rmdir", "mkdir"):
             if (calls := calls - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(count_down if step == 4 else None)
-    return real_save(model, args, step, *rest, **state)
+    return real_save(model, settings, step, *rest, **state)
 
-run_folder.save = save
+checkpoints.save = save
 for calls in [1, *range(2, 85, 14), *range(87, 200)]:
     if os.fork() == 0:
         os._exit(train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}/{calls}"]))
@@ -138,7 +138,7 @@ def test_kill_9_at_each_moment_of_a_save(tokens, tmp_path):
     states = set()
     for folder in (tmp_path / "killed").iterdir():
         states.add(tuple(sorted(path.name for path in folder.glob("*step_*"))))
-        assert all(isinstance(checkpoint.examine(path), checkpoint.Checkpoint) for path in folder.glob("step_*"))
+        assert all(isinstance(checkpoints.examine(path), checkpoints.Checkpoint) for path in folder.glob("step_*"))
         train(f"{options} --resume 1", folder)
         assert metrics(folder) == pytest.approx(metrics(tmp_path / "whole"), abs=1e-6)
         assert [path.name for path in folder.glob("*step_*")] == ["step_000008"]
@@ -213,7 +213,7 @@ def test_llmcs_124m_command_line(tmp_path, monkeypatch):
     """As far as building the model, which is too large to train here."""
     with open(tmp_path / "fineweb_train_000001.bin", "wb") as file:
         file.write(write_shard(tmp_path / "fineweb_val_000000.bin", patterned(600_000)).read_bytes())
-    monkeypatch.setattr(train_gpt2, "build_model", lambda config, args, ranks: sys.exit(json.dumps(vars(config))))
+    monkeypatch.setattr("llmpy._run.build_model", lambda config, *_: sys.exit(json.dumps(vars(config))))
     with pytest.raises(SystemExit, match='"L": 12, "NH": 12, "C": 768, "V": 50257'):
         run(
             f"--input_bin '{tmp_path}/fineweb_train_*.bin' --input_val_bin '{tmp_path}/fineweb_val_*.bin' "

@@ -2,14 +2,12 @@
 
 import json
 import math
-import shutil
-import zipfile
 
 import pytest
 from torch.distributed.run import get_args_parser
 
 from llmpy import flags
-from tests.helpers import ROOT, SMALL, metrics, patterned, python, refusal, run, train, write_shard
+from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
 
 
 def test_with_no_flags_and_no_network_it_learns_python(tmp_path):
@@ -81,13 +79,8 @@ def test_torchrun_takes_none_of_our_flags_for_its_own():
     assert [name for name in flags.DEFAULTS if any(option.startswith("--" + name) for option in theirs)] == []
 
 
-def test_the_wheel_runs_from_any_folder(tokens, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "data", "docs", "__pycache__"))
-    python(f"-m hatchling build -t wheel -d {tmp_path}", cwd=source)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"llmpy"}
-        wheel.extractall(site)
-    assert "llmpy = llmpy.__main__:main" in next(site.glob("*/entry_points.txt")).read_text()
-    python(f"-m llmpy {tokens} --num_iterations 3 --output_dir installed", cwd=tmp_path, PYTHONPATH=str(site))
+def test_the_wheel_runs_from_any_folder(wheel, tokens, tmp_path):
+    assert {path.name.split("-")[0] for path in wheel.iterdir()} == {"llmpy"}
+    assert "llmpy = llmpy.__main__:main" in next(wheel.glob("*/entry_points.txt")).read_text()
+    python(f"-m llmpy {tokens} --num_iterations 3 --output_dir installed", cwd=tmp_path, PYTHONPATH=str(wheel))
     assert metrics(tmp_path / "installed") == pytest.approx(train(f"{tokens} --num_iterations 3", tmp_path / "here"))

@@ -6,11 +6,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+import dist
 import train_gpt2
-from llmpy import device as devices
-from llmpy.config import PRESETS, Config
+from llmpy.settings import PRESETS
 from tests import fake_cuda
 from tests.helpers import CONFIG, build, gradient_error, pair, random_batch, refusal, train
+from train_gpt2 import Config
 
 CARDS = [((9, 0), "bfloat16", "cuDNN"), ((8, 0), "bfloat16", "flash"), ((7, 5), "float32", "efficient")]
 
@@ -57,7 +58,7 @@ def test_a_whole_run(tokens, tmp_path, monkeypatch, capsys):
     options = f"{tokens} --num_iterations 20 --sample_every 20 --sample_tokens 12"
     expected = train(options, tmp_path / "cpu")
     with fake_cuda.gpu() as gpu:
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         assert train(options, tmp_path / "gpu") == pytest.approx(expected, abs=0.01)
     assert "stand-in GPU, bfloat16 with float32 master weights" in capsys.readouterr().out
 
@@ -65,7 +66,7 @@ def test_a_whole_run(tokens, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("capability, tf32", [((7, 5), False), ((8, 0), True)])
 def test_the_banner_names_tf32_only_where_there_is_any(capability, tf32, tokens, tmp_path, monkeypatch, capsys):
     with fake_cuda.gpu(capability) as gpu:
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         train(f"{tokens} --dtype float32 --num_iterations 1", tmp_path / "run")
     assert ("TF32" in capsys.readouterr().out) == tf32
 
@@ -88,5 +89,5 @@ def test_nccls_own_reason_is_kept(tokens, monkeypatch, capsys):
 
 def test_bf16_on_a_t4_is_refused(tokens, monkeypatch, capsys):
     with fake_cuda.gpu((7, 5)) as gpu:
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         assert "use --dtype float32" in refusal(f"{tokens} --dtype bfloat16", capsys)

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from dev import prepare_data
+from dist import UserError
 from llmpy import data, text
-from llmpy.errors import UserError
 from llmpy.tokenizer import Tokenizer
 from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
 

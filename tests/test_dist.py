@@ -6,8 +6,8 @@ import socket
 import pytest
 import torch
 
-from llmpy import device as devices
-from llmpy.errors import UserError
+import dist
+from dist import UserError
 from tests.helpers import SMALL, finish, metrics, patterned, python, start, train, write_shard
 
 TORCHRUN = "-m torch.distributed.run"
@@ -106,6 +106,6 @@ def test_local_rank_picks_the_gpu(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
-    assert devices.choose("cuda", 1, 2).where == chosen[0] == torch.device("cuda:1")
+    assert dist.choose_device("cuda", 1, 2).where == chosen[0] == torch.device("cuda:1")
     with pytest.raises(UserError, match="3 ranks on a node with 2 GPU.*--nproc-per-node 2"):
-        devices.choose("cuda", 0, 3)
+        dist.choose_device("cuda", 0, 3)

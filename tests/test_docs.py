@@ -61,5 +61,5 @@ def test_the_flag_reference_is_current():
 
 def test_the_readme_links_every_page_and_the_map_names_every_file():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in read(PAGES[0])] == []
-    files = [path for folder in ("llmpy", "dev") for path in ROOT.glob(f"{folder}/[!_]*.py")]
+    files = [path for folder in ("llmpy", "dev") for path in ROOT.glob(f"{folder}/*.py") if path.name[:2] != "__"]
     assert [path.name for path in files if f"`{path.name}`" not in read(ROOT / "docs/contributing.md")] == []

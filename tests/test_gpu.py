@@ -5,11 +5,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+import dist
+import llmpy
 import train_gpt2
 from dev.contenders import text_like
-from llmpy import device as devices
-from llmpy.config import Config
 from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, train
+from train_gpt2 import Config
 
 pytestmark = pytest.mark.gpu
 CONFIG = Config(2, 2, 128, 1000, 128)
@@ -28,20 +29,29 @@ def syncs_forbidden():
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), (None, 4e-2)])
 def test_gradients(kernels, dtype, tolerance, capsys):
     options = f"--kernels {kernels} --tensorcores 0 --loss_chunk 100 --sequence_length 128"
-    model, reference = pair(CONFIG, options, dtype, devices.choose("cuda"), scale=0.02)
+    model, reference = pair(CONFIG, options, dtype, dist.choose_device("cuda"), scale=0.02)
     assert "not using" not in capsys.readouterr().err
     for T in 77, 128:  # where there is cuDNN, only the second goes to it
         assert gradient_error(model, reference, random_batch(CONFIG, 3, T)) < tolerance
 
 
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
+@pytest.mark.parametrize("T", [77, 128])
+def test_each_operators_lse_is_that_of_kernels_py(T, dtype, tolerance):
+    ours, _ = pair(CONFIG, "--sequence_length 128", dtype, dist.choose_device("cuda"), scale=0.02)
+    plain, _ = pair(CONFIG, "--kernels plain", scale=0.02)
+    found, expected = (llmpy.activations(model, random_batch(CONFIG, 3, T - 1), 1).lse for model in (ours, plain))
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=0, atol=tolerance)
+
+
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("V, B", [(128, 2), (128, 64), (50304, 64)])  # PyTorch has another algorithm for each
 def test_a_fixed_order_repeats_its_bits_and_never_syncs(kernels, V, B):
-    device = devices.choose("cuda")
+    device = dist.choose_device("cuda")
     k = build(CONFIG, f"--kernels {kernels}", device=device).k
     tokens, dout = text_like(B, 128, V=V).to(device.where), torch.randn(B * 128, 128, device=device.where)
     dwtes, dwpe = dout.new_zeros(4, V, 128), dout.new_zeros(128, 128)
-    with syncs_forbidden(), devices.fixed_order():
+    with syncs_forbidden(), dist.fixed_order():
         for dwte in dwtes:
             k.encoder_backward(dout, tokens, dwte, dwpe)
     assert dwtes[0].any() and all(dwte.equal(dwtes[0]) for dwte in dwtes)
@@ -49,7 +59,7 @@ def test_a_fixed_order_repeats_its_bits_and_never_syncs(kernels, V, B):
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 def test_a_step_never_syncs(kernels):
-    model, _ = pair(CONFIG, f"--kernels {kernels} --sequence_length 128", None, devices.choose("cuda"), scale=0.02)
+    model, _ = pair(CONFIG, f"--kernels {kernels} --sequence_length 128", None, dist.choose_device("cuda"), scale=0.02)
     batches = [random_batch(CONFIG, 2, 128)] * 2
     train_gpt2.train_step(model, batches, 1e-3)
     with syncs_forbidden():
@@ -77,7 +87,7 @@ def test_offload_gives_the_resident_losses(tier, tokens, tmp_path):
 def test_the_classifier_past_two_to_the_31_logits():
     if torch.cuda.mem_get_info()[0] < 6e9:
         pytest.skip("needs 6 GB")
-    model = build(Config(1, 1, 64), device=devices.choose("cuda"))
+    model = build(Config(1, 1, 64), device=dist.choose_device("cuda"))
     if model.k.chosen["classifier"] != "Triton":
         pytest.skip("needs Triton")
     logits = torch.zeros(43 * 1024, 50304, dtype=torch.bfloat16, device="cuda")

@@ -11,12 +11,11 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-import train_gpt2
 from dev import bench, gpu_check
-from llmpy import flags, settings
-from llmpy.memory_tracker import Tracker
+from llmpy.memory import MemoryPredictor
+from llmpy.plan import Tracker
 from tests import fake_cuda, oracle
-from tests.helpers import finish, start
+from tests.helpers import finish, settings_for, start
 
 linux = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
@@ -144,10 +143,9 @@ def test_the_races_fit_the_card(gigabytes, major, B, monkeypatch):
     }
     assert {words[words.index("--cases") + 1] for words in races} == {f"d12:{B}x1024"}
     work = bench.workload(f"d12:{B}x1024", "meta")
-    args = flags.parse(f"--model d12 --batch_size {B} --sequence_length 1024 --kernels fused".split())
+    options = f"--model d12 --batch_size {B} --sequence_length 1024 --kernels fused"
     with fake_cuda.gpu((major, 0), "meta") as gpu:
-        settings.resolve(args, work.config, gpu, 1)
-        ours = train_gpt2.memory_predictor(work.config, gpu, 1)(args).needed
+        ours = MemoryPredictor(work.config, gpu, 1)(settings_for(work.config, options, gpu)).needed
     rival = 1e9 + 1.2 * autograds_bytes(work, major >= 8)
     assert ours < rival and ours + rival < gigabytes * 1e9
 

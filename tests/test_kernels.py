@@ -1,6 +1,6 @@
 """kernels.py against autograd in float64, and the fused twins against kernels.py."""
 
-from argparse import Namespace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels
-from llmpy import fused, kernel_set
-from llmpy.config import Config
-from llmpy.kernel_check import OPS, Case, check
+from llmpy import fused, twins
+from llmpy.twins import OPS, Case, check
 from tests import oracle
-from tests.helpers import CONFIG, CPU
+from tests.helpers import CONFIG, CPU, settings_for
+from train_gpt2 import Config
 
 SHAPES = [(1, 1, 1, 3), (1, 7, 2, 6), (3, 1, 3, 9), (2, 5, 4, 16)]  # B, T, NH, C
 
 
 def chosen(config=CONFIG, dtype=torch.float32, name="auto"):
-    args = Namespace(dtype=str(dtype).removeprefix("torch."), kernels=name, flash=1, compile=0)
-    return kernel_set.choose(kernels, config, CPU, args)
+    speed = replace(settings_for(config, f"--kernels {name}"), dtype=str(dtype).removeprefix("torch."))
+    return twins.choose(config, CPU, speed, config.maxT)
 
 
 def leaves(*shapes):

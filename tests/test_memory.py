@@ -9,13 +9,26 @@ from contextlib import closing, nullcontext
 import pytest
 import torch
 
-import dist
 import train_gpt2
-from llmpy import flags, planner, settings
-from llmpy.config import PRESETS, Config
-from llmpy.memory_tracker import Tracker
+from llmpy import memory
+from llmpy.plan import Tracker
+from llmpy.settings import PRESETS
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, gradient_error, megabytes, pair, python, random_batch, refusal, run, train
+from tests.helpers import (
+    CONFIG,
+    CPU,
+    build,
+    gradient_error,
+    megabytes,
+    pair,
+    python,
+    random_batch,
+    refusal,
+    run,
+    settings_for,
+    train,
+)
+from train_gpt2 import Config
 
 
 def grid():
@@ -40,36 +53,33 @@ def grid():
         yield meta, config, world, options + " --offload disk" * (not meta and i % 4 == 0)
 
 
-def predicted_and_counted(config, args, device, world):
+def predicted_and_counted(config, options, device, world):
     with fake_cuda.one_rank_of(world):
-        settings.resolve(args, config, device, world)
-        predict = train_gpt2.memory_predictor(config, device, world)
-        planner.fit(args, predict)
-        B, T = args.batch_size, args.sequence_length
-        batches = [random_batch(config, B, T)] * (args.total_batch_size // (B * T * world))
+        predict = memory.MemoryPredictor(config, device, world)
+        settings, _ = memory.fit(settings_for(config, options, device, world), predict)
+        batches = [random_batch(config, settings.batch_size, settings.sequence_length)] * settings.micro_steps(world)
         with Tracker(device.where) as tracker:
-            model = train_gpt2.build_model(config, args, dist.Ranks(device, args.overlap, args.zero_stage))
+            model = build(config, f"{options} {memory.describe(vars(settings))}", device=device)
             model.clock = tracker
             with closing(model.store):
                 for _ in range(2):
                     train_gpt2.train_step(model, batches, 1e-4)
-        return predict(args), tracker.peaks
+        return predict(settings), tracker.peaks, settings
 
 
 @pytest.mark.parametrize("meta, config, world, options", list(grid()), ids=lambda x: "" if isinstance(x, str) else None)
 def test_the_peak_is_predicted_within_2_percent(meta, config, world, options, tmp_path):
     with fake_cuda.gpu(where="meta") if meta else nullcontext(CPU) as device:
-        args = flags.parse([*options.split(), "--offload_dir", str(tmp_path)])
-        prediction, counted = predicted_and_counted(config, args, device, world)
+        prediction, counted, _ = predicted_and_counted(config, f"{options} --offload_dir {tmp_path}", device, world)
     assert prediction.peak.total == pytest.approx(max(counted.values()), rel=0.02), options
     assert counted[prediction.peak.name] == pytest.approx(max(counted.values()), rel=0.02), "the wrong moment"
 
 
 def test_the_sorted_sum_of_gathered_rows_is_predicted():
     """With few tokens, its (Vp, C) result is the peak."""
-    args = flags.parse(["--batch_size", "1", "--sequence_length", "128"])
+    options = "--batch_size 1 --sequence_length 128"
     with fake_cuda.gpu(where="meta") as gpu:
-        prediction, counted = predicted_and_counted(Config(*PRESETS["d6"]), args, gpu, 2)
+        prediction, counted, _ = predicted_and_counted(Config(*PRESETS["d6"]), options, gpu, 2)
     assert prediction.peak.name == "backward" and prediction.peak.total == pytest.approx(counted["backward"], rel=0.02)
 
 
@@ -87,12 +97,13 @@ def test_saved_values_are_llmcs():
 @pytest.mark.parametrize("budget, world", [(40, 1), (6, 1), (4.2, 1), (3.6, 4)])
 def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
     options = f"--model d12 --sequence_length 1024 --total_batch_size 16384 --memory_budget {budget}GB"
-    args = flags.parse(options.split())
     with fake_cuda.gpu(where="meta") as gpu:
-        prediction, counted = predicted_and_counted(Config(*PRESETS["d12"]), args, gpu, world)
+        prediction, counted, chosen = predicted_and_counted(Config(*PRESETS["d12"]), options, gpu, world)
     assert max(counted.values()) + prediction.allowance <= 1.001 * prediction.needed <= 1.001 * budget * 1e9
-    assert args.total_batch_size == 16384 and args.offload == "none"
-    assert ((args.batch_size, args.recompute) == (16, 0)) == (budget == 40)  # with room to spare, nothing is given up
+    assert chosen.total_batch_size == 16384 and chosen.offload == "none"
+    assert ((chosen.batch_size, chosen.recompute) == (16, 0)) == (
+        budget == 40
+    )  # with room to spare, nothing is given up
 
 
 def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):

@@ -10,15 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 
+import dist
 import train_gpt2
-from llmpy import device as devices
-from llmpy import host, offload, run_folder
-from llmpy.config import Config
-from llmpy.memory_tracker import Tracker
+from llmpy import checkpoints, machine, memory
+from llmpy.plan import Tracker
 from tests import fake_cuda
 from tests.helpers import CPU, build, metrics, random_batch, refusal, run, train
 from tests.test_checkpoints import assert_identical, cut_short
 from tests.test_dist import assert_same_run, job
+from train_gpt2 import Config
 
 STEPS = "--n_layer 5 --num_iterations 6 --learning_rate 0.01 --grad_clip 0.1 --val_loss_every 3 --checkpoint_every 2"
 
@@ -38,7 +38,7 @@ STEPS = "--n_layer 5 --num_iterations 6 --learning_rate 0.01 --grad_clip 0.1 --v
 def test_losses_and_samples_are_the_resident_runs(tier, options, tokens, tmp_path, capsys, monkeypatch):
     with fake_cuda.gpu() as gpu:
         if options == "cuda":
-            monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+            monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         common, samples = f"{tokens} {STEPS} --sample_every 3 --sample_tokens 10 {options.replace('cuda', '')}", []
         for name in "none", tier:
             train(f"{common} --offload {name}", tmp_path / name)
@@ -83,7 +83,7 @@ def test_the_bytes_moved_are_those_predicted(dtype, L, slots, micro_steps, overl
             model.store._outward.last.result()
         model.store.close()
     layout, itemsize = model.store.layouts[0], model.store.dtype.itemsize
-    expected = offload.bytes_per_step(layout, itemsize, L, min(slots, L), micro_steps, overlap)
+    expected = memory.bytes_per_step(layout, itemsize, L, min(slots, L), micro_steps, overlap)
     assert (moved["preadv"], moved["pwritev"]) == expected
 
 
@@ -109,7 +109,7 @@ def test_the_whole_model_is_never_in_memory(tokens, tmp_path):
 def test_too_little_room_is_refused_with_the_amount(tokens, tmp_path, monkeypatch, capsys):
     options = f"{tokens} --n_layer 48 --n_embd 1600 --offload_dir {tmp_path}"
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10e9))
-    monkeypatch.setattr(host, "free_memory", lambda: 16e9)
+    monkeypatch.setattr(machine, "free_memory", lambda: 16e9)
     assert f"needs 23.61 GB in {tmp_path}, and 10.00 GB is free" in refusal(f"{options} --offload disk", capsys)
     assert "GB of host memory, and 16.00 GB is free; use --offload disk" in refusal(f"{options} --offload cpu", capsys)
 
@@ -126,16 +126,14 @@ def test_a_failed_write_stops_the_run_and_loses_nothing(writes, tokens, tmp_path
     monkeypatch.setattr(os, "pwritev", failing_once)
     assert run(f"{tokens} {STEPS} --offload disk --output_dir {tmp_path / 'run'}") == 1
     assert "No space left on device; make room" in capsys.readouterr().err
-    assert len(run_folder.checkpoints(tmp_path / "run")) >= (writes > 2)
+    assert len(checkpoints.in_folder(tmp_path / "run")) >= (writes > 2)
     assert train(f"{tokens} {STEPS} --offload disk --resume 1", tmp_path / "run") == expected
 
 
 def test_two_runs_share_a_folder_and_leave_nothing(tmp_path):
     config, options = Config(4, 2, 16, 100, 8), f"--offload disk --offload_dir {tmp_path}"
-    a, b, alone = build(config, options), build(config, options), build(config)
+    a, b, alone = build(config, options), build(config, f"{options} --seed 1"), build(config)
     with closing(a.store), closing(b.store):
-        for model, seed in (a, 0), (b, 1), (alone, 0):
-            model.store.load(master=lambda l, w, seed=seed: train_gpt2.initialize(config, seed, l, w))
         for _ in range(3):
             losses = [train_gpt2.train_step(m, [random_batch(config, 2, 8)], 0.01)[0] for m in (a, b, alone)]
             assert losses[0] == losses[2] != losses[1]

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import dist
 import train_gpt2
-from llmpy import device as devices
-from llmpy import flags, flops
+from llmpy import machine
 from tests import fake_cuda
-from tests.helpers import metrics, refusal, run, train
+from tests.helpers import metrics, refusal, run, settings_for, train
 from tests.test_dist import job
 
 
@@ -79,7 +79,7 @@ def profiled_gpu(monkeypatch):
         gpu.cuda.nvtx = SimpleNamespace(range=nvtx_range)
         drain = gpu.cuda.synchronize
         gpu.cuda.synchronize = lambda where: (log.append("sync"), drain(where))
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         monkeypatch.setattr(train_gpt2, "train_step", step)
         yield log, status
 
@@ -130,8 +130,8 @@ def test_the_report_sums_to_the_step_without_the_warm_up(tokens, tmp_path, capsy
 
 def peak_tflops(card, options="--dtype bfloat16"):
     """On the meta device nothing can be measured, so a card that is not in the table gives None."""
-    device = devices.Device(torch.device("meta"), SimpleNamespace(get_device_name=lambda _: card))
-    peak = flops.peak(device, flags.parse(options.split()))
+    device = dist.Device(torch.device("meta"), SimpleNamespace(get_device_name=lambda _: card))
+    peak = machine.peak_flops(device, settings_for(options=options), None)
     return peak and pytest.approx(peak / 1e12)
 
 
@@ -186,7 +186,7 @@ def test_peak_flops_follow_the_precision(card, options, tflops):
 def test_every_card_gets_an_mfu_and_is_told_of_what(card, source, tokens, tmp_path, monkeypatch, capsys):
     with fake_cuda.gpu() as gpu:
         gpu.cuda.name = card
-        monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+        monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
         train(f"{tokens} --num_iterations 2", tmp_path / "run")
     assert re.search(rf"^mfu .*{source}", capsys.readouterr().out, re.M) and min(metrics(tmp_path / "run", "mfu")) > 0
 
@@ -198,9 +198,9 @@ def test_a_measured_peak_is_warm_and_in_the_runs_precision(tensorcores, precisio
     monkeypatch.setattr(
         torch, "mm", lambda *a, **k: (seen.append(torch.get_float32_matmul_precision()), mm(*a, **k))[1]
     )
-    monkeypatch.setattr(flops, "time", SimpleNamespace(perf_counter=lambda: 4.9 * bool(seen) + 0.1 * len(seen)))
-    monkeypatch.setattr(flops, "matmul_ceiling", flops.matmul_ceiling.__wrapped__)  # without its cache
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: 4.9 * bool(seen) + 0.1 * len(seen)))
+    monkeypatch.setattr(machine, "matmul_ceiling", machine.matmul_ceiling.__wrapped__)  # without its cache
     with fake_cuda.gpu() as gpu:
-        peak = flops.peak(gpu, flags.parse(["--dtype", "float32", "--tensorcores", str(tensorcores)]))
+        peak = machine.peak_flops(gpu, settings_for(options=f"--dtype float32 --tensorcores {tensorcores}"), None)
     assert peak == pytest.approx(2 * 1024**3 / 0.1) and set(seen) == {precision}
     assert torch.get_float32_matmul_precision() == before

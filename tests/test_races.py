@@ -8,11 +8,12 @@ import pytest
 
 import profile_utils
 import train_gpt2
-from llmpy import checkpoint
-from llmpy.config import PRESETS, Config
+from llmpy import checkpoints
+from llmpy.settings import PRESETS
 from tests import fake_cuda
 from tests.helpers import ROOT, build, random_batch
 from tests.races import watched_gpu
+from train_gpt2 import Config
 
 CONFIG = Config(L=5, NH=2, C=16, V=100, maxT=16)
 SPLIT, WHOLE = 1, 24  # micro-batch sizes on either side of the point where splitting the embedding stops paying
@@ -49,7 +50,7 @@ def watch(options, B, without=None):
                     assert without
             train_gpt2.token_losses(model, batches[0])
             for l in range(CONFIG.L + 1):
-                checkpoint.whole_chunk(model, l, "master", "m", "v")
+                checkpoints.whole_chunk(model, l, "master", "m", "v")
             model.store.load(master=partial(train_gpt2.initialize, CONFIG, 0))  # leaves copies in flight
             model.store.close()
         del model, metrics  # freeing the buffers is the last thing that could race

@@ -6,14 +6,14 @@ import re
 import pytest
 import torch
 
+import dist
 import kernels
 from dev import bench, traffic
-from llmpy import device as devices
-from llmpy import kernel_set
-from llmpy.config import Config
-from llmpy.kernel_check import Case, check
+from llmpy import twins
+from llmpy.twins import Case, check
 from tests import fake_cuda
 from tests.helpers import CONFIG, CPU, gradient_error, metrics, pair, python, random_batch, train
+from train_gpt2 import Config
 
 triton_kernels = pytest.importorskip("llmpy.triton_kernels", reason="needs Triton")
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="a GPU runs the real ones")
@@ -23,17 +23,17 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 @pytest.fixture
 def gpu(monkeypatch):
     with fake_cuda.gpu() as device:
-        monkeypatch.setattr(devices.Device, "triton", property(lambda self: bool(self.cuda)))
+        monkeypatch.setattr(dist.Device, "triton", property(lambda self: bool(self.cuda)))
         yield device
 
 
 @interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("C, V, B, T", [(8, 2, 1, 1), (200, 129, 3, 23), (1600, 50257, 1, 3)])
-@pytest.mark.parametrize("op", kernel_set.TRITON_OPS)
+@pytest.mark.parametrize("op", twins.TRITON_OPS)
 def test_each_kernel_matches_kernels_py(op, C, V, B, T, dtype, gpu):
     dtype = torch.float16 if (op, dtype) == ("matmul", torch.float32) else dtype  # that twin is for half precision
-    twin = kernel_set.Kernels(**kernel_set.functions(op, "Triton", kernels))
+    twin = kernels.Kernels(**twins.functions(op, "Triton"))
     assert check(op, twin, kernels, Case(Config(1, 1, C, V), B, T, dtype, CPU.where)) is None
 
 
@@ -61,7 +61,7 @@ def test_a_model_trains_through_them_to_the_same_losses(
         f"{tokens} --batch_size 2 --num_iterations 6 --learning_rate 0.02 --val_loss_every 0 --overfit_single_batch 1"
     )
     expected = train(f"{options} --kernels plain", tmp_path / "plain")
-    monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+    monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
     assert train(f"{options} --dtype {dtype}", tmp_path / "triton") == pytest.approx(expected, abs=tolerance)
     assert expected[-1] < expected[0] - 1
     assert len(re.search(r"Triton: ([^;]*)", capsys.readouterr().out)[1].split(",")) == ops
@@ -77,7 +77,7 @@ def test_the_whole_tuned_path_fine_tunes_validates_and_samples(gpu, shakespeare,
     train(f"{options} --device cpu --kernels plain", tmp_path / "plain")
     text = re.search("--- sample ---\n.*\n-----", capsys.readouterr().out, re.S)[0]
     gpu.cuda.capability = 9, 0
-    monkeypatch.setattr(devices, "choose", lambda *_: gpu)
+    monkeypatch.setattr(dist, "choose_device", lambda *_: gpu)
     train(options, tmp_path / "tuned")
     for key in "loss", "val_loss":
         assert metrics(tmp_path / "tuned", key) == pytest.approx(metrics(tmp_path / "plain", key), abs=2e-2)

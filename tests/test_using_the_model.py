@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-import train_gpt2
-from llmpy import evaluate, jobs, sample
-from llmpy.config import Config
+import llmpy
+from llmpy import inference
 from llmpy.tokenizer import Tokenizer
 from tests import oracle
-from tests.helpers import CONFIG, build, metrics, pair, patterned, refusal, run, train, with_transformers, write_shard
+from tests.helpers import CONFIG, metrics, pair, patterned, refusal, run, train, with_transformers, write_shard
 from tests.test_dist import job
+from train_gpt2 import Config
 
 # Written, and labelled, by a model for this test.
 EXAMPLES = [
@@ -42,7 +41,7 @@ def sampled(options, capsys):
 def test_the_cache_gives_what_a_full_forward_pass_would(length):
     model, reference = pair()
     tokens = patterned(length).tolist()
-    ours = sample.generate(model, train_gpt2.forward, tokens, 20, temperature=0)
+    ours = inference.next_tokens(model, tokens, 20, temperature=0)
     start = max(0, length - 12)
     for token in ours:
         start = start if len(tokens) - start <= 12 else len(tokens) - 9  # a full context slides by a quarter
@@ -52,13 +51,13 @@ def test_the_cache_gives_what_a_full_forward_pass_would(length):
 
 def test_temperature_and_top_k_give_the_right_distribution():
     logits, generator = torch.tensor([0.0, 2.0, 1.0, -1.0]).double(), torch.Generator().manual_seed(0)
-    shares = np.bincount([sample._pick(logits, 2.0, 3, generator) for _ in range(4000)], minlength=4) / 4000
+    shares = np.bincount([inference._pick(logits, 2.0, 3, generator) for _ in range(4000)], minlength=4) / 4000
     assert shares[:3] == pytest.approx((logits[:3] / 2).softmax(0).numpy(), abs=0.03) and shares[3] == 0
 
 
 def test_padding_is_never_sampled():
     model, _ = pair()
-    assert max(sample.generate(model, train_gpt2.forward, [1], 100, temperature=100)) < CONFIG.V
+    assert max(inference.next_tokens(model, [1], 100, temperature=100)) < CONFIG.V
 
 
 def test_sampling_from_a_run_needs_only_its_weights(tokens, tmp_path, capsys):
@@ -110,14 +109,12 @@ result = tokenizer.decode(ids[0]), scores, losses
     )
     assert [metrics(tmp_path / name, "val_loss")[-1] for name in ("bytes", "gpt2")] == pytest.approx(losses, abs=1e-5)
     assert sampled("--model gpt2 --prompt 'The capital of France' --temperature 0 --sample_tokens 24", capsys) == text
-    source = jobs.open_source("gpt2")
-    model = build(source.config, "--inference_only 1")
-    model.store.load(master=source.open_weights())
-    examples = evaluate.read_hellaswag(hellaswag, "utf-8", Tokenizer("gpt2"), source.config)
-    token_losses = partial(train_gpt2.token_losses, model)
-    assert examples.scores(token_losses, 5, model.ranks).flatten().tolist() == pytest.approx(scores, abs=1e-3)
+    model = llmpy.load("gpt2", device="cpu", inference_only=1)
+    assert llmpy.generate(model, "The capital of France", 24, temperature=0) == text
+    examples = inference.read_hellaswag(hellaswag, "utf-8", Tokenizer("gpt2"), model.config)
+    assert examples.scores(model, 5).flatten().tolist() == pytest.approx(scores, abs=1e-3)
     right = np.reshape(scores, (3, 4)).argmin(1) == [0, 1, 3]
-    assert examples.accuracy(token_losses, 12, model.ranks) == right.mean() > 0
+    assert examples.accuracy(model, 12) == right.mean() > 0
 
 
 @pytest.mark.hub

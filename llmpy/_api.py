@@ -1,0 +1,184 @@
+"""What `import llmpy` offers a notebook: load, generate, train, and a look inside a model. See docs/python.md."""
+
+import atexit
+import copy
+import os
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+import dist
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import _prepare, _run, inference, machine
+from llmpy.flags import DEFAULTS, GROUPS, from_keywords
+from llmpy.memory import MemoryPredictor
+from llmpy.settings import Settings, settle
+from llmpy.tokenizer import Tokenizer, tokenizer_for
+from train_gpt2 import Model, Stored, Tensors
+
+# The flags that make a difference to a model, and not only to a run
+_FOR_A_MODEL = {*GROUPS["Model"], "tokenizer", "batch_size", "sequence_length", "device", "dtype", "kernels", "flash"}
+_FOR_A_MODEL |= {"compile", "loss_chunk", "recompute", "offload", "offload_dir", "offload_slots", "inference_only"}
+
+
+@dataclass
+class LanguageModel(Model):
+    """A train_gpt2.Model that also knows its tokenizer."""
+
+    settings: Settings = field(repr=False)  # those that it was made with
+    window: int  # how many positions have been trained, and so how far back a sample looks
+    _vocabulary: dict[str, bytes] = field(repr=False)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        _prepare.check_vocabulary(self.settings.model, self._vocabulary)
+        return Tokenizer(self.settings.tokenizer)
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM has ended a run, after `step` steps. It was saved first, if it had an output_dir."""
+
+    def __init__(self, model: LanguageModel, step: int) -> None:
+        super().__init__(f"stopped after step {step}; the model so far is this exception's `model`")
+        self.model, self.step = model, step
+
+
+def _warn_of_another_copy() -> None:
+    theirs = sys.modules.get("train_gpt2", train_gpt2)
+    if theirs is not train_gpt2 and "new_model" in vars(theirs):
+        print(
+            f"warning: llmpy runs its own four files, and not {theirs.__file__} and those beside it; to have it run "
+            "them, put the llmpy folder of a checkout there too",
+            file=sys.stderr,
+        )
+
+
+def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, **flags: object) -> LanguageModel:
+    """Whatever --model takes, ready to train or sample. Other flags are keywords: device="cpu", kernels="plain".
+
+    Without `ranks`, from dist.join, it is this process's alone. With them, it is on their device.
+    """
+    _warn_of_another_copy()
+    useful = _FOR_A_MODEL - {"device"} if ranks else _FOR_A_MODEL
+    if unused := from_keywords(**flags).given - useful:
+        print(f"warning: llmpy.load makes no use of {', '.join(sorted(unused))}; see docs/python.md", file=sys.stderr)
+    asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
+    ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
+    source, config = ranks.together(lambda: _prepare.find_model(asked))
+    settings = settle(asked, config, ranks.device, ranks.world)
+    _prepare.check_room(settings, MemoryPredictor(config, ranks.device, ranks.world))
+    vocabulary = ranks.together(source.vocabulary) if source and settings.tokenizer == "gpt2" else {}
+    stored = Stored(ranks.together(source.open_weights)) if source else None
+    with machine.matmul_precision("highest"):  # for checking the twins
+        built = _prepare.build_model(config, settings, ranks, stored)
+    window = _prepare.trained_positions(source) or settings.sequence_length
+    return LanguageModel(**vars(built), settings=settings, window=window, _vocabulary=vocabulary)
+
+
+def train(**flags: object) -> LanguageModel:
+    """A whole run, as the command line would make it with these flags. Under torchrun, every rank must call it."""
+    _warn_of_another_copy()
+    if isinstance(flags.get("model"), Model):
+        raise UserError("llmpy.train starts from a name or a path; to train a model in hand, use train_gpt2.train_step")
+    asked = from_keywords(**flags)
+    if asked.plan:
+        raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
+    with dist.join(asked.device, asked.timeout, stay=True) as ranks:  # the model that is returned still needs them
+        if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
+            atexit.register(dist.leave)
+        job, trained, metrics = _run.execute(asked, ranks, own_process=False)
+    model = LanguageModel(**vars(trained), settings=job.settings, window=job.window, _vocabulary=job.vocabulary)
+    if metrics.stop:
+        raise Stopped(model, metrics.step)
+    return model
+
+
+def generate(
+    model: Model,
+    prompt: str = "",
+    count: int = 64,
+    *,
+    temperature: float = DEFAULTS["temperature"],
+    top_k: int = DEFAULTS["top_k"],
+    seed: int = DEFAULTS["seed"],
+    window: int | None = None,
+) -> str:
+    """The prompt and `count` more tokens, as text. Each is chosen from at most `window` tokens before it."""
+    if isinstance(model, LanguageModel):
+        tokenizer, trained = model.tokenizer, model.window
+    else:
+        tokenizer, trained = Tokenizer(tokenizer_for(model.config.V)), model.config.maxT
+    window = trained if window is None else window
+    if not isinstance(prompt, str):
+        raise UserError(f"the prompt is a {type(prompt).__name__}; give text")
+    if count < 0:
+        raise UserError(f"cannot write {count} tokens; give a count of 0 or more")
+    if not 1 <= window <= model.config.maxT:
+        raise UserError(f"a window of {window} is outside the model's context; give 1 to {model.config.maxT}")
+    how = from_keywords(temperature=temperature, top_k=top_k, seed=seed)
+    inference.check_prompt(tokenizer.encode(prompt).tolist(), model.config.V, window)
+    return inference.continue_text(model, tokenizer, prompt, count, how.temperature, how.top_k, how.seed, window)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Looking inside. Each gives a copy, and means the same on any kernels and any store
+
+
+def _check_block(model: Model, block: int | None) -> int:
+    if block is None or not 0 <= block < model.config.L:
+        raise UserError(f"the model's blocks are 0 to {model.config.L - 1}; give one of them, not block={block}")
+    return block
+
+
+def _chunk_of(model: Model, name: str, block: int | None) -> int:
+    in_a_block, outer = model.store.layouts[0].shapes, model.store.layouts[-1].shapes
+    if name in in_a_block:
+        return _check_block(model, block)
+    if name not in outer:
+        raise UserError(
+            f"there is no {name!r}; a block has {', '.join(in_a_block)}, and the rest are {', '.join(outer)}"
+        )
+    if block is not None:
+        raise UserError(f"{name} is not in a block; leave out block={block}")
+    return model.config.L
+
+
+def weight(model: Model, name: str, block: int | None = None) -> Tensor:
+    """A parameter as the forward pass uses it, by its name in train_gpt2.parameter_shapes."""
+    l = _chunk_of(model, name, block)
+    found = getattr(model.store.fetch(l, "forward").w, name).clone()
+    model.store.release(l)
+    return found
+
+
+def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
+    """Its gradient in the last step, before clipping, of the loss summed over every token of the batch.
+
+    Divide by the number of tokens to have that of the mean loss. Under ZeRO, every rank must call it.
+    """
+    l = _chunk_of(model, name, block)
+    if model.store.fetch_outer("reduce").grad is None:
+        raise UserError("there is no gradient yet; call train_gpt2.train_step first")
+    chunk = model.store.fetch(l, "reduce")
+    whole = model.ranks.gather(chunk.grad[chunk.layout.shard]) if model.ranks.zero else chunk.grad
+    found = chunk.layout.views(whole)[name].clone()
+    model.store.release(l)
+    return found
+
+
+def activations(model: Model, tokens: Tensor, block: int) -> Tensors:
+    """All that train_gpt2.block_forward names in this block, for tokens (B, T), with the weights as they are now."""
+    config = model.config
+    _check_block(model, block)
+    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int64, torch.int32) or tokens.dim() != 2:
+        raise UserError("tokens must be a tensor of whole numbers, (B, T); for one sequence, use torch.tensor([ids])")
+    if tokens.shape[1] > config.maxT or tokens.numel() == 0 or tokens.min() < 0 or tokens.max() >= config.V:
+        raise UserError(f"these tokens do not fit the model; give 1 to {config.maxT} in a row, each below {config.V}")
+    keeps_all, saved = copy.copy(model), list[Tensors]()
+    keeps_all.recompute = 0
+    train_gpt2.forward(keeps_all, model.store.device.upload(tokens), saved)
+    return saved[block]

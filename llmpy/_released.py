@@ -1,0 +1,464 @@
+"""Names that a release offered and that have since moved or changed, so that programs written against it keep working.
+
+This file is loaded only when such a name is asked for. The table at its foot says where each one is now. Where the
+arguments have changed, it leads to an adapter here, which turns the old ones into the new.
+"""
+
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dist
+import train_gpt2
+from dist import Device, Ranks
+from llmpy import (
+    _prepare,
+    _run,
+    checkpoints,
+    flags,
+    inference,
+    llmc,
+    log,
+    machine,
+    memory,
+    offload,
+    plan,
+    settings,
+    twins,
+)
+from llmpy import tokenizer as tokenizers
+from llmpy.data import Dataset
+from llmpy.settings import Settings
+from profile_utils import Record
+from train_gpt2 import Config, Layout, Model
+
+Function = Callable[..., Any]
+
+
+def _settings(args: Any) -> Any:
+    """The flags were one Namespace, which might hold only those that a function read."""
+    values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
+    return Settings(**values, given=frozenset(getattr(args, "given", ())))
+
+
+def _write_back(args: Namespace, found: Settings) -> None:
+    """And it was completed in place."""
+    vars(args).update({name: getattr(found, name) for name in flags.DEFAULTS})
+
+
+@contextmanager
+def _swapped(module: ModuleType, **names: object) -> Iterator[None]:
+    """What a module now imports was once handed to it. Inside, it uses the caller's instead."""
+    before = {name: getattr(module, name) for name in names}
+    vars(module).update(names)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+
+
+def _calling(module: ModuleType, **functions: Function) -> AbstractContextManager[None]:
+    return _swapped(module, train_gpt2=SimpleNamespace(**vars(train_gpt2) | functions))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Settings
+
+
+def default(args: Namespace, **values: Any) -> None:
+    vars(args).update({name: value for name, value in values.items() if getattr(args, name) is None})
+
+
+def preset_config(args: Namespace) -> Config:
+    config = settings.preset_shape(args)
+    default(args, n_layer=config.L, n_head=config.NH, n_embd=config.C, tokenizer=tokenizers.tokenizer_for(config.V))
+    return config
+
+
+def inherit(args: Namespace, saved: dict[str, Any], source: str, world: int) -> None:
+    vars(args).update(vars(settings.inherited(args, saved, source, world)))
+
+
+def resolve(args: Namespace, config: Config, device: Device, world: int) -> None:
+    left_for_the_data = args.val_loss_every
+    _write_back(args, settings.settle(args, config, device, world))
+    args.val_loss_every = left_for_the_data
+
+
+def data_name(args: Namespace) -> str:
+    return _settings(args).data_name
+
+
+def due(args: Namespace, step: int) -> set[str]:
+    periods = {"evaluate": args.val_loss_every, "sample": args.sample_every, "save": args.checkpoint_every}
+    tasks = {task for task, every in periods.items() if _settings(args).schedule.is_due(step, every or 0)}
+    if step == args.num_iterations:
+        return tasks | {"save"} if step else tasks - {"save"}
+    return tasks if step else tasks & {"evaluate"}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The model
+
+
+def build_model(config: Config, args: Namespace, ranks: Ranks) -> Model:
+    torch.set_float32_matmul_precision(machine.precision_for(ranks.device, args.tensorcores))
+    return _prepare.build_model(config, _settings(args), ranks, train_gpt2.Stored(master=None))
+
+
+class AnyModel(Model):
+    ranks: Any = None
+
+
+class Store(train_gpt2.Store):
+    def __init__(
+        self, layouts: list[Layout], device: Device, dtype: torch.dtype, sum_of_squares: Function, training: bool
+    ) -> None:
+        super().__init__(layouts, device, dtype, twins.KernelSet(sum_of_squares=sum_of_squares), training)
+
+
+class OffloadStore(offload.OffloadedStore):
+    clock: Any
+
+    def __init__(self, *store: Any, tier: str, folder: str, slots: int, aside: Function) -> None:
+        layouts, device, dtype, sum_of_squares, training = store
+        where = _settings(Namespace(offload=tier, offload_dir=folder, offload_slots=slots))
+        super().__init__(layouts, device, dtype, twins.KernelSet(sum_of_squares=sum_of_squares), training, where)
+        self.clock = SimpleNamespace(aside=aside)
+
+
+def slot_count(args: Namespace, L: int) -> int:
+    return _settings(args).slots(L)
+
+
+def open_store(args: Namespace, layouts: list[Layout], device: Device, k: Any, aside: Function) -> train_gpt2.Store:
+    common = layouts, device, getattr(torch, args.dtype), k.sum_of_squares, not args.inference_only
+    if args.offload == "none":
+        return Store(*common)
+    return OffloadStore(*common, tier=args.offload, folder=args.offload_dir, slots=args.offload_slots, aside=aside)
+
+
+def check_room(args: Namespace, offloaded: int, on_device: int, device: Device) -> None:
+    offload.check_room(_settings(args), offloaded, on_device, device)
+
+
+def expected(config: Config, device: Device, args: Namespace) -> dict[str, str]:
+    return twins.expected(config, device, _settings(args), _settings(args).sequence_length or config.maxT)
+
+
+def choose(spec: ModuleType, config: Config, device: Device, args: Namespace) -> twins.KernelSet:
+    with _swapped(twins, kernels=spec):
+        return twins.choose(config, device, _settings(args), _settings(args).sequence_length or config.maxT)
+
+
+def functions(op: str, version: str, spec: ModuleType) -> twins.Functions:
+    with _swapped(twins, kernels=spec):
+        return twins.functions(op, version)
+
+
+def read_file(path: Path, spec: ModuleType) -> twins.Functions:
+    with _swapped(twins, kernels=spec):
+        return twins.read_file(path)
+
+
+def absent_gpu(capability: tuple[int, int] = (8, 0)) -> Device:
+    """It had a `cuda`, whose streams did nothing."""
+    described = machine.DescribedGpu(capability)
+    idle = SimpleNamespace(**dict.fromkeys(["wait_stream", "wait_event", "record", "synchronize"], lambda *_: None))
+    cuda: Any = SimpleNamespace(stream=nullcontext, get_device_capability=lambda _: capability)
+    cuda.Stream = cuda.Event = cuda.current_stream = cuda.synchronize = cuda.set_device = lambda *_, **__: idle
+    cuda.get_device_name = lambda _: described.name
+    return Device(described.where, cuda)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Memory and plans
+
+
+class Predictor(memory.MemoryPredictor):
+    def __init__(
+        self, config: Config, parameter_shapes: Function, saved_activations: Function, device: Device, world: int
+    ) -> None:
+        super().__init__(config, device, world)
+        self.parameter_shapes, self.saved_activations = parameter_shapes, saved_activations
+
+    def layouts(self, args: Any) -> tuple[Layout, Layout]:
+        with _calling(memory, parameter_shapes=self.parameter_shapes):
+            return super().layouts(args)
+
+    def __call__(self, args: Any, chosen: dict[str, str] | None = None) -> memory.Prediction:
+        with _calling(memory, saved_activations=self.saved_activations):
+            return super().__call__(_settings(args), chosen)
+
+
+def memory_predictor(config: Config, device: Device, world: int) -> Predictor:
+    return Predictor(config, train_gpt2.parameter_shapes, train_gpt2.saved_activations, device, world)
+
+
+def candidates(args: Namespace, predict: Predictor) -> list[memory.Candidate]:
+    return memory.candidates(_settings(args), predict)
+
+
+def fit(args: Namespace, predict: Predictor) -> list[memory.Candidate]:
+    best, ranked = memory.fit(_settings(args), predict)
+    _write_back(args, best)
+    return ranked
+
+
+def show(args: Namespace, predictor: Function, build: Function, step: Function) -> None:
+    def build_theirs(config: Config, found: Settings, ranks: Ranks, _: object) -> Model:
+        _write_back(args, found)
+        return build(config, ranks.device)
+
+    with _swapped(plan, MemoryPredictor=predictor, build_model=build_theirs), _calling(plan, train_step=step):
+        if found := plan.explain(args):
+            _write_back(args, found)
+
+
+def peak(device: Device, args: Namespace) -> float | None:
+    return machine.peak_flops(device, _settings(args), args.peak_tflops)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Using a model
+
+
+def _scorer(ranks: Ranks) -> Any:
+    return SimpleNamespace(ranks=ranks)  # all that is read of a model, when its token_losses is the caller's
+
+
+def validation_loss(token_losses: Function, val: Dataset, args: Namespace, ranks: Ranks) -> float:
+    with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
+        return inference.validation_loss(
+            _scorer(ranks), val, args.val_max_steps * args.total_batch_size, args.batch_size
+        )
+
+
+@dataclass
+class HellaSwag:
+    rows: list[tuple[Tensor, int]]
+    labels: list[int]
+
+    def scores(self, token_losses: Function, B: int, ranks: Ranks) -> Tensor:
+        with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
+            return inference.HellaSwag(self.rows, self.labels).scores(_scorer(ranks), B)
+
+    def accuracy(self, token_losses: Function, B: int, ranks: Ranks) -> float:
+        with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
+            return inference.HellaSwag(self.rows, self.labels).accuracy(_scorer(ranks), B)
+
+
+def read_hellaswag(path: Path, encoding: str, tokenizer: tokenizers.Tokenizer, config: Config) -> HellaSwag:
+    return HellaSwag(**vars(inference.read_hellaswag(path, encoding, tokenizer, config)))
+
+
+def generate(
+    model: Model,
+    forward: Function,
+    prompt: list[int],
+    count: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
+    window: int | None = None,
+    vocab: int | None = None,
+) -> list[int]:
+    with _calling(inference, forward=forward):
+        return inference.next_tokens(
+            model, prompt, count, temperature=temperature, top_k=top_k, seed=seed, window=window, vocab=vocab
+        )
+
+
+def continue_prompt(model: Model, forward: Function, job: "Job", args: Namespace) -> str:
+    with _calling(inference, forward=forward):
+        return inference.continue_text(
+            model, job.tokenizer, args.prompt, args.sample_tokens, args.temperature, args.top_k, args.seed, job.window
+        )
+
+
+def write_tensors(model: Model, batch: Tensor, args: Namespace, forward: Function, forward_backward: Function) -> None:
+    with _calling(llmc, forward=forward, forward_backward=forward_backward):
+        llmc.export(model, batch, args.model, tokenizers.Tokenizer(args.tokenizer), Path(args.output_dir))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A run
+
+
+def starting_point(args: Namespace) -> checkpoints.Checkpoint | None:
+    return checkpoints.starting_point(args.output_dir, args.resume, args.inference_only)
+
+
+def claim(args: Namespace, step: int, ranks: Ranks) -> AbstractContextManager[None]:
+    return checkpoints.claim(_settings(args), step, ranks)
+
+
+def save(model: Model, args: Namespace, step: int, window: int, vocabulary: dict[str, bytes], **state: Any) -> Path:
+    return checkpoints.save(model, _settings(args), step, window, vocabulary, **state)
+
+
+class Writer(checkpoints.Writer):
+    def finish(self, args: Any, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:  # type: ignore[override]
+        super().finish(_settings(args), window, vocabulary, **state)
+
+
+@dataclass
+class Job:
+    config: Config
+    tokenizer: tokenizers.Tokenizer
+    window: int
+    memory: Any
+    fills: dict[str, train_gpt2.Fill] = field(default_factory=dict)
+    vocabulary: dict[str, bytes] = field(default_factory=dict)
+    train: Any = None
+    val: Any = None
+    hellaswag: HellaSwag | None = None
+    step: int = 0
+    updates: int = 0
+    position: int = 0
+
+    def next_batches(self, args: Namespace, ranks: Ranks) -> list[Tensor]:
+        rows, position = args.total_batch_size // args.sequence_length, self.position
+        self.position += 0 if args.overfit_single_batch else rows
+        return self.train.micro_batches(position, rows, args.batch_size, ranks.rank, ranks.world)
+
+    def save(self, model: Model, args: Namespace, step: int) -> Path:
+        return save(
+            model, args, step, self.window, self.vocabulary, position=self.position, data=self.train.fingerprint
+        )
+
+
+def prepare(args: Namespace, ranks: Ranks, predictor: Function) -> Job:
+    with _swapped(_prepare, MemoryPredictor=predictor):
+        new = _prepare.prepare(args, ranks)
+    _write_back(args, new.settings)
+    job = Job(new.config, tokenizers.Tokenizer(args.tokenizer), new.window, new.memory, {}, new.vocabulary)
+    job.train, job.val, job.step, job.position = new.train, new.val, new.step, new.position
+    job.hellaswag = HellaSwag(**vars(new.hellaswag)) if new.hellaswag else None
+    if new.stored:
+        job.fills = {name: fill for name in ("master", "m", "v") if (fill := getattr(new.stored, name))}
+        job.updates = new.stored.updates
+    return job
+
+
+class Log(log.RunLog):
+    """It also kept the counts that Metrics now has, and made the loop's decisions from them."""
+
+    def __init__(self, args: Namespace, config: Config, ranks: Ranks) -> None:
+        super().__init__(_settings(args), config, ranks, peak(ranks.device, args) if args.num_iterations else None)
+        self.skipped, self.stop = 0, False
+
+    def prediction(self, prediction: memory.Prediction) -> None:
+        self._prediction = prediction
+        super().prediction(prediction)
+
+    def measured_peak(self) -> None:
+        self.peak_memory(self._prediction)
+
+    def banner(self, job: Job, model: Model) -> None:
+        self.introduce(model, job.train, job.val, job.step)
+
+    def steps(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.step(record)
+            self.stop |= record.stop
+            self.skipped = 0 if math.isfinite(record.grad_norm) else self.skipped + 1
+            last = record.step == self._settings.num_iterations
+            if self.skipped >= (min(len(self._recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
+                raise train_gpt2.Diverged(record.step, self.skipped)
+
+    def worth_saving(self, step: int) -> bool:
+        return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self._settings.num_iterations))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The table: for each module of the release, where its names are now. OLD=NEW is one that is called something else there
+
+_HERE = sys.modules[__name__]
+MOVED: dict[str, dict[ModuleType, str]] = {
+    "train_gpt2": {_HERE: "build_model memory_predictor"},
+    "llmpy.checkpoint": {checkpoints: "VERSION Checkpoint examine whole_chunk sync_folder", _HERE: "Writer"},
+    "llmpy.chunks": {train_gpt2: "Shapes Use Fill Layout Chunk", _HERE: "Store"},
+    "llmpy.config": {train_gpt2: "GPT2_VOCAB LIMITS Config", tokenizers: "BYTE_VOCAB", settings: "PRESETS PRETRAINED"},
+    "llmpy.device": {dist: "Move Device fixed_order choose=choose_device", _HERE: "absent_gpu"},
+    "llmpy.errors": {dist: "UserError", _run: "exit_status"},
+    "llmpy.evaluate": {_HERE: "TokenLosses=Function validation_loss HellaSwag read_hellaswag"},
+    "llmpy.flops": {machine: "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
+    "llmpy.host": {machine: "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
+    "llmpy.jobs": {_prepare: "open_source", _HERE: "Job due prepare data_name"},
+    "llmpy.kernel_check": {twins: "TOLERANCE OPS Results Case disagreement check"},
+    "llmpy.kernel_set": {
+        twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators",
+        _HERE: "expected functions choose read_file",
+    },
+    "llmpy.lanes": {offload: "wait_for Lane"},
+    "llmpy.llmc": {_HERE: "write_tensors"},
+    "llmpy.log": {train_gpt2: "MAX_SKIPPED", _HERE: "Log"},
+    "llmpy.memory": {_HERE: "Predictor"},
+    "llmpy.memory_tracker": {plan: "Tracker"},
+    "llmpy.offload": {memory: "bytes_per_step", _HERE: "slot_count open_store OffloadStore"},
+    "llmpy.pictures": {plan: "new_figure"},
+    "llmpy.plan": {_HERE: "show"},
+    "llmpy.planner": {memory: "KNOBS Candidate describe", _HERE: "candidates fit"},
+    "llmpy.protocols": {dist: "Ranks", _HERE: "Model=AnyModel"},
+    "llmpy.run_folder": {
+        checkpoints: "checkpoints=in_folder holds_a_run on_rank_0",
+        _HERE: "starting_point claim save",
+    },
+    "llmpy.sample": {_HERE: "Forward=Function generate continue_prompt"},
+    "llmpy.settings": {_HERE: "default preset_config inherit resolve"},
+    "llmpy.signals": {dist: "stop_requests"},
+    "llmpy.tiers": {offload: "Pinned Files", _HERE: "check_room"},
+}
+
+
+def _places(module: str) -> dict[str, tuple[ModuleType, str]]:
+    words = [(home, word.split("=")) for home, names in MOVED[module].items() for word in names.split()]
+    return {word[0]: (home, word[-1]) for home, word in words}
+
+
+def _place(module: str, name: str) -> tuple[ModuleType, str]:
+    if name not in _places(module):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return _places(module)[name]
+
+
+def find(module: str, name: str) -> object:
+    if name == "__all__":  # for import *
+        still_there = vars(train_gpt2 if module == "train_gpt2" else sys.modules[module])
+        return [name for name in (*still_there, *_places(module)) if not name.startswith("_")]
+    return getattr(*_place(module, name))
+
+
+class Module(ModuleType):
+    """One that no longer has a file. A patch made to it is made where the name now is."""
+
+    def __getattr__(self, name: str) -> Any:
+        return find(self.__name__, name)
+
+    def __dir__(self) -> list[str]:
+        return list(_places(self.__name__))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _places(self.__name__):
+            vars(self).setdefault(f"_unpatched_{name}", []).append(getattr(self, name))
+            setattr(*_place(self.__name__, name), value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        """This is how pytest and unittest undo a patch of a name that was not in the module's own dictionary."""
+        if earlier := vars(self).get(f"_unpatched_{name}"):
+            setattr(*_place(self.__name__, name), earlier.pop())
+        else:
+            super().__delattr__(name)

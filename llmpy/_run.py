@@ -1,0 +1,125 @@
+"""A whole run: builds the model, gives train_gpt2.train its data and its files, and puts failures into words."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import dist
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import checkpoints, flags, inference, llmc, machine, plan
+from llmpy._prepare import Job, build_model, prepare
+from llmpy.log import RunLog
+from llmpy.tokenizer import Tokenizer
+from profile_utils import Metrics, Record
+from train_gpt2 import Model
+
+_LESS_MEMORY = (
+    "lower --batch_size (and keep --total_batch_size), raise --recompute, lower --loss_chunk, use --zero_stage 1 on "
+    "several ranks, or --offload; or let --memory_budget choose. --plan 1 shows what each would save"
+)
+
+
+class _Run(train_gpt2.Run):
+    def __init__(self, job: Job, ranks: Ranks, log: RunLog) -> None:
+        self._job, self._settings, self._ranks, self._log = job, job.settings, ranks, log
+        self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
+
+    def _position(self, step: int) -> int:
+        """How many rows of the training data have been used after this step."""
+        if self._settings.overfit_single_batch:
+            return self._job.position
+        return self._job.position + (step - self._job.step) * self._rows
+
+    def batches(self, step: int) -> list[Tensor]:
+        assert self._job.train
+        B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
+        return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
+
+    def log(self, record: Record) -> None:
+        self._log.step(record)
+
+    def validate(self, model: Model, step: int) -> None:
+        B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size
+        if self._job.val:
+            self._log.validation(step, inference.validation_loss(model, self._job.val, tokens, B))
+        if self._job.hellaswag:
+            self._log.hellaswag(step, self._job.hellaswag.accuracy(model, B))
+
+    def sample(self, model: Model) -> None:
+        s, window = self._settings, self._job.window
+        tokenizer = Tokenizer(s.tokenizer)
+        self._log.sample(
+            inference.continue_text(model, tokenizer, s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window)
+        )
+
+    def save(self, model: Model, step: int) -> None:
+        job = self._job
+        if self._settings.output_dir and job.train:
+            place = {"position": self._position(step), "data": job.train.fingerprint}
+            self._log.say(f"saved {checkpoints.save(model, job.settings, step, job.window, job.vocabulary, **place)}")
+
+
+def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, Model, Metrics]:
+    """A run in a process of its own may change that for good, and its model is of no use afterwards."""
+    job = prepare(asked, ranks)
+    settings, device = job.settings, ranks.device
+    ranks.configure(settings.overlap == 1, settings.zero_stage)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(checkpoints.claim(settings, job.step, ranks))
+        cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
+        peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
+        log = RunLog(settings, job.config, ranks, peak)
+        log.prediction(job.memory)
+        model = build_model(job.config, settings, ranks, job.stored)
+        if own_process:
+            cleanup.enter_context(device.tidying(model.store.close))
+            machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
+        log.introduce(model, job.train, job.val, job.step)
+        if settings.write_tensors and job.train and job.step == 0:
+            batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
+            llmc.export(model, batch, settings.model, Tokenizer(settings.tokenizer), folder)
+
+        metrics = train_gpt2.train(model, _Run(job, ranks, log), settings.schedule, start=job.step)
+
+        if metrics.stop and metrics.step < settings.num_iterations:
+            log.stopped(metrics.step)
+        log.say("\n".join(metrics.report()))
+        log.peak_memory(job.memory)
+    return job, model, metrics
+
+
+def command(argv: list[str] | None) -> int:
+    def work() -> None:
+        asked = flags.parse(argv)
+        if asked.plan:
+            plan.explain(asked)
+        else:
+            with dist.join(asked.device, asked.timeout) as ranks:
+                execute(asked, ranks, own_process=True)
+
+    return exit_status(work)
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Runs work, and puts the failures that are not our bugs into words."""
+    try:
+        work()
+        return 0
+    except UserError as error:
+        message = str(error)
+    except (MemoryError, RuntimeError) as error:
+        reason = str(error).split("\n")[0]
+        memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (memory or "can't allocate memory" in reason or "out of memory" in reason):
+            raise
+        message = f"out of memory; {_LESS_MEMORY}. ({reason})"
+    except KeyboardInterrupt:
+        return 130
+    print(f"error: {message}", file=sys.stderr)
+    return 1

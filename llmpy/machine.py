@@ -1,0 +1,177 @@
+"""The machine that a run is on: its memory, its rate of arithmetic, and settings that hold for a whole process."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from dist import Device
+from llmpy.flags import SpeedFlags
+from train_gpt2 import Config
+
+
+class DescribedGpu(Device):
+    """A GPU to make plans for. It gets a GPU's defaults and kernels, but has no streams, and its tensors no values."""
+
+    def __init__(self, capability: tuple[int, int] = (8, 0)) -> None:
+        super().__init__(torch.device("meta"))
+        self._capability = capability
+
+    @property
+    def is_cuda(self) -> bool:
+        return True
+
+    @property
+    def name(self) -> str:
+        return "a CUDA GPU"
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self._capability
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The host's memory
+
+
+def _field(path: str, name: str) -> int | None:
+    with suppress(OSError):
+        if match := re.search(rf"^{name}:?\s+(\d+)", Path(path).read_text(), re.M):
+            return int(match[1])
+    return None
+
+
+def free_memory() -> int:
+    """Bytes that could be had without swapping, within a container's limit. Off Linux, all that are installed."""
+    available = _field("/proc/meminfo", "MemAvailable")
+    free = 1024 * available if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # the limit reads "max" where there is none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - (_field("/sys/fs/cgroup/memory.stat", "anon") or 0))
+    return free
+
+
+def peak_resident() -> int:
+    if kilobytes := _field("/proc/self/status", "VmHWM"):  # getrusage would count the parent's peak too
+        return 1024 * kilobytes
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def cached_share() -> float:
+    """Of all that this process has read from files, the share that did not come from a disk. Linux only."""
+    return max(0, 1 - (_field("/proc/self/io", "read_bytes") or 0) / (_field("/proc/self/io", "rchar") or 1))
+
+
+def for_the_node(nbytes: int) -> int:
+    """What the ranks of this node need together, if each needs nbytes."""
+    return nbytes * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def reuse_freed_memory() -> None:
+    """Makes glibc keep what PyTorch frees, as CUDA's caching allocator does. It cannot be undone.
+
+    By default each large tensor is mapped afresh, and the page faults of writing it cost more than the writing.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Arithmetic: how much a step is, and how much a device can do
+
+# NVIDIA's dense TFLOP/s with fp32 sums: (bf16 or fp16, TF32, fp32). A pattern must match the whole of the name that
+# the driver gives, since a MIG slice, a virtual GPU and a laptop's chip each add to the name of a faster card.
+_CARDS = {
+    r"Tesla T4": (65, 8.1, 8.1),  # it has no TF32
+    r"GeForce RTX 3090": (71, 35.6, 35.6),
+    r"GeForce RTX 4090": (165.2, 82.6, 82.6),
+    r"L4": (121, 60, 30.3),
+    r"L40S": (362, 183, 91.6),
+    r"A100(-(SXM4?|PCIE)-\d+GB| 80GB PCIe)?": (312, 156, 19.5),
+    r"H100 PCIe": (756, 378, 51),
+    r"H100 NVL": (835, 417.5, 60),
+    r"H100 (80GB HBM3|SXM\S*( \d+GB)?)|H200|GH200( \d+GB?( HBM3e?)?)?": (989, 494.5, 67),
+    r"B200": (2250, 1100, 75),
+}
+
+
+def flops_per_token(config: Config, T: int) -> int:
+    """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T."""
+    L, C = config.L, config.C
+    parameters = L * (12 * C * C + 13 * C) + (config.V + config.maxT + 2) * C
+    return 6 * parameters + 6 * L * C * T
+
+
+def precision_for(device: Device, tensorcores: int) -> str:
+    """PyTorch's name for the precision of a run's fp32 matmuls."""
+    return "high" if device.is_cuda and tensorcores else "highest"  # high is TF32
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Sets that for a while. PyTorch keeps it once for all backends and once for each, and all are put back."""
+    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    overall, each = "highest", (cuda.fp32_precision, cpu.fp32_precision)
+    with suppress(RuntimeError):  # it will not say, once a backend has been set by itself
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        cuda.fp32_precision, cpu.fp32_precision = each
+
+
+def published_peak(device: Device, speed: SpeedFlags) -> float | None:
+    """The maker's FLOP/s for this card at the run's precision, if the table has them."""
+    for pattern, (half, tf32, fp32) in _CARDS.items():
+        if re.fullmatch(pattern, device.name.removeprefix("NVIDIA ")):
+            return 1e12 * (half if speed.dtype != "float32" else tf32 if speed.tensorcores else fp32)
+    return None
+
+
+def peak_flops(device: Device, speed: SpeedFlags, given_tflops: float | None) -> float | None:
+    """The FLOP/s that MFU is a share of: given, published or else measured. None on MPS."""
+    if given_tflops:
+        return 1e12 * given_tflops
+    if published := published_peak(device, speed):
+        return published
+    if device.where.type not in ("cpu", "cuda"):
+        return None
+    return matmul_ceiling(device.where, getattr(torch, speed.dtype), precision=precision_for(device, speed.tensorcores))
+
+
+@cache
+def matmul_ceiling(where: torch.device, dtype: torch.dtype, seconds: float = 0.3, precision: str = "") -> float:
+    """FLOP/s of the fastest of some square matmuls. `precision` is PyTorch's setting for fp32, if not the current."""
+    try:
+        with matmul_precision(precision or torch.get_float32_matmul_precision()):
+            return _fastest_matmul(where, dtype, seconds)
+    finally:
+        if where.type == "cuda":  # the matrices must not count as the run's memory
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(where)
+
+
+def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    n = 8192 if where.type == "cuda" else 1024 if dtype.itemsize > 2 else 256  # half precision can crawl on a CPU
+    a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
+    torch.mm(a, b, out=out)[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
+    best, end = 0.0, time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or not best:
+        torch.mm(a, b, out=out)[0, 0].item()  # reading the result waits for it
+        best = max(best, 2 * n**3 / (time.perf_counter() - start))
+    return best
