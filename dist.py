@@ -241,7 +241,10 @@ class Ranks:
         self._running: list[Done | None] = []
 
     def configure(self, overlap: bool, zero_stage: int) -> None:
-        """With ZeRO stage 1, each rank updates one shard of every chunk, and keeps Adam's moments for that alone."""
+        """With ZeRO stage 1, each rank updates one shard of every chunk, and keeps Adam's moments for that alone.
+
+        A model is laid out to suit, so call this before making one.
+        """
         self.overlap = overlap  # whether gradients travel during the backward pass, or after it
         self.zero = self.connected and zero_stage == 1
 

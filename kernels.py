@@ -1,7 +1,8 @@
 """The maths of GPT-2, written out. Each backward sits under its forward.
 
-This file is the specification: it runs on any device and in any float dtype, and every faster twin is checked
-against it at start-up. Change a function here and the trainer uses your version.
+This file is the specification: it runs on any device and in any float dtype. The trainer calls it as `k` (see the
+foot), where the command line swaps in faster twins that agree with it on a small input. So to be sure that a change
+made here is what runs, use --kernels plain.
 
     B  sequences in a micro-batch     C   channels             V   tokens in the vocabulary
     T  tokens in a sequence           NH  heads                Vp  V padded to a multiple of 128
@@ -49,7 +50,10 @@ def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -
 
 
 def layernorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """x, branch: (N, C); w, b: (C). Returns LayerNorm(x + branch), x + branch, and each row's mean and rstd (N, 1)."""
+    """x, branch: (N, C); w, b: (C). Returns LayerNorm(x + branch), x + branch, and each row's mean and rstd (N, 1).
+
+    rstd is the reciprocal of the standard deviation.
+    """
     if branch is not None:
         x = x + branch
     mean = _wide(x).mean(1, keepdim=True)

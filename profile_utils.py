@@ -1,7 +1,8 @@
 """Watching a run without slowing it down: timers, metrics, the profiler window and the closing report.
 
-`loss.item()` makes the host wait until the device has run dry, and then the device waits for the host. So a step
-only queues things: timestamps, and a copy of its numbers into pinned memory. They are read a step later.
+`loss.item()` makes Python, the host, wait until the device has run dry, and then the device waits for it. So a step
+only queues things: timestamps, and a copy of its numbers into pinned memory, which is host memory that a GPU can
+write to by itself. They are read a step later.
 """
 
 import math
@@ -249,7 +250,7 @@ class Profiler(ExitStack):
         device, cuda = self._clock.device, self._clock.device.cuda
         self._folder.mkdir(parents=True, exist_ok=True)  # on another node it may not be there yet
         device.drain()  # earlier steps' kernels must not land in the window
-        if not _under_nsight():  # CUPTI serves one client
+        if not _under_nsight():  # NVIDIA's profiler. A GPU can be traced by only one at a time
             activities = [torch.profiler.ProfilerActivity.CPU]
             if device.where.type == "cuda":
                 activities.append(torch.profiler.ProfilerActivity.CUDA)

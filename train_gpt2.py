@@ -1,8 +1,9 @@
 """Trains GPT-2 with a hand-written backward pass. Run `torchrun train_gpt2.py`; `--help` lists the flags.
 
-From the top: the model's shape, where its numbers are kept, one block, the whole model, the update, one step, the
+From the top: the model's shape, one block, where the numbers are kept, the whole model, the update, one step, the
 loop. In a hurry, start at `train_step` and follow the calls. The maths of each call, and the notation (B, T, C, N,
-...), are in kernels.py. With that file, dist.py and profile_utils.py beside it, this one needs nothing else:
+...), are in kernels.py. Only the command line needs the llmpy folder. With kernels.py, dist.py and profile_utils.py
+beside it, this file trains by itself:
 
     model = new_model(Config(L=2, NH=2, C=32, V=100))
     batch = torch.randint(100, (4, 17))  # 4 sequences of 16 tokens, each with the token that follows
@@ -14,7 +15,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal, cast
 
 import torch
@@ -50,6 +51,11 @@ class Config:
         """V, padded to a size that matmuls run faster on."""
         return _round_up(self.V, 128)
 
+    @property
+    def outer(self) -> int:
+        """The blocks are numbered 0 to L-1, and what lies outside them, such as the embeddings, comes next."""
+        return self.L
+
     def check(self, source: str) -> None:
         """Refuses a shape from a file that is impossible or absurd, before anything is allocated for it."""
         for name, limit in LIMITS.items():
@@ -66,7 +72,8 @@ class Config:
 def parameter_shapes(config: Config) -> list[Shapes]:
     """A table for each of the L blocks, and then the outer one, for what lies outside the blocks.
 
-    The names are llm.c's: w is a weight and b a bias. Matrices are (out, in), and come first as only they decay.
+    The names are llm.c's: w is a weight and b a bias. A matrix is (out, in). Weight decay shrinks the matrices
+    alone, and finds them at the front of each table, so keep them there.
     """
     C = config.C
     block: Shapes = {"qkvw": (3 * C, C), "attprojw": (C, C), "fcw": (4 * C, C), "fcprojw": (C, 4 * C)}
@@ -83,7 +90,7 @@ def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
     for name, tensor in w.items():
         if name in ("ln1w", "ln2w", "lnfw"):
             tensor.fill_(1)
-        elif name in ("attprojw", "fcprojw"):  # 2L of these add into the residual stream, so each starts smaller
+        elif name in ("attprojw", "fcprojw"):  # the outputs of 2L of these are added up, so each starts smaller
             tensor.normal_(std=0.02 / math.sqrt(2 * config.L), generator=generator)
         elif name == "wte":  # its padding stays zero
             tensor[: config.V].normal_(std=0.02, generator=generator)
@@ -92,12 +99,12 @@ def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Where the numbers are kept. One table's tensors lie end to end in one flat buffer, a chunk:
+# One block. Attention and the MLP each add their output to the residual stream, a running sum for each token:
 #
-#     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
+#     x2 = x1 + attention(LayerNorm(x1))          the next block's x1 = x2 + MLP(LayerNorm(x2))
 #
-# Its gradients and Adam's moments are laid out the same way. So a block is one AdamW call, and one message to the
-# other ranks (the processes of a job, one for each GPU; see dist.py).
+# To save a pass over memory, each sum is left to the LayerNorm that follows it, which gets both terms, x and branch.
+# `k` holds the functions of kernels.py, `w` the block's weights and `dw` their gradients.
 
 
 class Tensors:
@@ -119,10 +126,75 @@ class Tensors:
         return Tensors(**{name: getattr(self, name) for name in names})
 
 
+def block_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors, B: int, NH: int) -> tuple[Tensor, Tensors]:
+    """Returns the MLP's output, and the activations s. The block's result is s.x2 + that output.
+
+    mean, rstd and lse are a few statistics for each row, which spare the backward pass some work.
+    """
+    s = Tensors()
+    s.ln1, s.x1, s.mean1, s.rstd1 = k.layernorm_forward(x, branch, w.ln1w, w.ln1b)  # (N, C)
+    s.qkv = k.matmul_forward(s.ln1, w.qkvw, w.qkvb)  # (N, 3C)
+    s.att, s.lse = k.attention_forward(s.qkv, B, NH)  # (N, C)
+    attproj = k.matmul_forward(s.att, w.attprojw, w.attprojb)  # (N, C)
+    s.ln2, s.x2, s.mean2, s.rstd2 = k.layernorm_forward(s.x1, attproj, w.ln2w, w.ln2b)  # (N, C)
+    s.fch = k.matmul_forward(s.ln2, w.fcw, w.fcb)  # (N, 4C)
+    s.gelu = k.gelu_forward(s.fch)  # (N, 4C)
+    return k.matmul_forward(s.gelu, w.fcprojw, w.fcprojb), s  # (N, C)
+
+
+def block_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors, B: int, NH: int) -> Tensor:
+    """The same eight calls, last to first. A sum hands its gradient to both terms, so dout and dx2 are used twice."""
+    dgelu = k.matmul_backward(dout, s.gelu, w.fcprojw, dw.fcprojw, dw.fcprojb)
+    dfch = k.gelu_backward(dgelu, s.fch, dw.fcb)  # it also sums the gradient of fcb, so the next call need not
+    dln2 = k.matmul_backward(dfch, s.ln2, w.fcw, dw.fcw, None)
+    dx2 = k.layernorm_backward(dln2, dout, s.x2, s.mean2, s.rstd2, w.ln2w, dw.ln2w, dw.ln2b)
+    datt = k.matmul_backward(dx2, s.att, w.attprojw, dw.attprojw, dw.attprojb)
+    dqkv = k.attention_backward(datt, s.qkv, s.att, s.lse, B, NH)
+    dln1 = k.matmul_backward(dqkv, s.ln1, w.qkvw, dw.qkvw, dw.qkvb)
+    return k.layernorm_backward(dln1, dx2, s.x1, s.mean1, s.rstd1, w.ln1w, dw.ln1w, dw.ln1b)
+
+
+def saved_activations(config: Config, recompute: int) -> dict[str, int]:
+    """What a block keeps for its backward, in values per token: 16C, 12C, 10C or C, and a few statistics."""
+    C = config.C
+    saved = {"x1": C}
+    if recompute < 3:
+        saved |= {"qkv": 3 * C, "att": C, "x2": C, "fch": 4 * C}
+        saved |= {"mean1": 1, "rstd1": 1, "lse": config.NH, "mean2": 1, "rstd2": 1}
+    if recompute < 2:
+        saved |= {"ln1": C, "ln2": C}
+    if recompute < 1:
+        saved |= {"gelu": 4 * C}
+    return saved
+
+
+def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
+    """Computes again what was not kept."""
+    if recompute == 3:
+        _, s = block_forward(k, s.x1, None, w, B, NH)
+        return s
+    if recompute == 2:
+        s.ln1, *_ = k.layernorm_forward(s.x1, None, w.ln1w, w.ln1b)
+        s.ln2, *_ = k.layernorm_forward(s.x2, None, w.ln2w, w.ln2b)
+    if recompute >= 1:
+        s.gelu = k.gelu_forward(s.fch)
+    return s
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Where the numbers are kept. One table's tensors lie end to end in one flat buffer, a chunk:
+#
+#     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
+#
+# Its gradients and Adam's moments are laid out the same way. So a block is one AdamW call, and one message to the
+# other ranks (the processes of a job, one for each GPU; see dist.py).
+
+
 class Layout:
     """Where each tensor lies in a chunk, and which slices of the chunk are the business of this rank, of `world`.
 
-    Normally every rank updates the whole chunk. With `zero` (ZeRO stage 1), each updates only its own share.
+    Normally every rank makes the same update to the whole chunk. With `zero` (ZeRO stage 1), each updates one slice,
+    its shard, and sends the result to the others. On one rank, `share` and `shard` are both the whole chunk.
     """
 
     def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
@@ -152,7 +224,10 @@ _ABSENT = cast(Tensor, None)  # in place of a buffer that is not needed just now
 
 @dataclass
 class Chunk:
-    """Flat buffers that share a layout. bf16 is too coarse to add small updates to, so AdamW has an fp32 master."""
+    """Flat buffers that share a layout.
+
+    A GPU computes in 16-bit floats (bf16), too coarse to add small updates to, so AdamW has a 32-bit (fp32) master.
+    """
 
     layout: Layout
     weights: Tensor = _ABSENT  # in the dtype that the model computes in
@@ -161,21 +236,21 @@ class Chunk:
     m: Tensor = _ABSENT  # Adam's two moments: fp32, this rank's shard
     v: Tensor = _ABSENT
 
-    @cached_property
-    def w(self) -> Tensors:
-        return Tensors(**self.layout.views(self.weights))
-
-    @cached_property
-    def dw(self) -> Tensors:
-        return Tensors(**self.layout.views(self.grad))
-
-    def __setattr__(self, name: str, value: object) -> None:
-        """w and dw are slow to build, so they are kept. When a buffer is replaced, its old views must go."""
+    def __setattr__(self, name: str, value: Tensor) -> None:
+        """Cutting a buffer into named views is slow, so it is done once, when the buffer is assigned."""
         super().__setattr__(name, value)
         if name == "weights":
-            self.__dict__.pop("w", None)
+            self._weight_views = {} if value is _ABSENT else self.layout.views(value)
         if name == "grad":
-            self.__dict__.pop("dw", None)
+            self._grad_views = {} if value is _ABSENT else self.layout.views(value)
+
+    @property
+    def w(self) -> Tensors:
+        return Tensors(**self._weight_views)
+
+    @property
+    def dw(self) -> Tensors:
+        return Tensors(**self._grad_views)
 
     @property
     def state(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, int]:
@@ -221,16 +296,12 @@ class Store:
         return torch.zeros(size, dtype=dtype, device=self.device.where)
 
     def fetch(self, l: int, use: Use) -> Chunk:
-        """Chunk l, ready on the device until it is released."""
+        """Chunk l, ready on the device until it is released. The outer one needs no release."""
         chunk = self._chunks[l]
         if use == "backward" and chunk.grad is _ABSENT:
             # Made only now, so that it takes the place of activations that the backward pass has freed.
             chunk.grad = self._zeros(chunk.layout.size, self.wide)
         return chunk
-
-    def fetch_outer(self, use: Use) -> Chunk:
-        """The chunk of wte, wpe and the final LayerNorm. It always stays on the device, and needs no release."""
-        return self.fetch(self._L, use)
 
     def release(self, l: int, after: Done | None = None) -> None:
         """The caller has finished with chunk l, except for a message to the other ranks that ends at `after`."""
@@ -282,7 +353,7 @@ class Store:
 class Model:
     config: Config
     store: Store  # weights, gradients and Adam's moments
-    k: Kernels  # the functions of kernels.py, or their faster twins
+    k: Kernels  # the functions of kernels.py, or faster versions of them, their twins
     ranks: Ranks  # this process's place among the others, and its device
     clock: Clock  # times the phases of a step. A `mark` changes no number, so a first reading can skip them
     t: Tensor  # updates so far. It is on the device, where an update may be skipped
@@ -314,8 +385,8 @@ def new_model(
 ) -> Model:
     """A model that is ready to train: by default from random weights, on kernels.py, in this process alone on the CPU.
 
-    `k` may hold faster kernels, `store` may be an empty one of another kind and dtype, and `stored` may give the
-    numbers to start from.
+    Ranks never compare their weights, so all must give the same seed. `k` may hold faster kernels, `store` may be an
+    empty one of another kind and dtype, and `stored` may give the numbers to start from.
     """
     if config.C % config.NH != 0:
         raise UserError(f"{config.C} channels do not divide among {config.NH} heads; change C or NH")
@@ -334,62 +405,6 @@ def new_model(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# One block. The residual stream travels as two terms, x + branch, and the next LayerNorm adds them
-
-
-def block_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors, B: int, NH: int) -> tuple[Tensor, Tensors]:
-    """Returns the MLP's output, and the activations s. The block's result is s.x2 + that output."""
-    s = Tensors()
-    s.ln1, s.x1, s.mean1, s.rstd1 = k.layernorm_forward(x, branch, w.ln1w, w.ln1b)  # (N, C)
-    s.qkv = k.matmul_forward(s.ln1, w.qkvw, w.qkvb)  # (N, 3C)
-    s.att, s.lse = k.attention_forward(s.qkv, B, NH)  # (N, C)
-    attproj = k.matmul_forward(s.att, w.attprojw, w.attprojb)  # (N, C)
-    s.ln2, s.x2, s.mean2, s.rstd2 = k.layernorm_forward(s.x1, attproj, w.ln2w, w.ln2b)  # (N, C)
-    s.fch = k.matmul_forward(s.ln2, w.fcw, w.fcb)  # (N, 4C)
-    s.gelu = k.gelu_forward(s.fch)  # (N, 4C)
-    return k.matmul_forward(s.gelu, w.fcprojw, w.fcprojb), s  # (N, C)
-
-
-def block_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors, B: int, NH: int) -> Tensor:
-    """The same eight calls, last to first. A sum hands its gradient to both terms, so dout and dx2 are used twice."""
-    dgelu = k.matmul_backward(dout, s.gelu, w.fcprojw, dw.fcprojw, dw.fcprojb)
-    dfch = k.gelu_backward(dgelu, s.fch, dw.fcb)
-    dln2 = k.matmul_backward(dfch, s.ln2, w.fcw, dw.fcw, None)
-    dx2 = k.layernorm_backward(dln2, dout, s.x2, s.mean2, s.rstd2, w.ln2w, dw.ln2w, dw.ln2b)
-    datt = k.matmul_backward(dx2, s.att, w.attprojw, dw.attprojw, dw.attprojb)
-    dqkv = k.attention_backward(datt, s.qkv, s.att, s.lse, B, NH)
-    dln1 = k.matmul_backward(dqkv, s.ln1, w.qkvw, dw.qkvw, dw.qkvb)
-    return k.layernorm_backward(dln1, dx2, s.x1, s.mean1, s.rstd1, w.ln1w, dw.ln1w, dw.ln1b)
-
-
-def saved_activations(config: Config, recompute: int) -> dict[str, int]:
-    """What a block keeps for its backward, in values per token: 16C, 12C, 10C or C, and a few statistics."""
-    C = config.C
-    saved = {"x1": C}
-    if recompute < 3:
-        saved |= {"qkv": 3 * C, "att": C, "x2": C, "fch": 4 * C}
-        saved |= {"mean1": 1, "rstd1": 1, "lse": config.NH, "mean2": 1, "rstd2": 1}
-    if recompute < 2:
-        saved |= {"ln1": C, "ln2": C}
-    if recompute < 1:
-        saved |= {"gelu": 4 * C}
-    return saved
-
-
-def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
-    """Computes again what was not kept."""
-    if recompute == 3:
-        _, s = block_forward(k, s.x1, None, w, B, NH)
-        return s
-    if recompute == 2:
-        s.ln1, *_ = k.layernorm_forward(s.x1, None, w.ln1w, w.ln1b)
-        s.ln2, *_ = k.layernorm_forward(s.x2, None, w.ln2w, w.ln2b)
-    if recompute >= 1:
-        s.gelu = k.gelu_forward(s.fch)
-    return s
-
-
-# ---------------------------------------------------------------------------------------------------------------------
 # The whole model
 
 
@@ -401,7 +416,7 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
     k, store, config = model.k, model.store, model.config
     B, keep = len(tokens), saved_activations(config, model.recompute)
     model.clock.mark("forward")
-    outer = store.fetch_outer("forward")
+    outer = store.fetch(config.outer, "forward")
     x = k.encoder_forward(tokens, outer.w.wte, outer.w.wpe[start:])
     branch = None  # nothing has been added to the residual stream yet
 
@@ -426,13 +441,14 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
 
     The head, which turns x into logits, is wte again. Given `dx`, this also does the head's backward, into dx and dwte.
     All the logits at once, (N, Vp), would be the largest tensor of the step. But a row's gradient depends on that row
-    alone, so a few rows at a time go forward and straight back, and the next few reuse their buffer.
+    alone, so a few rows at a time go forward and straight back, and the next few reuse their buffer. (These chunks
+    of rows have nothing to do with the store's.)
     """
     k, config, N = model.k, model.config, len(x)
     model.clock.mark("loss")
-    outer = model.store.fetch_outer("forward" if dx is None else "backward")
+    outer = model.store.fetch(config.outer, "forward" if dx is None else "backward")
     targets = targets.flatten()
-    n_rows = N if model.loss_chunk == 0 else min(model.loss_chunk, N)
+    n_rows = min(model.loss_chunk, N) if model.loss_chunk else N
     buffer = x.new_empty(n_rows, config.Vp)
     scores = x.new_empty(2, N, dtype=model.store.wide)
     losses, hits = scores
@@ -455,7 +471,7 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
     """
     k, store, ranks, config = model.k, model.store, model.ranks, model.config
     B = len(tokens)
-    outer = store.fetch_outer("backward")
+    outer = store.fetch(config.outer, "backward")
     s = saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
@@ -486,14 +502,25 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
             ranks.reduce(outer.grad)
 
 
+def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
+    """batch: (B, T + 1). Returns two (B, T) views of it on the device: each token's target is the next one."""
+    V, maxT = model.config.V, model.config.maxT
+    if batch.dim() != 2 or not 2 <= batch.shape[1] <= maxT + 1 or batch.dtype not in (torch.int64, torch.int32):
+        found = f"{batch.dtype} {tuple(batch.shape)}"
+        raise UserError(f"a batch is {found}; give int64 (B, T + 1) with T from 1 to {maxT}, in a list for train_step")
+    if batch.is_cpu and (batch.min() < 0 or batch.max() >= V):  # to look at a GPU's, we would have to wait for it
+        raise UserError(f"a batch holds ids from {batch.min()} to {batch.max()}; none is ignored, so give 0 to {V - 1}")
+    batch = model.store.device.upload(batch)
+    return batch[:, :-1], batch[:, 1:]
+
+
 def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tensor:
     """One micro-batch, (B, T + 1). Adds the gradient of its summed loss to the store; returns (that loss, hits)."""
     model.clock.mark("data")
-    batch = model.store.device.upload(batch)
-    tokens, targets = batch[:, :-1], batch[:, 1:]  # each token's target is the next one
+    tokens, targets = _tokens_and_targets(model, batch)
     saved: list[Tensors] = []
     lnf = forward(model, tokens, saved)
-    dlnf = lnf  # they can share their memory: a row is not needed once its gradient is known
+    dlnf = lnf  # to save memory, chunked_loss writes each row's gradient over that row, once it has no more use for it
     scores = chunked_loss(model, lnf, targets, dlnf)
     backward(model, dlnf, tokens, saved, reduce)
     return scores.sum(1)
@@ -501,8 +528,7 @@ def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tenso
 
 def token_losses(model: Model, batch: Tensor) -> Tensor:
     """batch: (B, T + 1). Returns the loss at each position, (B, T), and changes nothing."""
-    batch = model.store.device.upload(batch)
-    tokens, targets = batch[:, :-1], batch[:, 1:]
+    tokens, targets = _tokens_and_targets(model, batch)
     losses, _ = chunked_loss(model, forward(model, tokens), targets)
     return losses.view(targets.shape)
 
@@ -525,10 +551,10 @@ def finish_reducing(model: Model) -> None:
 def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
     """AdamW on every chunk; `hyper` is its lr, weight_decay, beta1, beta2 and eps. A grad_clip of 0 clips nothing.
 
-    `norm` is on the device, and an `if` on it would make the host wait. So clipping and skipping are arithmetic.
+    An `if` on `norm` would make Python wait for the GPU to compute it. So clipping and skipping are arithmetic.
     """
     model.clock.mark("update")
-    longest = grad_clip if grad_clip > 0 else math.inf
+    longest = grad_clip if grad_clip else math.inf
     too_long = (norm / longest).clamp(min=1)  # by this factor
     divisor = n_tokens * too_long  # turns the summed gradient into a mean, and clips it
     skip = (~norm.isfinite()).to(norm.dtype)  # 1 if the gradient holds an infinity or a NaN, else 0
@@ -549,11 +575,10 @@ def train_step(
 ) -> Tensor:
     """One update. This rank's part of the batch comes in pieces that fit in memory, micro-batches, each (B, T + 1).
 
-    Returns (loss, accuracy, gradient norm), as one tensor that is still on the device.
+    Every rank must give batches of the same shapes. Returns (loss, accuracy, gradient norm), still on the device.
     """
     if not model.store.training:
         raise UserError("this model was made for inference only, with no optimizer; make it again without that")
-    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
 
     model.store.zero_gradients()
     loss_and_hits = model.t.new_zeros(2)
@@ -563,6 +588,7 @@ def train_step(
     finish_reducing(model)
 
     model.clock.mark("norm")
+    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
     squares = model.store.squared_norm()
     loss, hits, squares = model.ranks.sum(torch.stack([*loss_and_hits, squares]))  # three sums, in one message
     norm = squares.sqrt() / n_tokens
@@ -587,7 +613,7 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
 
 @dataclass(frozen=True)
 class Schedule:
-    """What the loop does, and when. Each is the flag of the same name; an `_every` of 0 means never."""
+    """What the loop does, and when. Each means what the flag of that name does, but the defaults are the plainest."""
 
     num_iterations: int
     learning_rate: float
@@ -596,9 +622,9 @@ class Schedule:
     weight_decay: float = 0
     grad_clip: float = 1
     beta2: float = 0.95
-    val_loss_every: int = 0
-    checkpoint_every: int = 0
-    sample_every: int = 0
+    val_loss_every: int = 0  # 0 for never
+    checkpoint_every: int = 0  # 0 for only after the last step
+    sample_every: int = 0  # 0 for never
     profile_steps: range | None = None
     output_dir: str = ""  # for the profile
 
@@ -608,7 +634,7 @@ class Schedule:
 
 
 class Run:
-    """The loop's dealings with the world: data, files and text. Subclass it; only `batches` must be written."""
+    """The loop's dealings with the world: data, files and text. A subclass writes `batches`, and what else it needs."""
 
     def batches(self, step: int) -> list[Tensor]:
         """This rank's micro-batches for a step, which is counted from 1."""
@@ -618,19 +644,19 @@ class Run:
         print(f"step {record.step} | loss {record.loss:.6f}")
 
     def validate(self, model: Model, step: int) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("the schedule has a val_loss_every, so give your Run a validate method")
 
     def sample(self, model: Model) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("the schedule has a sample_every, so give your Run a sample method")
 
     def save(self, model: Model, step: int) -> None:
-        """This one keeps nothing. The command line's writes a checkpoint."""
+        print(f"step {step} is not saved, as this Run has no save method of its own")
 
 
 def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics:
     """Takes the steps after `start`, up to the last or until Ctrl-C. The result says which it reached, and how fast."""
     ranks, steps = model.ranks, schedule.num_iterations
-    metrics = Metrics(model.clock)
+    metrics = Metrics(model.clock)  # brings each step's numbers from the device
     profiler = Profiler(schedule.profile_steps, schedule.output_dir, model.clock, ranks.rank)
     if start == 0 and schedule.val_loss_every > 0:
         run.validate(model, 0)
@@ -656,14 +682,16 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
                 if ranks.rank == 0:
                     run.log(record)
 
-            # A step whose gradient is not finite is skipped. One may be a bad batch; more in a row mean divergence,
-            # and weights that may have diverged must not push good checkpoints out.
+            # An update is skipped if its gradient is not finite, and metrics.skipped is how many in a row have been.
+            # Weights that have diverged must not be saved, as they would push good checkpoints out.
             healthy = metrics.skipped == 0
-            beyond_hope = metrics.skipped >= 2 or metrics.skipped == step - start
-            if metrics.skipped >= MAX_SKIPPED or (last and beyond_hope):
-                raise Diverged(metrics.step, metrics.skipped)
-            if metrics.stop and not last:  # every rank reads the same vote, so all stop at the same step
-                if metrics.skipped < 2:
+            none_has_worked = metrics.skipped == step - start
+            diverged = metrics.skipped >= 2 or none_has_worked  # just one may be the fault of its batch
+            if diverged and (last or metrics.skipped >= MAX_SKIPPED):  # until then, it may yet recover
+                raise _giving_up(metrics.step, metrics.skipped)
+
+            if metrics.stop and not last:  # Ctrl-C, on any rank. All read the same vote, so all stop at this step
+                if not diverged:
                     run.save(model, step)
                 break
 
@@ -676,13 +704,11 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
     return metrics
 
 
-class Diverged(UserError):
-    def __str__(self) -> str:
-        step, skipped = self.args
-        return (
-            f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
-            "lower --learning_rate, or use --dtype float32"
-        )
+def _giving_up(step: int, skipped: int) -> UserError:
+    return UserError(
+        f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
+        "lower --learning_rate, or use --dtype float32"
+    )
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -699,8 +725,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def __getattr__(name: str) -> object:
-    """Finds two functions that an earlier release had here, for programs that still use them."""
-    if name in ("build_model", "memory_predictor", "__all__") and importlib.util.find_spec("llmpy") is not None:
+    """No part of the trainer: it finds what an earlier release had in this file, for programs that still use it."""
+    if (name == "__all__" or not name.startswith("_")) and importlib.util.find_spec("llmpy") is not None:
         import llmpy
 
         return llmpy._moved_out_of(__file__, name)

@@ -49,7 +49,8 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         result = kwargs["out"] if func == torch.ops.aten.addmm.dtype_out else func(*args, **kwargs)
-        if func.is_view or "empty" in name or name == "_unsafe_view":
+        on_the_host = all(t.is_cpu for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor))
+        if func.is_view or "empty" in name or name == "_unsafe_view" or on_the_host:
             return result
         seconds = 0.0
         if name in ("mm", "bmm", "addmm", "addmm_"):

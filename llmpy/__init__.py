@@ -17,9 +17,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llmpy._api import LanguageModel, Stopped, UserError, activations, generate, gradient, load, train, weight
+    from llmpy._api import LanguageModel, Stopped, UserError, activations, generate, gradient, load, save, train, weight
 
-__all__ = ["LanguageModel", "Stopped", "UserError", "activations", "generate", "gradient", "load", "train", "weight"]
+__all__ = ["load", "train", "generate", "save", "weight", "gradient", "activations"]
+__all__ += ["LanguageModel", "Stopped", "UserError"]
 
 _FOUR_FILES = ("train_gpt2", "kernels", "dist", "profile_utils")
 _INSTALLED = Path(__file__).with_name("kernels.py").exists()  # the wheel has them in here; a checkout, one folder up
@@ -94,9 +95,14 @@ def _adopt(trainer: str) -> None:
 
 def _main(argv: list[str] | None, trainer: str) -> int:
     _adopt(trainer)
+    if "llmpy._released" in sys.modules:
+        _released_names().warn_of_patches()
     return importlib.import_module("llmpy._run").command(argv)
 
 
 def _moved_out_of(trainer: str, name: str) -> object:
-    _adopt(trainer)
+    try:
+        _adopt(trainer)
+    except ImportError as error:
+        raise AttributeError(f"{trainer} has no attribute {name!r}") from error
     return _released_names().find("train_gpt2", name)

@@ -4,17 +4,19 @@ import atexit
 import copy
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import dist
+import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _prepare, _run, inference, machine
-from llmpy.flags import DEFAULTS, GROUPS, from_keywords
+from llmpy import _prepare, _run, checkpoints, inference, machine
+from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
 from llmpy.settings import Settings, settle
 from llmpy.tokenizer import Tokenizer, tokenizer_for
@@ -48,13 +50,12 @@ class Stopped(KeyboardInterrupt):
 
 
 def _warn_of_another_copy() -> None:
-    theirs = sys.modules.get("train_gpt2", train_gpt2)
-    if theirs is not train_gpt2 and "new_model" in vars(theirs):
-        print(
-            f"warning: llmpy runs its own four files, and not {theirs.__file__} and those beside it; to have it run "
-            "them, put the llmpy folder of a checkout there too",
-            file=sys.stderr,
-        )
+    for name, ours, mark in ("train_gpt2", train_gpt2, "new_model"), ("kernels", kernels, "gelu_backward"):
+        theirs = sys.modules.get(name) or ours
+        if theirs is not ours and mark in vars(theirs):  # other packages have these names too
+            fix = "to have it run those, put the llmpy folder of a checkout beside them"
+            print(f"warning: llmpy runs its own four files, and not {theirs.__file__}; {fix}", file=sys.stderr)
+            return
 
 
 def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, **flags: object) -> LanguageModel:
@@ -79,22 +80,38 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
     return LanguageModel(**vars(built), settings=settings, window=window, _vocabulary=vocabulary)
 
 
-def train(**flags: object) -> LanguageModel:
+def train(model: str | os.PathLike[str] | None = None, **flags: object) -> LanguageModel:
     """A whole run, as the command line would make it with these flags. Under torchrun, every rank must call it."""
     _warn_of_another_copy()
-    if isinstance(flags.get("model"), Model):
+    if isinstance(model, Model):
         raise UserError("llmpy.train starts from a name or a path; to train a model in hand, use train_gpt2.train_step")
-    asked = from_keywords(**flags)
+    asked = from_keywords(model=model, **flags)
     if asked.plan:
         raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
     with dist.join(asked.device, asked.timeout, stay=True) as ranks:  # the model that is returned still needs them
         if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
             atexit.register(dist.leave)
         job, trained, metrics = _run.execute(asked, ranks, own_process=False)
-    model = LanguageModel(**vars(trained), settings=job.settings, window=job.window, _vocabulary=job.vocabulary)
+    result = LanguageModel(**vars(trained), settings=job.settings, window=job.window, _vocabulary=job.vocabulary)
     if metrics.stop:
-        raise Stopped(model, metrics.step)
-    return model
+        raise Stopped(result, metrics.step)
+    return result
+
+
+def save(model: Model, folder: str | os.PathLike[str]) -> Path:
+    """Writes a checkpoint into a new folder, for `load` and --model, and returns its path. Every rank must call it."""
+    if not model.store.training:
+        raise UserError("this model was made for inference only, and is still what it was loaded from; use that")
+    if isinstance(model, LanguageModel):
+        settings, window, vocabulary = model.settings, model.window, model._vocabulary
+    else:
+        settings, window, vocabulary = settle(parse([]), model.config, model.ranks.device, 1), model.config.maxT, {}
+    path = Path(folder).expanduser()
+    if any(model.ranks.collect(any(path.glob("*")))):  # what is there could be loaded in this one's place
+        raise UserError(f"{path} is not empty; give another folder")
+    settings = replace(settings, output_dir=str(path))
+    with checkpoints.claim(settings, 0, model.ranks):
+        return checkpoints.save(model, settings, int(model.t), window, vocabulary, position=0, data="your own batches")
 
 
 def generate(
@@ -144,7 +161,7 @@ def _chunk_of(model: Model, name: str, block: int | None) -> int:
         )
     if block is not None:
         raise UserError(f"{name} is not in a block; leave out block={block}")
-    return model.config.L
+    return model.config.outer
 
 
 def weight(model: Model, name: str, block: int | None = None) -> Tensor:
@@ -161,9 +178,9 @@ def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
     Divide by the number of tokens to have that of the mean loss. Under ZeRO, every rank must call it.
     """
     l = _chunk_of(model, name, block)
-    if model.store.fetch_outer("reduce").grad is None:
+    never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
+    if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
         raise UserError("there is no gradient yet; call train_gpt2.train_step first")
-    chunk = model.store.fetch(l, "reduce")
     whole = model.ranks.gather(chunk.grad[chunk.layout.shard]) if model.ranks.zero else chunk.grad
     found = chunk.layout.views(whole)[name].clone()
     model.store.release(l)

@@ -6,10 +6,11 @@ arguments have changed, it leads to an adapter here, which turns the old ones in
 
 import math
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 import dist
+import llmpy
 import train_gpt2
 from dist import Device, Ranks
 from llmpy import (
@@ -42,12 +44,17 @@ from profile_utils import Record
 from train_gpt2 import Config, Layout, Model
 
 Function = Callable[..., Any]
+_LOCKS: dict[ModuleType, AbstractContextManager[object]] = {}
 
 
 def _settings(args: Any) -> Any:
     """The flags were one Namespace, which might hold only those that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
     return Settings(**values, given=frozenset(getattr(args, "given", ())))
+
+
+def _length(args: Namespace, config: Config) -> int:
+    return getattr(args, "sequence_length", None) or config.maxT
 
 
 def _write_back(args: Namespace, found: Settings) -> None:
@@ -58,12 +65,13 @@ def _write_back(args: Namespace, found: Settings) -> None:
 @contextmanager
 def _swapped(module: ModuleType, **names: object) -> Iterator[None]:
     """What a module now imports was once handed to it. Inside, it uses the caller's instead."""
-    before = {name: getattr(module, name) for name in names}
-    vars(module).update(names)
-    try:
-        yield
-    finally:
-        vars(module).update(before)
+    with _LOCKS.setdefault(module, threading.RLock()):
+        before = {name: getattr(module, name) for name in names}
+        vars(module).update(names)
+        try:
+            yield
+        finally:
+            vars(module).update(before)
 
 
 def _calling(module: ModuleType, **functions: Function) -> AbstractContextManager[None]:
@@ -112,21 +120,36 @@ def due(args: Namespace, step: int) -> set[str]:
 
 def build_model(config: Config, args: Namespace, ranks: Ranks) -> Model:
     torch.set_float32_matmul_precision(machine.precision_for(ranks.device, args.tensorcores))
-    return _prepare.build_model(config, _settings(args), ranks, train_gpt2.Stored(master=None))
+    found = replace(_settings(args), sequence_length=_length(args, config))
+    return _prepare.build_model(config, found, ranks, train_gpt2.Stored(master=None))
 
 
 class AnyModel(Model):
+    __init__ = object.__init__
     ranks: Any = None
 
 
-class Store(train_gpt2.Store):
+class AnyRanks(Ranks):
+    __init__ = object.__init__
+
+
+class _SameAsItsBase(type):
+    """A class that only adapts a constructor counts every object of its base as its own."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return (
+            isinstance(instance, cls.__mro__[1]) if cls.__module__ == __name__ else super().__instancecheck__(instance)
+        )
+
+
+class Store(train_gpt2.Store, metaclass=_SameAsItsBase):
     def __init__(
         self, layouts: list[Layout], device: Device, dtype: torch.dtype, sum_of_squares: Function, training: bool
     ) -> None:
         super().__init__(layouts, device, dtype, twins.KernelSet(sum_of_squares=sum_of_squares), training)
 
 
-class OffloadStore(offload.OffloadedStore):
+class OffloadStore(offload.OffloadedStore, metaclass=_SameAsItsBase):
     clock: Any
 
     def __init__(self, *store: Any, tier: str, folder: str, slots: int, aside: Function) -> None:
@@ -152,12 +175,12 @@ def check_room(args: Namespace, offloaded: int, on_device: int, device: Device) 
 
 
 def expected(config: Config, device: Device, args: Namespace) -> dict[str, str]:
-    return twins.expected(config, device, _settings(args), _settings(args).sequence_length or config.maxT)
+    return twins.expected(config, device, _settings(args), _length(args, config))
 
 
 def choose(spec: ModuleType, config: Config, device: Device, args: Namespace) -> twins.KernelSet:
     with _swapped(twins, kernels=spec):
-        return twins.choose(config, device, _settings(args), _settings(args).sequence_length or config.maxT)
+        return twins.choose(config, device, _settings(args), _length(args, config))
 
 
 def functions(op: str, version: str, spec: ModuleType) -> twins.Functions:
@@ -184,13 +207,16 @@ def absent_gpu(capability: tuple[int, int] = (8, 0)) -> Device:
 # Memory and plans
 
 
-class Predictor(memory.MemoryPredictor):
-    def __init__(
-        self, config: Config, parameter_shapes: Function, saved_activations: Function, device: Device, world: int
-    ) -> None:
-        super().__init__(config, device, world)
-        self.parameter_shapes, self.saved_activations = parameter_shapes, saved_activations
+@dataclass
+class _PredictorsFields:
+    config: Config
+    parameter_shapes: Function
+    saved_activations: Function
+    device: Device
+    world: int
 
+
+class Predictor(_PredictorsFields, memory.MemoryPredictor):
     def layouts(self, args: Any) -> tuple[Layout, Layout]:
         with _calling(memory, parameter_shapes=self.parameter_shapes):
             return super().layouts(args)
@@ -253,8 +279,8 @@ class HellaSwag:
             return inference.HellaSwag(self.rows, self.labels).scores(_scorer(ranks), B)
 
     def accuracy(self, token_losses: Function, B: int, ranks: Ranks) -> float:
-        with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
-            return inference.HellaSwag(self.rows, self.labels).accuracy(_scorer(ranks), B)
+        scored: Any = SimpleNamespace(labels=self.labels, scores=lambda *_: self.scores(token_losses, B, ranks))
+        return inference.HellaSwag.accuracy(scored, _scorer(ranks), B)
 
 
 def read_hellaswag(path: Path, encoding: str, tokenizer: tokenizers.Tokenizer, config: Config) -> HellaSwag:
@@ -356,7 +382,9 @@ class Log(log.RunLog):
 
     def __init__(self, args: Namespace, config: Config, ranks: Ranks) -> None:
         super().__init__(_settings(args), config, ranks, peak(ranks.device, args) if args.num_iterations else None)
-        self.skipped, self.stop = 0, False
+        self._args, self.skipped, self.stop = args, 0, False
+
+    _settings: Any = property(lambda self: _settings(self._args), lambda *_: None)  # it saw later changes to args
 
     def prediction(self, prediction: memory.Prediction) -> None:
         self._prediction = prediction
@@ -370,12 +398,12 @@ class Log(log.RunLog):
 
     def steps(self, records: Iterable[Record]) -> None:
         for record in records:
-            self.step(record)
+            self.step_done(record)
             self.stop |= record.stop
             self.skipped = 0 if math.isfinite(record.grad_norm) else self.skipped + 1
             last = record.step == self._settings.num_iterations
             if self.skipped >= (min(len(self._recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
-                raise train_gpt2.Diverged(record.step, self.skipped)
+                raise train_gpt2._giving_up(record.step, self.skipped)
 
     def worth_saving(self, step: int) -> bool:
         return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self._settings.num_iterations))
@@ -386,7 +414,12 @@ class Log(log.RunLog):
 
 _HERE = sys.modules[__name__]
 MOVED: dict[str, dict[ModuleType, str]] = {
-    "train_gpt2": {_HERE: "build_model memory_predictor"},
+    "train_gpt2": {
+        _HERE: "build_model memory_predictor Log",
+        _run: "exit_status",
+        llmpy: "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder "
+        "sample",
+    },
     "llmpy.checkpoint": {checkpoints: "VERSION Checkpoint examine whole_chunk sync_folder", _HERE: "Writer"},
     "llmpy.chunks": {train_gpt2: "Shapes Use Fill Layout Chunk", _HERE: "Store"},
     "llmpy.config": {train_gpt2: "GPT2_VOCAB LIMITS Config", tokenizers: "BYTE_VOCAB", settings: "PRESETS PRETRAINED"},
@@ -410,7 +443,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
     "llmpy.pictures": {plan: "new_figure"},
     "llmpy.plan": {_HERE: "show"},
     "llmpy.planner": {memory: "KNOBS Candidate describe", _HERE: "candidates fit"},
-    "llmpy.protocols": {dist: "Ranks", _HERE: "Model=AnyModel"},
+    "llmpy.protocols": {_HERE: "Ranks=AnyRanks Model=AnyModel"},
     "llmpy.run_folder": {
         checkpoints: "checkpoints=in_folder holds_a_run on_rank_0",
         _HERE: "starting_point claim save",
@@ -433,6 +466,30 @@ def _place(module: str, name: str) -> tuple[ModuleType, str]:
     return _places(module)[name]
 
 
+def _adapters(members: Callable[[type], Iterable[str]]) -> dict[str, object]:
+    """What each released name that has an adapter stands for now, and these members of those that are classes."""
+    found: dict[str, object] = {}
+    for module in MOVED:
+        assigned = vars(train_gpt2) if module == "train_gpt2" else getattr(sys.modules.get(module), "__dict__", {})
+        for name, (home, now) in _places(module).items():
+            if home is _HERE:
+                value = found[f"{module}.{name}"] = assigned.get(name, getattr(home, now))
+                if isinstance(value, type):
+                    found |= {f"{module}.{name}.{key}": getattr(value, key) for key in members(value) if key[0] != "_"}
+    return found
+
+
+_UNPATCHED = _adapters(dir)
+
+
+def warn_of_patches() -> None:
+    """A run calls the new code, so a patch of an adapter changes nothing in it."""
+    for name, value in _adapters(vars).items():
+        if _UNPATCHED.get(name, value) is not value:
+            fix = "subclass train_gpt2.Run, or see llmpy/_released.py for what it calls now"
+            print(f"warning: {name} has been replaced, but a run no longer calls it; {fix}", file=sys.stderr)
+
+
 def find(module: str, name: str) -> object:
     if name == "__all__":  # for import *
         still_there = vars(train_gpt2 if module == "train_gpt2" else sys.modules[module])
@@ -441,7 +498,7 @@ def find(module: str, name: str) -> object:
 
 
 class Module(ModuleType):
-    """One that no longer has a file. A patch made to it is made where the name now is."""
+    """One that no longer has a file. A patch made to it is made where the table leads."""
 
     def __getattr__(self, name: str) -> Any:
         return find(self.__name__, name)

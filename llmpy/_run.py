@@ -42,7 +42,7 @@ class _Run(train_gpt2.Run):
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
     def log(self, record: Record) -> None:
-        self._log.step(record)
+        self._log.step_done(record)
 
     def validate(self, model: Model, step: int) -> None:
         B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size

@@ -142,12 +142,13 @@ def _attention(
     def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
         out, padded, *rest = forward(*heads(qkv, B, 3 * NH).chunk(3, dim=1))
         lse = padded.flatten(2)[:, :, : out.shape[2], None]
-        if rest:
-            vars(lse)["_for_backward"] = padded, *rest
+        vars(lse)["_for_backward"] = padded, *rest
         return out.transpose(1, 2).reshape(len(qkv), -1).contiguous(), lse
 
     def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
-        saved = vars(lse).get("_for_backward") or [lse.squeeze(3)]
+        if "_for_backward" not in vars(lse):  # a copy, or another kernel's: have the operator make the rest again
+            lse = attention_forward(qkv, B, NH)[1].copy_(lse)
+        saved = vars(lse)["_for_backward"]
         grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *saved)
         return torch.cat([g.transpose(1, 2) for g in grads[:3]], dim=2).reshape(qkv.shape)
 
@@ -194,7 +195,7 @@ def _cudnn_or_flash_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tenso
 
 
 def _cudnn_or_flash_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
-    return vars(lse)["_backward"](dout, qkv, out, lse, B, NH)
+    return vars(lse).get("_backward", _flash[1])(dout, qkv, out, lse, B, NH)
 
 
 def without_cudnn() -> AbstractContextManager[object]:

@@ -133,7 +133,7 @@ def next_tokens(
     cache = _Cache(model, min(window, len(prompt) + count))
     model = copy.copy(model)
     model.k = model.k.replace(attention_forward=cache.attention_forward)
-    wte = model.store.fetch_outer("forward").w.wte
+    wte = model.store.fetch(model.config.outer, "forward").w.wte
     generator = torch.Generator().manual_seed(seed)
     tokens, new = list(prompt), prompt[-window:]
     for _ in range(count):

@@ -114,7 +114,7 @@ def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder:
 
     x, y = batch[:, :-1], batch[:, 1:]
     do(partial(state.write_bytes, header(_DEBUG_STATE, 2, *x.shape) + _raw(torch.stack([x, y]), torch.int32)))
-    wte = store.fetch_outer("forward").w.wte[: config.V]
+    wte = store.fetch(config.outer, "forward").w.wte[: config.V]
     for rows in train_gpt2.forward(model, store.device.upload(x)).split(256):
         do(partial(_append, state, _raw(rows @ wte.T, torch.float32)))
     store.zero_gradients()

@@ -101,7 +101,7 @@ class RunLog:
         for title, line in lines.items():
             self.say(textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False))
 
-    def step(self, r: Record) -> None:
+    def step_done(self, r: Record) -> None:
         steps, first, skipped = self._settings.num_iterations, not self._recent_ms, not math.isfinite(r.grad_norm)
         speed = 1000 * self._settings.total_batch_size / r.ms
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}

@@ -72,7 +72,11 @@ def test_the_loop_runs_alone_too_and_the_command_says_what_it_lacks(tmp_path):
     outputs = [python(f"{launcher} loop.py", cwd=tmp_path, status=1) for launcher in launchers]
     one, two = ([float(loss) for loss in re.findall(r"step \d+ \| loss (.*)", output)] for output in outputs)
     assert len(one) == 60 and one[-1] < one[0] / 3 and two == pytest.approx(one, abs=1e-4)
-    assert "needs the llmpy folder" in outputs[0] and "Traceback" not in outputs[0]
+    assert (
+        "step 60 is not saved" in outputs[0]
+        and "needs the llmpy folder" in outputs[0]
+        and "Traceback" not in outputs[0]
+    )
 
 
 class Noting(train_gpt2.Run):
@@ -140,8 +144,9 @@ def test_a_second_copy_in_one_process_is_refused(tmp_path):
     assert "llmpy is already using" in output and "| loss" not in output
 
 
-def test_an_installed_llmpy_says_that_it_does_not_use_copies_beside_it(wheel, tmp_path):
-    code = "import train_gpt2, llmpy; llmpy.load(n_layer=1, device='cpu')"
+@pytest.mark.parametrize("name", ["train_gpt2", "kernels"])
+def test_an_installed_llmpy_says_that_it_does_not_use_copies_beside_it(name, wheel, tmp_path):
+    code = f"import {name}, llmpy; llmpy.load(n_layer=1, device='cpu')"
     assert "llmpy runs its own four files" in python(f'-c "{code}"', cwd=copy_four(tmp_path), PYTHONPATH=str(wheel))
 
 

@@ -61,6 +61,27 @@ def test_train_is_the_command_and_its_model_lives_on(tokens, tmp_path, capsys):
         model.settings.learning_rate = 1
 
 
+@pytest.mark.parametrize("make", [lambda: train_gpt2.new_model(CONFIG), lambda: llmpy.load(**SMALL, dtype="bfloat16")])
+def test_a_model_that_was_trained_by_hand_is_saved(make, tmp_path):
+    model = make()
+    train_gpt2.train_step(model, [BATCH], 0.1)
+    assert llmpy.save(model, tmp_path / "mine") == tmp_path / "mine/step_000001"
+    again = llmpy.load(tmp_path / "mine", device="cpu", dtype=model.store.dtype, kernels="plain")
+    assert all(llmpy.weight(again, *key).equal(llmpy.weight(model, *key)) for key in [("wte",), ("qkvw", 1)])
+    assert again.config == model.config and again.window == getattr(model, "window", CONFIG.maxT)
+    with pytest.raises(llmpy.UserError, match="give another folder"):
+        llmpy.save(model, tmp_path / "mine")
+
+
+def test_a_weight_changes_in_place_and_not_by_rebinding_its_name():
+    model = train_gpt2.new_model(CONFIG)
+    w = model.store.fetch(1, "forward").w
+    w.qkvw = 0 * w.qkvw  # as a block that quantises its weights would: the next step must see the real ones again
+    w.fcw.zero_()
+    train_gpt2.train_step(model, [BATCH], 0)
+    assert llmpy.weight(model, "qkvw", 1).any() and not llmpy.weight(model, "fcw", 1).any()
+
+
 def test_a_loaded_preset_is_the_four_files_model():
     ours, theirs = llmpy.load("tiny", **SMALL, seed=3), train_gpt2.new_model(train_gpt2.Config(2, 2, 16, 257), seed=3)
     assert llmpy.weight(ours, "wte").any() and llmpy.weight(ours, "fcw", 1).equal(llmpy.weight(theirs, "fcw", 1))
@@ -88,7 +109,7 @@ BATCH = random_batch(CONFIG, 2, 5)
         (lambda m: llmpy.train(input_text="nowhere.txt", **SMALL), "matches no file"),
         (lambda m: llmpy.train(**SMALL, learning_rate=1e30, batch_size=1, val_loss_every=0), "non-finite since step 2"),
         (lambda m: llmpy.train(plan=1), "on the command line"),
-        (lambda m: llmpy.train(model=m), "use train_gpt2.train_step"),
+        (lambda m: llmpy.train(m), "use train_gpt2.train_step"),
         (lambda m: llmpy.generate(m, "a", temperature=-1), "0 or more"),
         (lambda m: llmpy.generate(m, "a", -1), "0 or more"),
         (lambda m: llmpy.generate(m, [1, 2]), "give text"),
@@ -102,6 +123,12 @@ BATCH = random_batch(CONFIG, 2, 5)
         (lambda m: llmpy.activations(m, BATCH, 2), "blocks are 0 to 1"),
         (lambda m: llmpy.activations(m, BATCH[0], 0), "torch.tensor([ids])"),
         (lambda m: llmpy.activations(m, BATCH + 201, 0), "each below 201"),
+        (lambda m: train_gpt2.train_step(m, BATCH, 0), "in a list for train_step"),
+        (lambda m: train_gpt2.train_step(m, [BATCH.to(torch.uint16)], 0), "a batch is torch.uint16 (2, 6)"),
+        (lambda m: train_gpt2.train_step(m, [random_batch(CONFIG, 1, 13)], 0), "T from 1 to 12"),
+        (lambda m: train_gpt2.train_step(m, [torch.tensor([[1, -100]])], 0), "from -100 to 1; none is ignored"),
+        (lambda m: train_gpt2.token_losses(m, torch.tensor([[201, 1]])), "give 0 to 200"),
+        (lambda m: llmpy.save(llmpy.load(**SMALL, inference_only=1), "nowhere"), "inference only"),
         (lambda m: train_gpt2.train_step(llmpy.load(**SMALL, inference_only=True), [BATCH], 0), "inference only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -222,6 +249,19 @@ def test_activations_are_the_same_on_every_set_of_kernels(capability, dtype, T, 
         torch.testing.assert_close(getattr(found, name).double(), tensor, rtol=0, atol=tolerance * tensor.abs().max())
 
 
+@pytest.mark.parametrize("capability, dtype", [(None, "float64"), ((7, 5), "float32"), ((9, 0), "bfloat16")])
+def test_a_twins_backward_takes_a_copy_of_lse(capability, dtype):
+    with fake_cuda.gpu(capability) if capability else nullcontext(CPU) as device:
+        k = pair(dataclasses.replace(CONFIG, maxT=128), "--sequence_length 128", dtype, device)[0].k
+        for T in 7, 128:
+            qkv, dout = torch.randn(2 * T, 64, generator=torch.Generator().manual_seed(0)).split(48, dim=1)
+            qkv, dout = (x.to(getattr(torch, dtype)).contiguous() for x in (qkv, dout))
+            out, lse = k.attention_forward(qkv, 2, 2)
+            expected = k.attention_backward(dout, qkv, out, lse, 2, 2)
+            assert k.attention_backward(dout, qkv, out, lse.clone(), 2, 2).equal(expected)
+            assert not k.attention_backward(dout, qkv, out, lse + 1, 2, 2).allclose(expected)
+
+
 RANKS = """
 import sys, torch, dist, llmpy, train_gpt2
 flags = dict(device="cpu", n_layer=3, n_head=2, n_embd=16, sequence_length=8)
@@ -238,6 +278,8 @@ for offload in "none", "cpu":
         torch.testing.assert_close(train_gpt2.train_step(ours, [batch.chunk(2)[ranks.rank]], 0.01), expected)
         for name, block in ("qkvw", 0), ("ln2b", 2), ("wte", None):
             torch.testing.assert_close(llmpy.gradient(ours, name, block), llmpy.gradient(alone, name, block))
+saved = llmpy.load(llmpy.save(model, sys.argv[1] + ".saved"), device="cpu")
+assert llmpy.weight(saved, "fcw", 2).equal(llmpy.weight(model, "fcw", 2))
 print("as alone")
 """
 

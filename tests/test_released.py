@@ -1,5 +1,6 @@
 """What a release offered still works: its names, signatures and flags, a program, and a checkpoint."""
 
+import dataclasses
 import importlib
 import inspect
 import json
@@ -7,11 +8,17 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import dist
+import train_gpt2
 from llmpy import flags
-from tests.helpers import ROOT, metrics, patterned, train, write_shard
+from tests import fake_cuda
+from tests.helpers import CONFIG, CPU, ROOT, metrics, patterned, random_batch, run, train, write_shard
 from tests.released.surface import parameters
 
 RELEASED = ROOT / "tests/released"
@@ -89,3 +96,42 @@ def test_its_checkpoint_resumes_along_its_curve(tmp_path):
     losses = train(f"--resume 1 --device cpu --input_bin {shard}", tmp_path / "run")
     assert len(losses) == 6 and losses == pytest.approx(metrics(RELEASED / "run"), abs=1e-5)
     assert metrics(tmp_path / "run", "ms")[:3] == metrics(RELEASED / "run", "ms")[:3], "it started again"
+
+
+def test_flags_that_were_never_resolved_and_objects_as_they_were():
+    from llmpy import chunks, offload
+
+    args = flags.parse(["--dtype", "float32", "--recompute", "0", "--offload", "cpu"])
+    with fake_cuda.gpu((9, 0)) as gpu:
+        model = train_gpt2.build_model(CONFIG, args, dist.Ranks(gpu))
+        assert train_gpt2.train_step(model, [random_batch(CONFIG, 2, 5)], 0.1, grad_clip=None).isfinite().all()
+    assert isinstance(model.store, chunks.Store) and isinstance(model.store, offload.OffloadStore)
+    assert not isinstance(train_gpt2.new_model(CONFIG).store, offload.OffloadStore)
+    assert dataclasses.replace(train_gpt2.memory_predictor(CONFIG, CPU, 1), world=2).world == 2
+    assert train_gpt2.flags is flags and train_gpt2.dist is dist and not hasattr(train_gpt2, "no_such_name")
+
+
+def test_threads_keep_their_own_functions():
+    from llmpy.evaluate import HellaSwag
+
+    def score(loss):
+        examples = HellaSwag([(torch.arange(3), 1)] * 4, [0])
+        return examples.scores(lambda _: time.sleep(0.01) or torch.full((1, 2), loss), 1, dist.Ranks(CPU)).tolist()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(score, [1.0, 2.0])) == [[[1.0] * 4], [[2.0] * 4]]
+
+
+@pytest.mark.parametrize("name", ["train_gpt2.build_model", "llmpy.log.Log.validation", "llmpy.jobs.due"])
+def test_a_patch_that_a_run_no_longer_meets_draws_a_warning(name, tokens, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(name, None)
+        assert run(f"{tokens} --num_iterations 1") == 0 and f"warning: {name} has been" in capsys.readouterr().err
+    assert run(f"{tokens} --num_iterations 1") == 0 and capsys.readouterr().err == ""
+
+
+def test_a_patch_of_a_moved_name_takes_effect_and_can_be_undone(tokens, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr("llmpy.host.free_memory", lambda: 1000)
+        assert run(f"{tokens} --num_iterations 1") == 0 and "only 0.0 MB is free" in capsys.readouterr().err
+    assert run(f"{tokens} --num_iterations 1") == 0 and capsys.readouterr().err == ""
