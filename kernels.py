@@ -1,8 +1,8 @@
 """The maths of GPT-2, written out. Each backward sits under its forward.
 
 This file is the specification: it runs on any device and in any float dtype. The trainer calls it as `k` (see the
-foot), where the command line swaps in faster twins that agree with it on a small input. So to be sure that a change
-made here is what runs, use --kernels plain.
+foot). For a function that is as it was shipped, the command line swaps in a faster twin. Change one, or add one, and
+it runs as you wrote it; `python -m dev.gradcheck` then says whether its backward matches its forward.
 
     B  sequences in a micro-batch     C   channels             V   tokens in the vocabulary
     T  tokens in a sequence           NH  heads                Vp  V padded to a multiple of 128
@@ -13,6 +13,7 @@ A backward function returns the gradient of its input, and adds those of its par
 
 import copy
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -248,18 +249,24 @@ class Kernels:
     """The functions above, gathered in one object so that a model can use faster twins of some in their place."""
 
     def __init__(self, **twins: object) -> None:
-        self.encoder_forward, self.encoder_backward = encoder_forward, encoder_backward
-        self.layernorm_forward, self.layernorm_backward = layernorm_forward, layernorm_backward
-        self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward
-        self.attention_forward, self.attention_backward = attention_forward, attention_backward
-        self.gelu_forward, self.gelu_backward = gelu_forward, gelu_backward
-        self.classifier = classifier
-        self.sum_of_squares = sum_of_squares
-        self.adamw = adamw
+        for name, value in globals().items():  # all that this file defines, so a function that you add is here too
+            if callable(value) and not isinstance(value, type) and not name.startswith("_"):
+                setattr(self, name, value)
         self.__dict__.update(twins)
+
+        if TYPE_CHECKING:  # never runs: it tells editors and mypy what the loop has found
+            self.encoder_forward, self.encoder_backward = encoder_forward, encoder_backward
+            self.layernorm_forward, self.layernorm_backward = layernorm_forward, layernorm_backward
+            self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward
+            self.attention_forward, self.attention_backward = attention_forward, attention_backward
+            self.gelu_forward, self.gelu_backward = gelu_forward, gelu_backward
+            self.classifier, self.sum_of_squares, self.adamw = classifier, sum_of_squares, adamw
 
     def replace(self, **functions: object) -> "Kernels":
         """A copy, with these functions in place of those of the same names."""
+        for name in functions:
+            if not hasattr(self, name):
+                raise AttributeError(f"there is no {name} in kernels.py to replace; check its spelling")
         changed = copy.copy(self)
         changed.__dict__.update(functions)
         return changed

@@ -254,6 +254,8 @@ class Profiler(ExitStack):
             activities = [torch.profiler.ProfilerActivity.CPU]
             if device.where.type == "cuda":
                 activities.append(torch.profiler.ProfilerActivity.CUDA)
+            else:
+                os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer complains that it finds no GPU
             tracer = torch.profiler.profile(activities=activities)
             tracer.start()
             self.enter_context(device.tidying(partial(self._write_trace, tracer)))

@@ -13,7 +13,7 @@ beside it, this file trains by itself:
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, cast
@@ -72,8 +72,8 @@ class Config:
 def parameter_shapes(config: Config) -> list[Shapes]:
     """A table for each of the L blocks, and then the outer one, for what lies outside the blocks.
 
-    The names are llm.c's: w is a weight and b a bias. A matrix is (out, in). Weight decay shrinks the matrices
-    alone, and finds them at the front of each table, so keep them there.
+    The names are llm.c's: w is a weight and b a bias. A matrix is (out, in), and weight decay shrinks matrices alone.
+    Add a tensor anywhere, and it is initialised, trained and saved with the rest.
     """
     C = config.C
     block: Shapes = {"qkvw": (3 * C, C), "attprojw": (C, C), "fcw": (4 * C, C), "fcprojw": (C, 4 * C)}
@@ -85,16 +85,17 @@ def parameter_shapes(config: Config) -> list[Shapes]:
 
 
 def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
-    """Fills the tensors of table l, which arrive as zeros. Biases stay zero."""
+    """Fills the tensors of table l, which arrive as zeros, by their names and shapes. Biases stay zero."""
     generator = torch.Generator().manual_seed(seed * 1009 + l)  # each table has random numbers of its own
     for name, tensor in w.items():
-        if name in ("ln1w", "ln2w", "lnfw"):
-            tensor.fill_(1)
-        elif name in ("attprojw", "fcprojw"):  # the outputs of 2L of these are added up, so each starts smaller
+        if tensor.dim() < 2:
+            if name.endswith("w"):  # a scale, such as LayerNorm's
+                tensor.fill_(1)
+        elif name.endswith("projw"):  # the outputs of 2L of these are added up, so each starts smaller
             tensor.normal_(std=0.02 / math.sqrt(2 * config.L), generator=generator)
         elif name == "wte":  # its padding stays zero
             tensor[: config.V].normal_(std=0.02, generator=generator)
-        elif tensor.dim() == 2:
+        else:
             tensor.normal_(std=0.02, generator=generator)
 
 
@@ -121,9 +122,6 @@ class Tensors:
 
     def __repr__(self) -> str:
         return f"Tensors({', '.join(self.__dict__)})"
-
-    def only(self, names: Iterable[str]) -> "Tensors":
-        return Tensors(**{name: getattr(self, name) for name in names})
 
 
 def block_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors, B: int, NH: int) -> tuple[Tensor, Tensors]:
@@ -154,22 +152,19 @@ def block_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors
     return k.layernorm_backward(dln1, dx2, s.x1, s.mean1, s.rstd1, w.ln1w, dw.ln1w, dw.ln1b)
 
 
-def saved_activations(config: Config, recompute: int) -> dict[str, int]:
-    """What a block keeps for its backward, in values per token: 16C, 12C, 10C or C, and a few statistics."""
-    C = config.C
-    saved = {"x1": C}
-    if recompute < 3:
-        saved |= {"qkv": 3 * C, "att": C, "x2": C, "fch": 4 * C}
-        saved |= {"mean1": 1, "rstd1": 1, "lse": config.NH, "mean2": 1, "rstd2": 1}
-    if recompute < 2:
-        saved |= {"ln1": C, "ln2": C}
-    if recompute < 1:
-        saved |= {"gelu": 4 * C}
-    return saved
+def drop_activations(s: Tensors, recompute: int) -> Tensors:
+    """What a block keeps for its backward: from level 0 to 3, about 16C, 12C, 10C or C values for each token."""
+    if recompute == 3:
+        return Tensors(x1=s.x1)
+    if recompute == 2:
+        del s.ln1, s.ln2
+    if recompute >= 1:
+        del s.gelu
+    return s
 
 
 def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
-    """Computes again what was not kept."""
+    """Computes again what was dropped. These calls must repeat those of block_forward."""
     if recompute == 3:
         _, s = block_forward(k, s.x1, None, w, B, NH)
         return s
@@ -198,15 +193,16 @@ class Layout:
     """
 
     def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
-        self.shapes = shapes
-        self._sizes = [math.prod(shape) for shape in shapes.values()]
+        matrices = {name: shape for name, shape in shapes.items() if len(shape) >= 2}
+        self.shapes = matrices | shapes  # the matrices go first, so that weight decay works on one slice
+        self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.used = sum(self._sizes)
         self.size = _round_up(self.used, 128 * world)  # so that it divides among the ranks. The padding stays zero
         each = self.size // world
         self.share = slice(rank * each, (rank + 1) * each)  # whose squares this rank adds up for the gradient's norm
         self.shard = self.share if zero else slice(0, self.size)  # which this rank updates
         self.shard_size = self.shard.stop - self.shard.start
-        end_of_matrices = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
+        end_of_matrices = sum(math.prod(shape) for shape in matrices.values())
         self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # those within the shard
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -414,7 +410,7 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
     If `saved` is given, it receives what the backward pass will need.
     """
     k, store, config = model.k, model.store, model.config
-    B, keep = len(tokens), saved_activations(config, model.recompute)
+    B = len(tokens)
     model.clock.mark("forward")
     outer = store.fetch(config.outer, "forward")
     x = k.encoder_forward(tokens, outer.w.wte, outer.w.wpe[start:])
@@ -427,7 +423,7 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
         store.release(l)
         x = s.x2
         if saved is not None:
-            saved.append(s.only(keep))
+            saved.append(drop_activations(s, model.recompute))
         del s  # frees the rest before the next block allocates
 
     lnf, x, mean, rstd = k.layernorm_forward(x, branch, outer.w.lnfw, outer.w.lnfb)
@@ -640,6 +636,9 @@ class Run:
         """This rank's micro-batches for a step, which is counted from 1."""
         raise NotImplementedError
 
+    def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
+        return train_step(model, batches, lr, schedule.weight_decay, schedule.grad_clip, schedule.beta2)
+
     def log(self, record: Record) -> None:
         print(f"step {record.step} | loss {record.loss:.6f}")
 
@@ -668,8 +667,7 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
             peak, warmup = schedule.learning_rate, schedule.warmup_iters
             lr = learning_rate(step - 1, peak, warmup, steps, schedule.learning_rate_decay_frac)
             with profiler.step(step):
-                batches = run.batches(step)
-                numbers = train_step(model, batches, lr, schedule.weight_decay, schedule.grad_clip, schedule.beta2)
+                numbers = run.step(model, run.batches(step), lr, schedule)
                 metrics.push(step, lr, numbers, stop=ranks.vote(len(signals) > 0))
 
             last = step == steps

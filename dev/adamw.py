@@ -25,7 +25,9 @@ def in_place(
 
 VERSIONS = [
     Version("plain", "kernels.py: some twenty passes, each into a new tensor."),
-    Version({"adamw": in_place}, "In place, as torch.optim's loop does it: nine passes and no allocation."),
+    Version(
+        {"adamw": in_place}, "In place, as torch.optim's loop does it: nine passes and no allocation.", name="in-place"
+    ),
     Version("fused", "PyTorch's fused operator: one pass, in tiles that stay in the cache; one more for bf16."),
     Version("Triton", "Triton: the division and the bf16 copy join the pass.", torch.float32),
 ]

@@ -1,6 +1,7 @@
 """Causal attention, from the whole T x T matrix to tiles: python -m dev.attention"""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -60,6 +61,7 @@ VERSIONS = [
     Version(
         {"attention_forward": tiled_forward, "attention_backward": tiled_backward},
         "Tiles with an online softmax: the future is skipped, and a tile fits in cache.",
+        name="tiles",
     ),
     Version("flash (CPU)", "PyTorch's flash operator: the same loops in C++. Its backward is given strips of keys."),
     Version("efficient", "The memory-efficient CUDA operator: tiles stay on the chip.", None),
@@ -71,9 +73,10 @@ VERSIONS = [
 def timed(s: Sizes) -> Timed:
     NH, qkv, dout = s.config.NH, s.random(s.B * s.T, 3 * s.config.C), s.random(s.B * s.T, s.config.C)
     product = dout.numel() * s.T  # FLOPs of one matmul over half of T x T
+    saved = cache(lambda k: k.attention_forward(qkv, s.B, NH))  # each version's own, made in the warm-up
     return {
         "forward": (lambda k: k.attention_forward(qkv, s.B, NH), 2 * product),
-        "both": (lambda k: k.attention_backward(dout, qkv, *k.attention_forward(qkv, s.B, NH), s.B, NH), 7 * product),
+        "backward": (lambda k: k.attention_backward(dout, qkv, *saved(k), s.B, NH), 5 * product),
     }
 
 

@@ -15,7 +15,9 @@ def textbook(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
 
 
 VERSIONS = [
-    Version({"classifier": textbook}, "As on paper: a one-hot matrix, and the softmax once for each use."),
+    Version(
+        {"classifier": textbook}, "As on paper: a one-hot matrix, and the softmax once for each use.", name="paper"
+    ),
     Version("plain", "kernels.py: the target is indexed, and one exp serves the loss and the gradient."),
     Version("fused", "PyTorch's softmax in place, and the argmax in two levels so that it vectorises."),
     Version("Triton", "Triton: a running maximum and sum in one pass, the gradient in a second.", torch.float32),

@@ -30,8 +30,12 @@ def backward_by_sorting(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor
 
 
 VERSIONS = [
-    Version({"encoder_forward": forward_by_token, "encoder_backward": backward_by_token}, "A Python loop over tokens."),
-    Version({"encoder_backward": backward_by_sorting}, "One gather forward; backward, equal tokens are summed first."),
+    Version(
+        {"encoder_forward": forward_by_token, "encoder_backward": backward_by_token},
+        "A Python loop over tokens.",
+        name="loop",
+    ),
+    Version({"encoder_backward": backward_by_sorting}, "Backward, equal tokens are summed first.", name="sorted"),
     Version("plain", "kernels.py: one scatter-add, with no temporaries and no sync. A CPU trains with this."),
     Version("fused", "For a GPU, which is slow at a fixed order: it sorts first. On a CPU that only costs time."),
 ]

@@ -1,6 +1,10 @@
-"""Draws the pictures in docs/ from real runs, and rewrites its table of flags: python -m dev.figures [NAME...]"""
+"""Draws the pictures in docs/ from real runs, and rewrites its table of flags: python -m dev.figures [NAME...]
+
+`digests`, which runs only when it is named, makes kernels.py and train_gpt2.py as they are now the shipped text.
+"""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +13,7 @@ from pathlib import Path
 
 from dev import bench_overlap, plot
 from dev.contenders import ROOT
-from llmpy import flags
+from llmpy import _edits, flags
 from llmpy.plan import new_figure
 
 DOCS = ROOT / "docs"
@@ -65,10 +69,19 @@ def flag_page(folder: Path) -> None:
     page.write_text(page.read_text(encoding="utf-8").split("\n## ")[0] + flag_tables(), encoding="utf-8")
 
 
+def digests(folder: Path) -> None:
+    source = Path(_edits.__file__)
+    text = source.read_text(encoding="utf-8")
+    for name, table in zip(("STOCK_KERNELS", "STOCK_STEP"), _edits.shipped()):
+        rows = "".join(f'    "{function}": "{digest}",\n' for function, digest in table.items())
+        text = re.sub(rf"(?<=\n{name} = {{\n)[^}}]*", rows, text)
+    source.write_text(text, encoding="utf-8")
+
+
 if __name__ == "__main__":
-    known = {"loss": loss, "memory": memory, "overlap": overlap, "flags": flag_page}
+    known = {"loss": loss, "memory": memory, "overlap": overlap, "flags": flag_page, "digests": digests}
     if set(sys.argv[1:]) - set(known):
         raise SystemExit(f"{__doc__}\nNAME is any of {', '.join(known)}")
-    for chosen in sys.argv[1:] or known:
+    for chosen in sys.argv[1:] or [name for name in known if name != "digests"]:
         with tempfile.TemporaryDirectory() as scratch:
             known[chosen](Path(scratch))

@@ -10,6 +10,7 @@ VERSIONS = [
     Version(
         {"gelu_forward": my_gelu.gelu_forward, "gelu_backward": my_gelu.gelu_backward},
         "my_gelu.py: a sigmoid in place of the tanh, and fewer passes, most of them in place.",
+        name="sigmoid",
     ),
     Version("fused", "PyTorch's operator: one pass, and a second for the bias. A CPU's forward keeps the sigmoid."),
     Version("Triton", "Triton: the bias gradient is summed while dx is in registers.", torch.float32),

@@ -23,10 +23,16 @@ def forward_in_place(x: Tensor, branch: Tensor | None, w: Tensor, b: Tensor) -> 
 
 VERSIONS = [
     Version(
-        {"layernorm_forward": forward_by_row}, "The forward a row at a time, as in C: Python's calls are the cost."
+        {"layernorm_forward": forward_by_row},
+        "The forward a row at a time, as in C: Python's calls are the cost.",
+        name="rows",
     ),
     Version("plain", "kernels.py: all rows in each call, but each call makes a new tensor."),
-    Version({"layernorm_forward": forward_in_place}, "The forward reuses one buffer, and squares as it sums."),
+    Version(
+        {"layernorm_forward": forward_in_place},
+        "The forward reuses one buffer, and squares as it sums.",
+        name="in-place",
+    ),
     Version("fused", "PyTorch's operator reads each row once; the residual adds are still passes of their own."),
     Version("Triton", "Triton: the residual adds and the sums for dw and db join that one pass.", torch.float32),
 ]

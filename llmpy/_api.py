@@ -15,7 +15,7 @@ import dist
 import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _prepare, _run, checkpoints, inference, machine
+from llmpy import _edits, _prepare, _run, checkpoints, inference, machine
 from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
 from llmpy.settings import Settings, settle
@@ -70,6 +70,8 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
     asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
     source, config = ranks.together(lambda: _prepare.find_model(asked))
+    if source:
+        _edits.compare(config, source.edits, asked.model, resuming=False, speaks=ranks.rank == 0)
     settings = settle(asked, config, ranks.device, ranks.world)
     _prepare.check_room(settings, MemoryPredictor(config, ranks.device, ranks.world))
     vocabulary = ranks.together(source.vocabulary) if source and settings.tokenizer == "gpt2" else {}
@@ -109,6 +111,7 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
     path = Path(folder).expanduser()
     if any(model.ranks.collect(any(path.glob("*")))):  # what is there could be loaded in this one's place
         raise UserError(f"{path} is not empty; give another folder")
+    checkpoints.check_savable(model.config)
     settings = replace(settings, output_dir=str(path))
     with checkpoints.claim(settings, 0, model.ranks):
         return checkpoints.save(model, settings, int(model.t), window, vocabulary, position=0, data="your own batches")

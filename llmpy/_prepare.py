@@ -1,5 +1,6 @@
 """From flags to a model and its data. All that can be found, downloaded and checked is, before any work."""
 
+import gc
 import sys
 from argparse import Namespace
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import torch
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import checkpoints, data, flags, hf_model, inference, llmc, memory, offload, text, twins
+from llmpy import _edits, _probe, checkpoints, data, flags, hf_model, inference, llmc, memory, offload, text, twins
 from llmpy.checkpoints import Checkpoint
 from llmpy.data import Dataset, Shard
 from llmpy.flags import DataFlags
@@ -70,7 +71,13 @@ def check_vocabulary(model: str, own: dict[str, bytes]) -> None:
 def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
     """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
-    k = twins.choose(config, device, settings, settings.sequence_length)
+    _edits.warn_if_stale()
+    k = twins.choose(config, device, settings, settings.sequence_length, settings.batch_size or 2, settings.loss_chunk)
+    rewired = _edits.find(config, k).rewired
+    if rewired and training and settings.recompute and device.where.type != "meta":
+        _probe.check_recomputation(config, k, device, dtype, settings.sequence_length, settings.recompute)
+    if rewired or settings.kernels not in ("auto", "fused", "plain"):
+        gc.collect()  # the model that they were tried on must not take the room of the real one
     layouts = train_gpt2.chunk_layouts(config, ranks)
     if settings.offload == "none":
         store = Store(layouts, device, dtype, k, training)
@@ -122,6 +129,7 @@ def prepare(asked: Namespace, ranks: Ranks) -> Job:
     job = ranks.together(lambda: _prepare(asked, found, ranks))
     ours: dict[str, object] = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
     ours |= {"validation data": job.val and job.val.fingerprint}
+    ours |= {"the text of kernels.py or train_gpt2.py": _edits.files_digest() if ranks.world > 1 else ""}
     ours |= {"--" + name: getattr(job.settings, name) for name in _SAME_ON_ALL_RANKS}
     for rank, theirs in enumerate(everyone := ranks.collect(ours)):
         if different := [name for name in ours if theirs[name] != everyone[0][name]]:
@@ -137,9 +145,15 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     if found:
         asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
     source, config = find_model(Namespace(model=str(found.path)) if found else asked)
+    if source:
+        _edits.compare(config, source.edits, str(found.path) if found else asked.model, bool(found), ranks.rank == 0)
     predict = MemoryPredictor(config, ranks.device, ranks.world)
     settings, _ = memory.fit(settle(asked, config, ranks.device, ranks.world), predict)
     prediction = check_room(settings, predict)
+    if settings.output_dir and not settings.inference_only:
+        checkpoints.check_savable(config)
+    if settings.write_tensors:
+        llmc.check_exportable(config)
     window = trained_positions(source)
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)

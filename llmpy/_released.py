@@ -23,6 +23,7 @@ import llmpy
 import train_gpt2
 from dist import Device, Ranks
 from llmpy import (
+    _cases,
     _prepare,
     _run,
     checkpoints,
@@ -222,12 +223,12 @@ class Predictor(_PredictorsFields, memory.MemoryPredictor):
             return super().layouts(args)
 
     def __call__(self, args: Any, chosen: dict[str, str] | None = None) -> memory.Prediction:
-        with _calling(memory, saved_activations=self.saved_activations):
+        with _swapped(memory, saved_activations=self.saved_activations):
             return super().__call__(_settings(args), chosen)
 
 
 def memory_predictor(config: Config, device: Device, world: int) -> Predictor:
-    return Predictor(config, train_gpt2.parameter_shapes, train_gpt2.saved_activations, device, world)
+    return Predictor(config, train_gpt2.parameter_shapes, memory.saved_activations, device, world)
 
 
 def candidates(args: Namespace, predict: Predictor) -> list[memory.Candidate]:
@@ -417,6 +418,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
     "train_gpt2": {
         _HERE: "build_model memory_predictor Log",
         _run: "exit_status",
+        memory: "saved_activations",
         llmpy: "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder "
         "sample",
     },
@@ -429,7 +431,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
     "llmpy.flops": {machine: "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
     "llmpy.host": {machine: "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
     "llmpy.jobs": {_prepare: "open_source", _HERE: "Job due prepare data_name"},
-    "llmpy.kernel_check": {twins: "TOLERANCE OPS Results Case disagreement check"},
+    "llmpy.kernel_check": {_cases: "TOLERANCE OPS Results Case disagreement check"},
     "llmpy.kernel_set": {
         twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators",
         _HERE: "expected functions choose read_file",

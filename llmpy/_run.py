@@ -13,11 +13,12 @@ import dist
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import checkpoints, flags, inference, llmc, machine, plan
+from llmpy._kernel_times import KernelTimes
 from llmpy._prepare import Job, build_model, prepare
 from llmpy.log import RunLog
 from llmpy.tokenizer import Tokenizer
 from profile_utils import Metrics, Record
-from train_gpt2 import Model
+from train_gpt2 import Model, Schedule
 
 _LESS_MEMORY = (
     "lower --batch_size (and keep --total_batch_size), raise --recompute, lower --loss_chunk, use --zero_stage 1 on "
@@ -29,6 +30,7 @@ class _Run(train_gpt2.Run):
     def __init__(self, job: Job, ranks: Ranks, log: RunLog) -> None:
         self._job, self._settings, self._ranks, self._log = job, job.settings, ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
+        self._kernel_times, self._profiled_ms = KernelTimes(ranks.device), list[float]()
 
     def _position(self, step: int) -> int:
         """How many rows of the training data have been used after this step."""
@@ -41,8 +43,19 @@ class _Run(train_gpt2.Run):
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
+    def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
+        if model.clock.naming:  # the profiler's window, which is to show each call
+            with self._kernel_times.timing(model) as timed:
+                return super().step(timed, batches, lr, schedule)
+        return super().step(model, batches, lr, schedule)
+
     def log(self, record: Record) -> None:
         self._log.step_done(record)
+        window = self._settings.profile_steps or range(0)
+        if record.step in window:
+            self._profiled_ms.append(record.ms)
+            if record.step in (window[-1], self._settings.num_iterations):
+                self._log.say("\n".join(self._kernel_times.lines(self._profiled_ms)))
 
     def validate(self, model: Model, step: int) -> None:
         B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size

@@ -24,11 +24,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+import train_gpt2
 from dist import Ranks, UserError
-from llmpy import flags, hf_model
+from llmpy import _edits, flags, hf_model
 from llmpy.flags import OutputFlags
 from llmpy.settings import Settings
-from train_gpt2 import Fill, Model
+from train_gpt2 import Config, Fill, Model
 
 VERSION = 1
 _STATE = "state.json"
@@ -89,6 +90,18 @@ def whole_chunk(model: Model, l: int, *kinds: str) -> dict[str, dict[str, Tensor
     return found
 
 
+def check_savable(config: Config) -> None:
+    """Refuses now a shape table that a checkpoint could not hold, or not give back."""
+    stored: set[str] = set()
+    for l, table in enumerate(train_gpt2.parameter_shapes(config)):
+        for name, shape in table.items():
+            if (key := hf_model.stored_name(l, name)) in stored:
+                raise UserError(f"a checkpoint would have two tensors called {key}; rename {name} in parameter_shapes")
+            if name == "wte" and tuple(shape[:1]) not in [(config.V,), (config.Vp,)]:
+                raise UserError(f"a checkpoint keeps V rows of wte, which is {shape}; give other rows another name")
+            stored.add(key)
+
+
 def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
     """The library wants every tensor at once. The format is only this index and then the bytes, so we stream it."""
     index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -134,11 +147,11 @@ class Writer:
         values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
         for name in "input_bin", "input_val_bin", "input_text", "hellaswag":  # resuming may start from another folder
             values[name] = values[name] and os.path.abspath(os.path.expanduser(values[name]))
-        documents = {"config.json": hf_model.config_json(self._model.config, window)}
+        config = self._model.config
+        documents = {"config.json": hf_model.config_json(config, window, _edits.find(config, self._model.k))}
         documents[_STATE] = {"version": VERSION, **state, "settings": values, "crc32": self._crc}
         if vocabulary:
-            context = self._model.config.maxT
-            documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": context}
+            documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
         for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
             _write_durably(self._folder / name, content)
         sync_folder(self._folder)

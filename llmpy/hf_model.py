@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dist import UserError
 from llmpy import hub
+from llmpy._edits import Edits
 from llmpy.settings import PRESETS, PRETRAINED
 from llmpy.tokenizer import GPT2_FILES
 from train_gpt2 import GPT2_VOCAB, Config, Fill
@@ -20,7 +21,13 @@ _MODULES = {
     "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",
     "fcproj": "mlp.c_proj",
 }  # fmt: skip
+_BLOCK = {
+    ours + end: f"{theirs}.{word}"
+    for ours, theirs in _MODULES.items()
+    for end, word in (("w", "weight"), ("b", "bias"))
+}
 _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
+_EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
 # Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -35,7 +42,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 
 def stored_name(l: int, name: str) -> str:
-    return _OUTER.get(name) or f"h.{l}.{_MODULES[name[:-1]]}.{'weight' if name[-1] == 'w' else 'bias'}"
+    """A tensor that GPT-2 does not have keeps our name, under the number of its table."""
+    return _OUTER.get(name) or f"h.{l}.{_BLOCK.get(name, name)}"
 
 
 def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
@@ -47,9 +55,13 @@ def stored_shape(name: str, shape: tuple[int, ...], V: int) -> list[int]:
     return list(as_stored(name, torch.empty(shape, device="meta"), V).shape)
 
 
-def config_json(config: Config, window: int) -> dict[str, Any]:
-    """`trained_positions` is ours: transformers passes over it."""
+def config_json(config: Config, window: int, edits: Edits | None = None) -> dict[str, Any]:
+    """`trained_positions` and `edits` are ours. transformers passes over them, and refuses our model_type."""
     stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
+    if edits and edits.of_the_model:
+        stored = {"model_type": _EDITED}
+    if edits and edits.parts:
+        stored["edits"] = edits.parts
     stored |= {key: getattr(config, ours) for ours, key in _FIELDS.items()}
     stored |= dict.fromkeys(["bos_token_id", "eos_token_id"], min(config.V, GPT2_VOCAB) - 1)
     return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) | {"trained_positions": window}
@@ -112,7 +124,11 @@ class Source:
         except UserError as error:
             raise UserError(f"--model {name}: {error}. For another model, {choices}") from error
         stored = read_json(path)
-        for key, ours in (_FIXED | {"n_inner": (None, 4 * stored.get("n_embd", 768))}).items():
+        self.edits: dict[str, str] = stored.get("edits", {})  # that it was made under
+        if not isinstance(self.edits, dict):
+            raise UserError(f'"edits" in {path} is not a JSON object; use the config.json that was saved with it')
+        fixed = _FIXED | {"n_inner": (None, 4 * stored.get("n_embd", 768))}
+        for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
                 raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {choices}")
         gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults

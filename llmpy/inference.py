@@ -13,7 +13,7 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy import text
+from llmpy import _edits, text
 from llmpy.data import Dataset
 from llmpy.fused import without_cudnn
 from llmpy.tokenizer import Tokenizer
@@ -82,7 +82,8 @@ def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Conf
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Text: the trainer's own forward pass, with attention swapped for one that remembers keys and values
+# Text: the trainer's own forward pass. The cache is one more twin of attention, which remembers keys and values. It
+# needs every other op to treat each token by itself, wherever it stands: so an edited model goes without
 
 
 class _Cache:
@@ -117,6 +118,22 @@ def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Gener
     return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))
 
 
+def _last_logits(model: Model, tokens: list[int], start: int) -> Tensor:
+    """The head is in chunked_loss, and may have been edited. So call that, and take what it hands the classifier."""
+    taken = []
+
+    def take(logits: Tensor, *_: object) -> tuple[int, int]:
+        taken.append(logits[0].clone())
+        return 0, 0
+
+    row = torch.tensor([tokens], device=model.store.device.where)
+    x = train_gpt2.forward(model, row, start=start) if start else train_gpt2.forward(model, row)
+    headless = copy.copy(model)
+    headless.k = model.k.replace(classifier=take)
+    train_gpt2.chunked_loss(headless, x[-1:], row[:, -1:])
+    return taken[0]
+
+
 def next_tokens(
     model: Model,
     prompt: list[int],
@@ -130,19 +147,27 @@ def next_tokens(
 ) -> list[int]:
     """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it."""
     window, vocab = window or model.config.maxT, vocab or model.config.V
-    cache = _Cache(model, min(window, len(prompt) + count))
-    model = copy.copy(model)
-    model.k = model.k.replace(attention_forward=cache.attention_forward)
-    wte = model.store.fetch(model.config.outer, "forward").w.wte
+    edited = _edits.find(model.config, model.k).of_the_model
+    if "classifier" in edited:
+        print("warning: samples come from the softmax of the logits, whatever the edited classifier does with them; "
+              "to change the logits, edit chunked_loss", file=sys.stderr)  # fmt: skip
+    model, cache = copy.copy(model), None
+    if not edited and getattr(model.k, "chosen", {}).get("attention", "plain") != "plain":
+        cache = _Cache(model, min(window, len(prompt) + count))
+        model.k = model.k.replace(attention_forward=cache.attention_forward)
+    # Positions are absolute, so when the window slides a cache must start again: for its sake, slide a quarter at once.
+    kept = window if edited else window - window // 4
     generator = torch.Generator().manual_seed(seed)
-    tokens, new = list(prompt), prompt[-window:]
+    tokens, first = list(prompt), max(len(prompt) - window, 0)  # the window is tokens[first:]
     for _ in range(count):
-        if cache.length == window:  # positions are absolute, so sliding means starting again: slide a quarter at once
-            cache.length, new = 0, tokens[-(window - window // 4) :]
+        if len(tokens) - first > window:
+            first = len(tokens) - kept
+            if cache:
+                cache.length = 0
+        known = cache.length if cache else 0
         with without_cudnn():
-            x = train_gpt2.forward(model, torch.tensor([new], device=wte.device), start=cache.length)
-        new = [_pick((wte[:vocab] @ x[-1]).cpu().double(), temperature, top_k, generator)]
-        tokens += new
+            logits = _last_logits(model, tokens[first + known :], known)
+        tokens.append(_pick(logits[:vocab].cpu().double(), temperature, top_k, generator))
     return tokens[len(prompt) :]
 
 

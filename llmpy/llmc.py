@@ -1,5 +1,6 @@
 """llm.c's model, tokenizer and debug-state files."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy import _moved_from
+from llmpy import _edits, _moved_from
 from llmpy.checkpoints import on_rank_0, whole_chunk
 from llmpy.data import HEADER_BYTES, header
 from llmpy.tokenizer import Tokenizer
@@ -22,11 +23,10 @@ _SIZES = {"gpt2": "124M", "gpt2-medium": "355M", "gpt2-large": "774M", "gpt2-xl"
 
 def _offsets(config: Config, Vp: int) -> tuple[dict[tuple[int, str], int], int]:
     """Where each (chunk, tensor) starts, and the total, in values. All layers of a tensor come before the next."""
-    L, C = config.L, config.C
-    block = {"ln1w": C, "ln1b": C, "qkvw": 3 * C * C, "qkvb": 3 * C, "attprojw": C * C, "attprojb": C}
-    block |= {"ln2w": C, "ln2b": C, "fcw": 4 * C * C, "fcb": 4 * C, "fcprojw": 4 * C * C, "fcprojb": C}
+    L, C, (block, _) = config.L, config.C, _edits.gpt2_shapes(config)
     sizes = {(L, "wte"): Vp * C, (L, "wpe"): config.maxT * C}
-    sizes |= {(l, name): size for name, size in block.items() for l in range(L)} | {(L, "lnfw"): C, (L, "lnfb"): C}
+    sizes |= {(l, name): math.prod(shape) for name, shape in block.items() for l in range(L)}
+    sizes |= {(L, "lnfw"): C, (L, "lnfb"): C}
     starts = np.cumsum([0, *sizes.values()]).tolist()
     return dict(zip(sizes, starts)), starts[-1]
 
@@ -37,7 +37,7 @@ class Source:
     window = None
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self.edits = path, dict[str, str]()
         try:
             with open(path, "rb") as file:
                 magic, version, maxT, V, L, NH, C, Vp = np.frombuffer(file.read(32).ljust(32, b"\0"), "<i4").tolist()
@@ -84,6 +84,13 @@ def _put(path: Path, at: int, config: Config, l: int, tensors: dict[str, Tensor]
 def _append(path: Path, data: bytes | memoryview) -> None:
     with open(path, "ab") as file:
         file.write(data)
+
+
+def check_exportable(config: Config) -> None:
+    if edited := _edits.find(config).of_the_model:
+        raise UserError(
+            f"llm.c's files hold GPT-2, and this model has edits ({', '.join(edited)}); drop --write_tensors"
+        )
 
 
 def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder: Path) -> None:

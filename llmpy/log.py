@@ -9,8 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
+import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _moved_from, checkpoints, flags, machine
+from llmpy import _edits, _moved_from, checkpoints, flags, machine
 from llmpy.data import Dataset
 from llmpy.memory import Prediction, size
 from llmpy.settings import Settings
@@ -49,6 +50,7 @@ class RunLog:
     def prediction(self, prediction: Prediction) -> None:
         line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"
         self.say(f"{'memory':9}{line}; {size(prediction.needed)} with the allowance for the rest")
+        self.say(prediction.remark and f"{'':9}{prediction.remark}")
         if self._speaks and not self._device.is_cuda and prediction.peak.total > machine.free_memory():
             print(f"warning: only {size(machine.free_memory())} is free; try --memory_budget", file=sys.stderr)
 
@@ -71,7 +73,7 @@ class RunLog:
 
     def introduce(self, model: Model, train: Dataset | None, val: Dataset | None, start: int) -> None:
         settings, ranks, config = self._settings, model.ranks, model.config
-        parameters = sum(layout.used for layout in model.store.layouts) - (config.Vp - config.V) * config.C
+        parameters = machine.count_parameters(config)
         link = f" over {'NCCL' if ranks.device.is_cuda else 'gloo'}" if ranks.connected else ""
         if settings.dtype != "float32":
             precision = f"{settings.dtype} with float32 master weights"
@@ -84,6 +86,10 @@ class RunLog:
             "device": f"{ranks.device.name}, {precision}, {ranks.world} rank{'s' * (ranks.world > 1)}{link}",
             "kernels": str(model.k),
         }
+        if edited := _edits.find(config, model.k).parts:
+            trainer = Path(train_gpt2.__file__).name
+            check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")
+            lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {check}"
         if train:
             B, T, held_out = settings.batch_size, settings.sequence_length, val.tokens if val else 0
             lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"
@@ -99,7 +105,8 @@ class RunLog:
             f"{name}={value}" for name, value in shown.items() if name not in ("prompt", "profile_steps")
         )
         for title, line in lines.items():
-            self.say(textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False))
+            wrapped = textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False)
+            self.say(f"{title:9}{line}" if title == "edited" else wrapped)  # which holds a command to copy
 
     def step_done(self, r: Record) -> None:
         steps, first, skipped = self._settings.num_iterations, not self._recent_ms, not math.isfinite(r.grad_norm)

@@ -1,6 +1,7 @@
 """The machine that a run is on: its memory, its rate of arithmetic, and settings that hold for a whole process."""
 
 import ctypes
+import math
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+import train_gpt2
 from dist import Device
 from llmpy.flags import SpeedFlags
 from train_gpt2 import Config
@@ -108,11 +110,15 @@ _CARDS = {
 }
 
 
+def count_parameters(config: Config) -> int:
+    """In the shape table, less the padding of wte."""
+    shapes = [(name, shape) for table in train_gpt2.parameter_shapes(config) for name, shape in table.items()]
+    return sum(math.prod((config.V, *shape[1:]) if name == "wte" else shape) for name, shape in shapes)
+
+
 def flops_per_token(config: Config, T: int) -> int:
     """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T."""
-    L, C = config.L, config.C
-    parameters = L * (12 * C * C + 13 * C) + (config.V + config.maxT + 2) * C
-    return 6 * parameters + 6 * L * C * T
+    return 6 * count_parameters(config) + 6 * config.L * config.C * T
 
 
 def precision_for(device: Device, tensorcores: int) -> str:

@@ -1,18 +1,21 @@
 """How many bytes of tensors one rank holds at each moment of a step, and which settings fit a budget.
 
-It is all arithmetic, with nothing allocated.
+It is all arithmetic, with nothing allocated. The formulas are those of the shipped step; an edited one is traced.
 """
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 import train_gpt2
 from dist import Device, UserError
-from llmpy import _moved_from, fused, machine, offload, twins
+from llmpy import _edits, _moved_from, fused, machine, offload, twins
+from llmpy._edits import Edits
+from llmpy._tracker import Traced, trace
 from llmpy.flags import MemoryFlags
 from llmpy.settings import Settings
 from train_gpt2 import Config, Layout
@@ -40,6 +43,7 @@ class Prediction:
     allowance: int  # for what is not a tensor of ours
     offloaded: int  # bytes in host memory or on the disk
     moved: tuple[int, int]  # bytes that offload copies in and out in a step
+    remark: str = ""  # on how far the figures follow an edited step
 
     @property
     def peak(self) -> Moment:
@@ -50,6 +54,20 @@ class Prediction:
         return self.peak.total + self.allowance
 
 
+def saved_activations(config: Config, recompute: int) -> dict[str, int]:
+    """What the shipped block keeps for its backward, in values per token."""
+    C = config.C
+    saved = {"x1": C}
+    if recompute < 3:
+        saved |= {"qkv": 3 * C, "att": C, "x2": C, "fch": 4 * C}
+        saved |= {"mean1": 1, "rstd1": 1, "lse": config.NH, "mean2": 1, "rstd2": 1}
+    if recompute < 2:
+        saved |= {"ln1": C, "ln2": C}
+    if recompute < 1:
+        saved |= {"gelu": 4 * C}
+    return saved
+
+
 @dataclass
 class MemoryPredictor:
     config: Config
@@ -57,14 +75,43 @@ class MemoryPredictor:
     world: int
 
     def layouts(self, memory: MemoryFlags) -> tuple[Layout, Layout]:
-        """Of a block, and of the embeddings' chunk."""
-        tables, zero = train_gpt2.parameter_shapes(self.config), memory.zero_stage == 1
-        return Layout(tables[0], 0, self.world, zero), Layout(tables[-1], 0, self.world, zero)
+        """Of the largest block, and of the embeddings' chunk."""
+        *blocks, outer = train_gpt2.parameter_shapes(self.config)
+        largest = max(blocks, key=lambda table: sum(map(math.prod, table.values())))
+        zero = memory.zero_stage == 1
+        return Layout(largest, 0, self.world, zero), Layout(outer, 0, self.world, zero)
+
+    @cached_property
+    def _edits(self) -> Edits:
+        return _edits.find(self.config)
+
+    @cached_property
+    def _traces(self) -> dict[str, list[Traced] | str]:
+        return {}
+
+    def _traced(self, settings: Settings, chosen: dict[str, str]) -> tuple[Traced | None, str]:
+        """What an edited step holds, and a remark. Traces of two batch sizes give the rest, along a straight line."""
+        if not self._edits.parts.keys() - {"train_step", "forward_backward", "update", "adamw"}:
+            return None, ""
+        how = chosen, getattr(torch, settings.dtype), settings.sequence_length, settings.recompute
+        if repr(how) not in self._traces:
+            try:
+                self._traces[repr(how)] = [trace(self.config, *how[:2], B, *how[2:]) for B in (2, 4)]
+            except Exception as error:  # whatever edited code can raise
+                self._traces[repr(how)] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+        if isinstance(found := self._traces[repr(how)], str):
+            return None, (f"the edited step cannot be traced without values ({found}), so its activations are counted "
+                          "as GPT-2's; --plan 1 --plan_measure 1 measures them")  # fmt: skip
+        two, four = map(astuple, found)
+        line = Traced(*(a + (b - a) * (settings.batch_size - 2) // 2 for a, b in zip(two, four)))
+        *blocks, _ = train_gpt2.parameter_shapes(self.config)
+        unequal = "" if blocks.count(blocks[0]) == len(blocks) else ", but every block is counted as the largest"
+        return replace(line, loss_row=found[1].loss_row), f"activations are from a trace of the edited step{unequal}"
 
     def __call__(self, settings: Settings, chosen: dict[str, str] | None = None) -> Prediction:
         """`chosen` names the version of each kernel; without it, those that are expected to be."""
         config, L, dtype = self.config, self.config.L, getattr(torch, settings.dtype)
-        chosen = chosen or twins.expected(config, self.device, settings, settings.sequence_length)
+        chosen = chosen or twins.expected(config, self.device, settings, settings.sequence_length, self._edits)
         B, T, e = settings.batch_size, settings.sequence_length, dtype.itemsize
         N, micro_steps = B * T, settings.micro_steps(self.world)
         block, outer = self.layouts(settings)
@@ -83,7 +130,7 @@ class MemoryPredictor:
             return 4 * (blocks * block.size + outer.size)
 
         def saved_bytes(recompute: int) -> int:
-            table = train_gpt2.saved_activations(config, recompute)
+            table = saved_activations(config, recompute)
             return N * sum(width * (4 if name.startswith(_STATISTICS) else e) for name, width in table.items())
 
         kept = 0 if settings.inference_only else saved_bytes(settings.recompute)
@@ -94,23 +141,29 @@ class MemoryPredictor:
         scratch = _scratch(config, chosen, B, T, rows, e, cpu)
         timeline = []
 
+        # The most that each phase holds beside what the blocks keep. A block holds all that it makes until it returns,
+        # and its inputs: in the first block only x1, which is counted as kept; later the branch, and x2 if not kept.
+        first_forward = whole - kept + scratch["forward"]
+        forward, loss = first_forward + (2 * x if kept <= x else x), x + scratch["loss"]
+        backward = whole - kept + 2 * x + scratch["backward"]  # 2x is the head's gradient and the incoming one
+        traced, remark = self._traced(settings, chosen)
+        if traced:
+            freed = traced.kept if settings.inference_only else 0
+            kept, backward = traced.kept - freed, traced.backward
+            first_forward, forward = traced.first_forward + freed, traced.forward + freed
+            loss = traced.loss - x - 8 * N + rows * traced.loss_row - logits
+
         def at(name: str, gradients: int, saved: int, working: int, logits: int = 0) -> None:
             tokens_and_scores = 8 * B * (T + 1) + 8 * N
             parts = dict(zip(PARTS[3:], [gradients, saved, logits, working + tokens_and_scores]))
             timeline.append(Moment(name, state | parts))
 
-        for l in range(L):  # the block holds all that it makes until it returns, and its inputs
-            if l == 0:  # its one input is x1, which is counted as saved
-                inputs = 0
-            elif kept <= x:  # the x2 of the block before was not saved, so it counts beside that block's branch
-                inputs = 2 * x
-            else:
-                inputs = x
-            at(f"forward block {l}", gradients(0), (l + 1) * kept, whole - kept + inputs + scratch["forward"])
-        at("loss", gradients(0), L * kept + x + 8 * N, x + scratch["loss"], logits)
+        for l in range(L):
+            at(f"forward block {l}", gradients(0), (l + 1) * kept, forward if l else first_forward)
+        at("loss", gradients(0), L * kept + x + 8 * N, loss, logits)
         if not settings.inference_only:
-            for l in reversed(range(L)):  # what was dropped is back; 2x is the head's gradient and the incoming one
-                at(f"backward block {l}", gradients(L - l), (l + 1) * kept, whole - kept + 2 * x + scratch["backward"])
+            for l in reversed(range(L)):
+                at(f"backward block {l}", gradients(L - l), (l + 1) * kept, backward)
             split = self.world > 1 and settings.overlap and self.world * x < (2 - settings.zero_stage) * 4 * outer.size
             dx = x * (self.world if split else 1)
             summed_rows = config.Vp if split and chosen["encoder"] == "fused" else T  # of wte, or else of wpe
@@ -122,7 +175,7 @@ class MemoryPredictor:
         tensors = max(moment.total for moment in timeline)
         offloaded = L * sum(offload.buffer_bytes(block, e, not settings.inference_only).values()) if slots else 0
         moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
-        return Prediction(timeline, self._allowance(tensors, logits, outer), offloaded, moved)
+        return Prediction(timeline, self._allowance(tensors, logits, outer), offloaded, moved, remark)
 
     def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
         """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""
@@ -202,7 +255,7 @@ def _seconds(settings: Settings, predict: MemoryPredictor, prediction: Predictio
     block, outer = predict.layouts(settings)
     tokens, N = settings.total_batch_size // world, settings.batch_size * T
     micro_steps, chunks = tokens // N, math.ceil(N / (settings.loss_chunk or N))
-    second_forward = L * (24 * C * C + 2 * C * T) if settings.recompute == 3 else 0
+    second_forward = L * (2 * block.used + 2 * C * T) if settings.recompute == 3 else 0
     arithmetic = tokens * (machine.flops_per_token(config, T) + second_forward)
     traffic = micro_steps * (L * block.size + chunks * outer.size) * (2 * e + 8)  # weights twice, gradient in and out
     traffic += tokens * L * C * e * [0, 8, 12, 30][settings.recompute] + 28 * (L * block.shard_size + outer.shard_size)

@@ -63,6 +63,8 @@ class OffloadedStore(Store):
     def __init__(
         self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool, memory: MemoryFlags
     ) -> None:
+        if any([*layout.shapes.items()] != [*layouts[0].shapes.items()] for layout in layouts[:-1]):
+            raise UserError("--offload passes blocks through equal slots, and these blocks' tables differ; drop it")
         super().__init__(layouts, device, dtype, k, training)
         self.clock = Clock(device)  # times the stalls. Set it to the model's, to have them in the report
         self._layout, slots, folder = layouts[0], memory.slots(self._L), memory.offload_dir

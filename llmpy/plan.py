@@ -4,24 +4,21 @@ import json
 import os
 import shlex
 import sys
-import weakref
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import dist
 import train_gpt2
 from dist import Device, Ranks, UserError
 from llmpy import _INSTALLED, _moved_from, flags, hf_model, machine, memory
 from llmpy._prepare import build_model, find_model
+from llmpy._tracker import Tracker
 from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
 from llmpy.settings import PRESETS, PRETRAINED, Settings, settle
-from profile_utils import Clock
 from train_gpt2 import Config, Stored
 
 VERSION = 1
@@ -49,6 +46,8 @@ def explain(asked: Namespace) -> Settings | None:
     if device.where.type == "meta" and "dtype" not in settings.given:
         print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
+    if prediction.remark:
+        print(f"\n{prediction.remark}")
     if settings.memory_budget:
         print(f"\nfastest within {size(settings.memory_budget)}, by a rough model of time:\n   needs    time")
         for candidate in ranked[:8]:
@@ -104,42 +103,6 @@ def _measure(config: Config, settings: Settings, device: Device) -> dict[str, in
             for _ in range(2):  # the second is like all that follow
                 train_gpt2.train_step(model, [batch] * settings.micro_steps(1), 0.0)
     return tracker.peaks
-
-
-class Tracker(TorchDispatchMode, Clock):
-    """Counts the bytes of live tensors on a real step, operator by operator. It is slow, and only for measuring.
-
-    Enter it before the tensors are made. As the model's clock, it keeps a peak for each phase.
-    """
-
-    def __init__(self, where: torch.device) -> None:
-        TorchDispatchMode.__init__(self)
-        Clock.__init__(self, Device(where))
-        self._type = where.type
-        self._live: dict[int, int] = {}
-        self.now = 0
-        self.peaks: dict[str, int] = {}
-        self._phase = ""
-
-    def mark(self, phase: str, block: int | None = None) -> None:
-        self._phase = phase if block is None else f"{phase} block {block}"
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        inputs = {t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        for t in tree_leaves(result):
-            if isinstance(t, torch.Tensor) and t.device.type == self._type:
-                storage = t.untyped_storage()
-                if storage._cdata not in self._live and storage._cdata not in inputs:
-                    self._live[storage._cdata] = storage.nbytes()
-                    self.now += storage.nbytes()
-                    weakref.finalize(storage, self._free, storage._cdata)
-        if self._phase:
-            self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.now)
-        return result
-
-    def _free(self, key: int) -> None:
-        self.now -= self._live.pop(key)
 
 
 def _write(

@@ -144,10 +144,3 @@ def test_the_norm_of_a_large_gradient_keeps_its_small_terms():
     x = torch.full((1 << 24,), 0.01)
     k = chosen()
     assert k.sum_of_squares(x).item() == pytest.approx(len(x) * 1e-4, rel=1e-5)
-
-
-def test_an_edit_to_kernels_py_wins_over_the_twin(monkeypatch, capsys):
-    monkeypatch.setattr(kernels, "gelu_forward", torch.relu)
-    k = chosen()
-    assert k.gelu_forward is torch.relu and k.gelu_backward is kernels.gelu_backward
-    assert "not using the fused gelu kernel: gelu_forward's out differs" in capsys.readouterr().err

@@ -1,23 +1,65 @@
 """Changing a kernel, and the tools in dev/."""
 
+import re
 import shutil
+from importlib import import_module
 
 import pytest
 import torch
 
 import kernels
-from dev import bench, gelu, lab, techniques
+from dev import attention, bench, gelu, lab, matmul, techniques
 from llmpy.tokenizer import Tokenizer
 from tests.helpers import metrics, python, refusal, train
 
 SMALL_LAB = ["--device", "cpu", "--case", "tiny:1x8", "--rounds", "1"]
 
 
+def timed_rows(out):
+    return [" ".join(row) for row in re.findall(r"^\| (\w+) \| \d+ \| (\S+) \|", out, re.M)]
+
+
 def test_every_version_in_the_lab_is_right(capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # test_triton.py has those
     assert lab.main(SMALL_LAB) == 0
     out = capsys.readouterr().out
-    assert out.count(". right. ") == 20 and "GFLOP/s" in out and "GB/s" in out
+    versions = [version for op in lab.OPS for version in import_module(f"dev.{op}").VERSIONS]
+    on_a_gpu = out.count(". not for this device. ")
+    assert out.count(". right. ") == len(versions) - on_a_gpu and "GFLOP/s" in out and "GB/s" in out
+    assert all(f"right. [{v.name}] {v.gain}" in out for v in versions if isinstance(v.functions, dict))
+
+
+@pytest.mark.parametrize("op", lab.OPS)
+def test_help_lists_the_versions_by_names_of_their_own(op, capsys):
+    module = import_module(f"dev.{op}")
+    with pytest.raises(SystemExit):
+        lab.run(op, module.VERSIONS, module.timed, ["--help"])
+    listed = re.findall(r"^  \d+\. (\S+)", capsys.readouterr().out, re.M)
+    assert listed == [version.name for version in module.VERSIONS] and len(set(listed)) == len(listed)
+
+
+def test_versions_are_picked_by_name(capsys):
+    assert lab.run("matmul", matmul.VERSIONS, matmul.timed, [*SMALL_LAB, "--versions", "tiles", "plain"]) == 0
+    assert timed_rows(capsys.readouterr().out) == ["forward tiles", "forward plain", "backward plain"]
+    with pytest.raises(SystemExit):
+        lab.run("matmul", matmul.VERSIONS, matmul.timed, ["--versions", "tile"])
+    assert "there is no version tile; choose among rows, tiles" in capsys.readouterr().err
+
+
+def test_a_backward_alone_is_timed_beside_the_other_backwards(tmp_path, capsys):
+    (tmp_path / "b.py").write_text("import kernels\ndef attention_backward(*a): return kernels.attention_backward(*a)")
+    argv = [str(tmp_path / "b.py"), *SMALL_LAB, "--versions", "tiles"]
+    assert lab.run("attention", attention.VERSIONS, attention.timed, argv) == 0
+    out = capsys.readouterr().out
+    assert "Its attention_forward is plain's" in out
+    assert timed_rows(out) == ["forward tiles", "backward tiles", "backward b.py"]
+
+
+def test_the_lab_does_not_call_a_version_wrong_for_an_edit_to_kernels_py(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "GELU_CUBIC", 0.1)
+    assert lab.run("gelu", gelu.VERSIONS, gelu.timed, SMALL_LAB) == 0
+    out = capsys.readouterr().out
+    assert "before your edit. [fused]" in out and timed_rows(out) == ["forward plain", "backward plain"]
 
 
 def test_the_lab_does_not_time_a_wrong_version(tmp_path, capsys):

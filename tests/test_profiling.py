@@ -12,7 +12,7 @@ import dist
 import train_gpt2
 from llmpy import machine
 from tests import fake_cuda
-from tests.helpers import metrics, refusal, run, settings_for, train
+from tests.helpers import metrics, python, refusal, run, settings_for, train
 from tests.test_dist import job
 
 
@@ -29,6 +29,18 @@ def test_the_trace_holds_the_window_and_nothing_else(tokens, tmp_path):
         assert names.count(name) == 2, name
     assert names.count("reduce") == 2 * 2  # before the norm, and after the update
     assert "data" in names and names.count("aten::native_layer_norm_backward") == 2 * 5
+
+
+def test_a_window_prints_time_by_kernel_and_no_noise(tokens, tmp_path):
+    output = python(f"train_gpt2.py {tokens} --num_iterations 4 --profile_steps 3:9 --output_dir {tmp_path}")
+    table = output[output.index("time by kernel, as the mean of 2 profiled steps") : output.index("  whole profiled")]
+    calls = {name: int(n) for name, n in re.findall(r"^  (\w+) .* (\d+) calls$", table, re.M)}
+    expected = {"encoder": 1, "layernorm": 5, "matmul": 8, "attention": 2, "gelu": 2}
+    expected = {f"{op}_{way}": n for op, n in expected.items() for way in ("forward", "backward")}
+    assert calls == expected | {"matmul_backward": 9, "classifier": 1, "sum_of_squares": 3, "adamw": 3}
+    assert sum(map(float, re.findall(r"([\d.]+)%", table))) == pytest.approx(100, abs=1)
+    assert not re.search("cupti|kineto|USDT|warning", output, re.I)
+    assert [event["name"] for event in spans(tmp_path / "trace_rank0.json")].count("gelu_backward") == 4
 
 
 def test_no_range_is_opened_outside_a_window(tokens, monkeypatch):

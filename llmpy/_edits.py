@@ -1,0 +1,179 @@
+"""What a reader has changed of the model and the step, found by comparing digests with those of the shipped text.
+
+A twin, the sampler's cache, the memory formulas and the name GPT-2 each hold only for that text.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import kernels
+import train_gpt2
+from dist import UserError
+from kernels import Kernels
+from llmpy._digests import Reading, definition, of_files
+from train_gpt2 import Config, Shapes
+
+# To ship a change to one of these, first bring all that stands in for it into line: see docs/contributing.md.
+STOCK_KERNELS = {
+    "encoder_forward": "a4fef0b81dc1",
+    "encoder_backward": "8992c1742542",
+    "layernorm_forward": "0c9cf6954813",
+    "layernorm_backward": "2549f17d8a3d",
+    "matmul_forward": "888c9b917528",
+    "matmul_backward": "fc44823d441f",
+    "attention_forward": "dfc2f135550f",
+    "attention_backward": "99c2c4bf8802",
+    "gelu_forward": "f32222fdc7f1",
+    "gelu_backward": "a541b46fabce",
+    "classifier": "e162a372cc29",
+    "sum_of_squares": "ec0ca193c37f",
+    "adamw": "db8712515325",
+}
+STOCK_STEP = {
+    "block_forward": "ece4c6ae1332",
+    "block_backward": "ccceda1c3431",
+    "drop_activations": "48e45c40b885",
+    "restore_activations": "c5e8ea7b9cd3",
+    "Layout": "7bf8740c4e96",
+    "Store": "1ff33b9c4994",
+    "forward": "f84d261d5efb",
+    "chunked_loss": "e6c4021541d8",
+    "backward": "b2757ea7df5c",
+    "forward_backward": "7ee2ab1ca75e",
+    "finish_reducing": "b3823ec00b08",
+    "update": "497c7a0bbd4b",
+    "train_step": "b399412d15cc",
+}
+_NO_MATHS = {"Tensors", "Chunk", "UserError", "fixed_order"}
+_OUR_TWINS = ("llmpy.fused", "llmpy.triton_kernels")
+_TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw"} - {"block_forward", "forward", "chunked_loss"}
+_WIRING = {*STOCK_STEP} - {"Layout", "Store", "forward_backward", "finish_reducing", "update", "train_step"}
+_WEIGHT = "weight "  # begins the name of an edit to the shape table
+
+
+def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
+    """Of a block and of the rest, in llm.c's order. This is what other people's files hold, whatever our table says."""
+    C, block = config.C, Shapes()
+    layers = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
+    for name, shape in layers.items():
+        block |= {f"{name}w": shape, f"{name}b": shape[:1]}
+    return block, {"wte": (config.Vp, C), "wpe": (config.maxT, C), "lnfw": (C,), "lnfb": (C,)}
+
+
+@dataclass(frozen=True)
+class Edits:
+    parts: dict[str, str]  # each that differs from the shipped one: a function with its digest, or a weight's shape
+    called: tuple[str, ...]  # the names of the kernels that the step calls
+
+    @property
+    def of_the_model(self) -> dict[str, str]:
+        return _of_the_model(self.parts)
+
+    @property
+    def ops(self) -> set[str]:
+        """Those of which a function is edited, or new."""
+        return {op_of(name) for name in self.called if name in self.parts}
+
+    @property
+    def rewired(self) -> bool:
+        """Whether a kernel may be called in other ways than those that its twin has been tested in."""
+        return any(name in _WIRING or name.startswith(_WEIGHT) for name in self.parts)
+
+
+def _of_the_model(parts: dict[str, str]) -> dict[str, str]:
+    """Those that change what given weights compute, and not only how they are trained."""
+    return {name: x for name, x in parts.items() if name not in _TRAINING_ONLY and not name.endswith("_backward")}
+
+
+def op_of(kernel: str) -> str:
+    return "norm" if kernel == "sum_of_squares" else kernel.removesuffix("_forward").removesuffix("_backward")
+
+
+def functions_of(k: object) -> dict[str, Callable[..., Any]]:
+    """The kernels of a Kernels, or of a module such as kernels.py."""
+    return {name: x for name, x in vars(k).items() if name[0] != "_" and callable(x) and not isinstance(x, type)}
+
+
+def digest(k: object, name: str) -> str:
+    """Of the text that one of k's functions is, or that it stands in for."""
+    function = getattr(k, name)
+    chosen, noted = getattr(k, "_stands_for", {}).get(name, (None, ""))
+    if function is chosen:
+        return noted
+    if getattr(function, "__globals__", {}).get("__name__") in _OUR_TWINS and name in STOCK_KERNELS:
+        return STOCK_KERNELS[name]
+    return Reading(function).digest
+
+
+def _step() -> dict[str, Reading]:
+    return {name: Reading(x, {*STOCK_STEP, *_NO_MATHS}) for name in STOCK_STEP if (x := vars(train_gpt2).get(name))}
+
+
+def find(config: Config, k: Kernels | None = None) -> Edits:
+    """In train_gpt2.py and in `k`, which by default is kernels.py."""
+    k, step = k or Kernels(), _step()
+    mentioned = {name for reading in step.values() for code in reading.codes for name in code.co_names}
+    called = [
+        name for name in functions_of(k) if name in mentioned or (name in STOCK_KERNELS and "getattr" in mentioned)
+    ]
+    digests = {name: digest(k, name) for name in called} | {name: reading.digest for name, reading in step.items()}
+    parts = {name: x for name, x in digests.items() if x != (STOCK_KERNELS | STOCK_STEP).get(name)}
+    added = [field.name for field in dataclasses.fields(config) if field.name not in train_gpt2.LIMITS]
+    parts |= {f"Config.{name}": Reading(getattr(config, name)).digest for name in added}
+    return Edits(parts | _changed_weights(config), tuple(called))
+
+
+def _changed_weights(config: Config) -> dict[str, str]:
+    block, outer = gpt2_shapes(config)
+    ours, stock = train_gpt2.parameter_shapes(config), [block] * config.L + [outer]
+    changed = {}
+    for name in {name: None for table in ours + stock for name in table}:
+        shapes = [tuple(table[name]) if name in table else None for table in ours]
+        if shapes != [table.get(name) for table in stock]:
+            changed[_WEIGHT + name] = ", ".join(dict.fromkeys(str(x) for x in shapes if x is not None)) or "absent"
+    return changed
+
+
+def shipped() -> tuple[dict[str, str], dict[str, str]]:
+    """What STOCK_KERNELS and STOCK_STEP would be, were the files shipped as they are now."""
+    k = Kernels()
+    return {name: digest(k, name) for name in functions_of(k)}, {name: x.digest for name, x in _step().items()}
+
+
+def files_digest() -> str:
+    """For ranks to compare. What is in memory may rightly differ among them, as a script may log on one alone."""
+    return of_files(kernels, train_gpt2)
+
+
+def warn_if_stale() -> None:
+    """Python reads a file once, so a notebook goes on running the old text of one that has been edited since."""
+    readings = [*map(Reading, functions_of(kernels).values()), *_step().values()]
+    for module in kernels, train_gpt2:
+        codes = [code for reading in readings for code in reading.codes if code.co_filename == module.__file__]
+        if stale := [code.co_name for code in codes if code.co_name[0] != "<" and not definition(code)]:
+            was = f"{stale[0]} in {Path(module.__file__ or '').name} has changed on the disk since it was imported"
+            print(f"warning: {was}, and the old one will run; start Python again", file=sys.stderr)
+
+
+def compare(config: Config, saved: dict[str, str], source: str, resuming: bool, speaks: bool) -> None:
+    """With the edits that a stored model was made under. Other weights are refused, and other maths draw a warning."""
+    now = find(config).parts
+    if not resuming:
+        now, saved = _of_the_model(now), _of_the_model(saved)
+    differing = [name for name in saved | now if saved.get(name) != now.get(name)]
+    fix = "use the kernels.py and train_gpt2.py that made it"
+    if weights := [name for name in differing if name.startswith(_WEIGHT)]:
+        block, outer = gpt2_shapes(config)
+        stock = {_WEIGHT + name: str(shape) for name, shape in (block | outer).items()}
+        there, here = stock | saved, stock | now
+        each = [f"{x} is {there.get(x, 'absent')} there and {here.get(x, 'absent')} here" for x in weights]
+        raise UserError(
+            f"{source} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}; or start from scratch"
+        )
+    if differing and speaks:
+        was = f"{source} was made with other maths in {', '.join(differing)}"
+        print(f"warning: {was}; unless that is the experiment, {fix}", file=sys.stderr)

@@ -1,0 +1,153 @@
+"""A real step of a shallow model with random weights, watched call by call.
+
+It assumes nothing about which kernels there are or what they take, so it serves for an edited model too.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import train_gpt2
+from dist import Device, Ranks, UserError
+from kernels import Kernels
+from llmpy._cases import TOLERANCE, disagreement, tolerance_for
+from llmpy._edits import functions_of, op_of
+from train_gpt2 import Config, Stored
+
+SMALL_VOCABULARY = 257
+
+
+def watched(k: Kernels, watch: Callable[..., Any]) -> Kernels:
+    """A copy in which each call becomes watch(its name, the function, its arguments)."""
+    return k.replace(**{name: partial(watch, name, function) for name, function in functions_of(k).items()})
+
+
+def copied(x: Any) -> Any:
+    """A tensor keeps its strides, which a kernel may get wrong."""
+    if not isinstance(x, Tensor):
+        return x
+    return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return () if result is None else tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        names = [p.name for p in inspect.signature(function).parameters.values() if p.kind < p.VAR_POSITIONAL]
+    except (ValueError, TypeError):  # one of PyTorch's own
+        names = []
+    return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
+
+
+class Probe:
+    def __init__(
+        self, config: Config, k: Kernels, device: Device, dtype: torch.dtype, B: int, T: int, loss_chunk: int = 0
+    ) -> None:
+        config, generator = replace(config, L=min(config.L, 2)), torch.Generator().manual_seed(0)
+
+        def fill(l: int, w: dict[str, Tensor]) -> None:
+            """A fresh model's zeros, ones and tiny activations would hide many faults."""
+            train_gpt2.initialize(config, 0, l, w)
+            for tensor in w.values():
+                scale = tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.2
+                tensor += scale * torch.randn(tensor.shape, generator=generator)
+
+        ranks = Ranks(replace(device, moves=None), alone=True)
+        self.model = train_gpt2.new_model(
+            config, 0, ranks, dtype=dtype, loss_chunk=loss_chunk, k=k, stored=Stored(fill)
+        )
+        self.batch = torch.randint(config.V, (B, T + 1), generator=generator)
+
+    def gradient(self, times: int = 1, **changes: Any) -> dict[tuple[int, str], Tensor]:
+        """Of each (table, name), from a copy of the model with these fields changed."""
+        store = self.model.store
+        store.zero_gradients()
+        for _ in range(times):
+            self.forward_backward(**changes)
+        tables = [vars(store.fetch(l, "backward").dw) for l in range(len(store.layouts))]
+        return {(l, name): tensor.clone() for l, table in enumerate(tables) for name, tensor in table.items()}
+
+    def forward_backward(self, **changes: Any) -> None:
+        with self.same_random_numbers():
+            train_gpt2.forward_backward(replace(self.model, **changes), self.batch)
+
+    def same_random_numbers(self) -> AbstractContextManager[object]:
+        """An op that draws some gets the same each time, and the run's own are left as they were."""
+        return torch.random.fork_rng([self.model.t.device] if self.model.t.is_cuda else [])
+
+    def compare(self, others: dict[str, Callable[..., Any]]) -> tuple[dict[str, str], set[str]]:
+        """Gives each of these the inputs of each call of its namesake. Says which differ, and which overwrite dout."""
+        problems: dict[str, str] = {}
+        overwrite: set[str] = set()
+        own_lse: dict[int, tuple[object, object]] = {}  # by the id of ours: a pair may keep it in a form of its own
+
+        def watch(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if name not in others or name in problems:
+                return function(*args, **kwargs)
+            their_args = [own_lse[id(x)][1] if id(x) in own_lse else copied(x) for x in args]
+            their_kwargs = {key: copied(x) for key, x in kwargs.items()}
+            with self.same_random_numbers():
+                try:
+                    theirs = as_tuple(others[name](*their_args, **their_kwargs))
+                except Exception as error:  # whatever a kernel raises, from a typo to a compiler's refusal
+                    problems[name] = f"{name} raises {type(error).__name__}: {str(error).strip()[:600]}"
+            ours = as_tuple(result := function(*args, **kwargs))
+            if name in problems:
+                return result
+            if name == "attention_forward" and "attention_backward" in others and len(ours) == len(theirs) == 2:
+                own_lse[id(ours[1])], ours = (ours[1], theirs[1]), ours[:1]
+            names = argument_names(function, len(args))
+            pairs = {f"result {i}": pair for i, pair in enumerate(zip_longest(ours, theirs), 1)}
+            pairs |= {
+                f"{key}, afterwards,": (x, y) for key, x, y in zip(names, args, their_args) if id(x) not in own_lse
+            }
+            pairs |= {f"{key}, afterwards,": (x, their_kwargs[key]) for key, x in kwargs.items()}
+            if name.endswith("_backward") and args and not torch.equal(*pairs.pop(f"{names[0]}, afterwards,")):
+                overwrite.add(name)
+            if name == "adamw":
+                pairs.pop("grad, afterwards,", None)
+            expected = {f"{name}'s {key}": x for key, (x, _) in pairs.items() if isinstance(x, Tensor)}
+            got = {f"{name}'s {key}": y for key, (_, y) in pairs.items()}
+            tolerance = tolerance_for(op_of(name), self.model.store.dtype, self.model.t.device)
+            if problem := disagreement(got, expected, tolerance):
+                problems[name] = problem
+            return result
+
+        self.forward_backward()  # so that there are gradients to add to
+        k = watched(self.model.k, watch)
+        self.forward_backward(k=k)
+        if others.keys() & {"sum_of_squares", "adamw"}:
+            self.model.store.sum_of_squares = k.sum_of_squares
+            n_tokens = self.batch[:, 1:].numel()
+            norm = self.model.store.squared_norm().sqrt() / n_tokens
+            hyper = {"lr": 0.1, "weight_decay": 0.3, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8}
+            train_gpt2.update(replace(self.model, k=k), norm, n_tokens, 1.0, **hyper)
+        return problems, overwrite
+
+    def spoilt_by(self, recompute: int) -> str | None:
+        """A weight whose gradient changes under this level of recomputation, if there is one."""
+        tolerance, expected = TOLERANCE[self.model.store.dtype], self.gradient(recompute=0)
+        floor = tolerance * max(x.norm() for x in expected.values())  # some gradients are only rounding
+        for (l, name), found in self.gradient(recompute=recompute).items():
+            if (found - expected[l, name]).norm() > tolerance * max(expected[l, name].norm(), floor):
+                return name
+        return None
+
+
+def check_recomputation(config: Config, k: Kernels, device: Device, dtype: torch.dtype, T: int, level: int) -> None:
+    """restore_activations repeats some lines of block_forward, and an edit may have reached only one of them."""
+    probe = Probe(replace(config, V=min(config.V, SMALL_VOCABULARY)), k, device, dtype, 1 if T > 256 else 2, T)
+    if name := probe.spoilt_by(level):
+        raise UserError(
+            f"--recompute {level} changes the gradient of {name}: restore_activations does not repeat what "
+            "block_forward does; edit it to match, or use --recompute 0"
+        )
