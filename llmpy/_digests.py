@@ -60,7 +60,7 @@ class Reading:
     def _function(self, function: FunctionType) -> object:
         code, known = function.__code__, function.__globals__
         self.codes += (codes := list(_with_inner(code)))
-        used = {op.argval for inner in codes for op in dis.get_instructions(inner) if op.opname == "LOAD_GLOBAL"}
+        used = {name for inner in codes for name in _globals_used(inner)}
         outside = {name: known[name] for name in used if name in known and name not in self._apart}
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with suppress(ValueError):  # it has no value yet
@@ -105,6 +105,11 @@ def _has_source(value: object) -> bool:
     return isinstance(value, FunctionType) and not hasattr(value, "__wrapped__") and bool(_source(value.__code__))
 
 
+@cache
+def _globals_used(code: CodeType) -> set[str]:
+    return {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+
+
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -117,10 +122,9 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 @cache  # the user may edit the file during a run, and the run's checkpoints must still describe the run
-def _text(code: CodeType) -> object:
-    if (node := definition(code)) is None:
-        return _bytecode(code)
-    return _syntax(node.args), _syntax(node.body)
+def _text(code: CodeType) -> str:
+    node = definition(code)
+    return _short(_bytecode(code) if node is None else (_syntax(node.args), _syntax(node.body)))
 
 
 def definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:

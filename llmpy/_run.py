@@ -1,5 +1,6 @@
 """A whole run: builds the model, gives train_gpt2.train its data and its files, and puts failures into words."""
 
+import gc
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -108,6 +109,9 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
 
 
 def command(argv: list[str] | None) -> int:
+    if argv is None:  # the process is ours
+        gc.freeze()  # what importing torch has made is never garbage, and searching it would take a third of a second
+
     def work() -> None:
         asked = flags.parse(argv)
         if asked.plan:
