@@ -175,7 +175,10 @@ class MemoryPredictor:
         tensors = max(moment.total for moment in timeline)
         offloaded = L * sum(offload.buffer_bytes(block, e, not settings.inference_only).values()) if slots else 0
         moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
-        return Prediction(timeline, self._allowance(tensors, logits, outer), offloaded, moved, remark)
+        allowance = self._allowance(tensors, logits, outer)
+        if remark and not self.device.is_cuda:
+            allowance += int(0.2e9)  # a trace imports PyTorch's compiler
+        return Prediction(timeline, allowance, offloaded, moved, remark)
 
     def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
         """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""

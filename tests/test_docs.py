@@ -55,6 +55,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
 
 
+def test_the_chapter_on_architecture_is_the_patch_that_is_tested():
+    blocks = re.findall(r"```(python|diff)\n(.*?)```", read(ROOT / "docs/10-architecture.md"), re.S)
+    shown = ["+" * (kind == "python") + line for kind, code in blocks for line in code.splitlines()]
+    patch = re.findall(r"^[+-](?:def|  ).*", read(ROOT / "dev/patches/swiglu.patch"), re.M)
+    needed = [line for line in patch if '"""' not in line and "self." not in line]
+    assert [line for line in shown if line[0] in "+-" and line[1:]] == needed
+
+
 def test_the_flag_reference_is_current():
     assert read(ROOT / "docs/flags.md").endswith(figures.flag_tables()), "run python -m dev.figures flags"
 
