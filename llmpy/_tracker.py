@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import train_gpt2
 from dist import Device, Ranks
 from kernels import Kernels
-from llmpy import twins
+from llmpy import _edits, twins
 from profile_utils import Clock
 from train_gpt2 import Config, Stored
 
@@ -74,6 +74,8 @@ def trace(config: Config, chosen: dict[str, str], dtype: torch.dtype, B: int, T:
             k = k.replace(matmul_backward=lambda dout, x, w, dw, db: dout @ w)
         elif version not in ("plain", "compiled"):  # nor has Triton
             k = k.replace(**twins.functions(op, "fused" if version == "Triton" else version))
+    if chosen["gelu"] not in ("plain", "compiled") and _edits.find(config).rewired:  # as twins.choose will find
+        k = k.replace(gelu_backward=twins._sparing_dout(k.gelu_backward))
     model = train_gpt2.new_model(config, 0, Ranks(device, alone=True), dtype=dtype, k=k, stored=Stored(None))
     for l in range(config.L + 1):
         model.store.fetch(l, "backward")  # so that the gradients are not counted
