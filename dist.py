@@ -236,6 +236,7 @@ class Ranks:
         self.world = c10d.get_world_size() if self.connected else 1
         device.has_peers = self.world > 1
         self.configure(overlap, zero_stage)
+        self.may_split = True  # see splits_embedding. It is not safe for every edited backward pass
         self._side = device.new_stream(priority=-1)  # high priority: a collective must not queue behind matmuls
         self._waiter = futures.ThreadPoolExecutor(1)  # for gloo
         self._running: list[Done | None] = []
@@ -304,7 +305,7 @@ class Ranks:
         which moves the gradient twice (once under ZeRO).
         """
         reduced_bytes = grad_bytes if self.zero else 2 * grad_bytes
-        return self.connected and self.world > 1 and self.overlap and self.world * dx_bytes < reduced_bytes
+        return self.may_split and self.world > 1 and self.overlap and self.world * dx_bytes < reduced_bytes
 
     # -----------------------------------------------------------------------------------------------------------------
     # Collectives whose result is needed at once. They go on the main stream, so call them only after wait()

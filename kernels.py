@@ -119,7 +119,7 @@ def _merge_heads(x: Tensor) -> Tensor:
 def _scores(q: Tensor, k: Tensor) -> Tensor:
     """(B, NH, T, T): how well query i matches key j, and -inf where j is in i's future."""
     T, hs = q.shape[2:]
-    future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu_(1)
+    future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu_(1)  # keeps the places where j >= i + 1
     return (q @ k.mT).div_(math.sqrt(hs)).masked_fill_(future, -math.inf)
 
 
@@ -254,7 +254,7 @@ class Kernels:
                 setattr(self, name, value)
         self.__dict__.update(twins)
 
-        if TYPE_CHECKING:  # never runs: it tells editors and mypy what the loop has found
+        if TYPE_CHECKING:  # never runs, so yours need not be here. It tells editors and mypy what the loop has found
             self.encoder_forward, self.encoder_backward = encoder_forward, encoder_backward
             self.layernorm_forward, self.layernorm_backward = layernorm_forward, layernorm_backward
             self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward

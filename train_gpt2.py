@@ -194,7 +194,8 @@ class Layout:
 
     def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
         matrices = {name: shape for name, shape in shapes.items() if len(shape) >= 2}
-        self.shapes = matrices | shapes  # the matrices go first, so that weight decay works on one slice
+        vectors = {name: shape for name, shape in shapes.items() if len(shape) < 2}
+        self.shapes = matrices | vectors  # the matrices go first, so that weight decay works on one slice
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.used = sum(self._sizes)
         self.size = _round_up(self.used, 128 * world)  # so that it divides among the ranks. The padding stays zero
@@ -471,7 +472,9 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
     s = saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
-    if split:  # the head's part of dwte is done, and can travel during the whole loop
+    if (
+        split
+    ):  # the head's part of dwte is done, and can travel during the whole loop. Add no more to outer.dw meanwhile
         ranks.reduce(outer.grad)
 
     for l in reversed(range(config.L)):
@@ -705,7 +708,7 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
 def _giving_up(step: int, skipped: int) -> UserError:
     return UserError(
         f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
-        "lower --learning_rate, or use --dtype float32"
+        "lower --learning_rate, or use --dtype float32. If you have edited the maths, run python -m dev.gradcheck"
     )
 
 

@@ -17,7 +17,11 @@ import llmpy
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trainer", type=Path, help="your copy of train_gpt2.py, if it has another name")
+    mine = "check this shape alone, for a model that refuses ours or an edit that only shows beyond them"
+    parser.add_argument("--shape", type=int, nargs=4, metavar=("L", "NH", "C", "T"), help=mine)
     args = parser.parse_args(argv)
+    if args.shape and (min(args.shape) < 1 or args.shape[2] % args.shape[1]):
+        parser.error("--shape takes four numbers above 0, and C must be a multiple of NH")
     if args.trainer and not args.trainer.is_file():
         parser.error(f"--trainer {args.trainer} is not a file")
     try:
@@ -25,10 +29,13 @@ def main(argv: list[str] | None = None) -> int:
             llmpy._adopt(str(args.trainer))
         from dev import gradcheck_model  # only now, as it imports the trainer
 
-        fault = gradcheck_model.first_fault()
+        fault = gradcheck_model.first_fault(args.shape)
     except Exception as error:  # whatever edited code raises
-        traceback.print_exc()
-        fault = _where_it_arose(error, args.trainer)
+        ours = type(error).__name__ == "UserError"  # which cannot be imported while the files do not load
+        if not ours:
+            traceback.print_exc()
+            print("\nIf the model is not meant for this shape, say so with an assert, and it is passed over.")
+        fault = str(error) if ours else _where_it_arose(error, args.trainer)
     print(f"\nWRONG: {fault}" if fault else "\nright: every gradient matches the forward pass", flush=True)
     return 1 if fault else 0
 
@@ -40,7 +47,9 @@ def _where_it_arose(error: Exception, trainer: Path | None) -> str:
     problem = f"{type(error).__name__}: {error}".splitlines()[0]
     if not public:
         return problem
-    return f"{public[-1].name} raises {problem} ({Path(public[-1].filename).name}, line {public[-1].lineno})"
+    place = f"{Path(public[-1].filename).name}, line {public[-1].lineno}"
+    caller = f", called by {public[-2].name} in: {public[-2].line}" if len(public) > 1 else ""
+    return f"{public[-1].name} raises {problem} ({place}){caller}"
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """For dev.gradcheck: takes a step at each of a few shapes, checks it, and works out which function is at fault."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
@@ -11,18 +11,20 @@ from torch import Tensor
 
 import train_gpt2
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
-from dist import Device, UserError
+from dist import Device
 from kernels import Kernels
 from llmpy import _edits
 from llmpy._edits import functions_of, op_of
 from llmpy._probe import Probe, argument_names, as_tuple, copied, watched
 from train_gpt2 import Config
 
-# A model, B, T and the loss chunk. Odd sizes find a slip in an index, and long ones a window or a second tile.
+# A model, B, T and the loss chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
+# one a block that is unlike the first.
 SHAPES = [
     (Config(L=2, NH=3, C=24, V=37), 3, 7, 5),
     (Config(L=2, NH=4, C=32, V=11), 1, 1, 0),
     (Config(L=2, NH=4, C=64, V=131), 2, 131, 100),
+    (Config(L=12, NH=4, C=32, V=19), 1, 67, 0),
     (Config(L=1, NH=2, C=16, V=19), 1, 1024, 512),
 ]
 _ROUGH = "is too rough for differences; keep it in float64 when it is given that, with _wide in place of .float()"
@@ -37,47 +39,77 @@ class _Findings:
     alone: set[str] = field(default_factory=set)  # the kernels that could be checked so
     weights: dict[tuple[int, str], Miss] = field(default_factory=dict)  # whose gradient is wrong
     in_blocks: set[str] = field(default_factory=set)  # the names in a block's table
-    unused: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-def first_fault() -> str | None:
-    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one."""
+def first_fault(own: list[int] | None = None) -> str | None:
+    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one.
+
+    `own` is the L, NH, C and T of a shape to check in place of ours.
+    """
     torch.manual_seed(0)
-    edits, checked = _edits.find(SHAPES[0][0]), set[str]()
-    print(f"edited: {', '.join(edits.parts) or 'nothing'}")
-    for config, B, T, loss_chunk in SHAPES:
-        shape = f"B={B}, T={T}, C={config.C}, NH={config.NH}"
+    shapes = [(Config(own[0], own[1], own[2], V=37, maxT=own[3]), 2, own[3], 100)] if own else SHAPES
+    edited, checked, told = None, set[str](), set[str]()
+    for i, (config, B, T, loss_chunk) in enumerate(shapes):
         try:
+            config = _with_other_fields(config) if i % 2 == 0 and not own else config
+            if edited is None:
+                edited = _edits.find(config).parts
+                print(f"edited: {', '.join(edited) or 'nothing'}")
+            shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
+            shape += "".join(f", {name}={value!r}" for name, value in _edits.added_fields(config).items())
+            print(f"\n{shape}", flush=True)
             probe = Probe(config, Kernels(), Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
-            found = _Findings(_record(probe), in_blocks={*probe.model.store.layouts[0].shapes})
-        except (AssertionError, UserError) as error:
-            if (config, B, T, loss_chunk) == SHAPES[-1] and not checked:
-                raise
-            print(f"\n{shape}: passed over, as the model refuses it ({error!r})")
+            calls = _record(probe)
+        except AssertionError as error:
+            print(f"  passed over, as the model refuses this shape ({error!r})")
             continue
-        print(f"\n{shape}")
-        _check_kernels(found)
-        _check_weights(probe, found)
-        right = sorted(found.alone - set(found.faults))
-        print(f"  right by themselves: {', '.join(right) or 'none'}")
-        for name, (what, how) in found.faults.items():
-            print(f"  {name}: {what} is {how}")
-        names = list(dict.fromkeys(name for _, name in found.weights))
-        verdict = f"wrong for {', '.join(names)}" if names else "right for every weight"
-        print(f"  the whole model: {verdict}", flush=True)
-        if found.weights:
-            return f"{_blame(found, edits.parts, probe.model.config.L)}, at {shape}"
-        if found.faults:
-            print("  so the block makes up for that")
-        if found.unused:
-            print(f"  warning: {', '.join(found.unused)} makes no difference to the loss, and will not learn")
-        if T > 1 and _sees_the_future(probe):
-            print("  warning: a token's loss depends on later tokens, so the model can cheat")
-        for level in (1, 2, 3) if T < 1000 else (3,):
-            if spoilt := probe.spoilt_by(level):
-                return f"restore_activations does not repeat the forward pass: --recompute {level} changes d{spoilt}"
-        checked |= {call.name for call in found.calls}
+        found = _Findings(calls, in_blocks={name for table in probe.model.store.layouts[:-1] for name in table.shapes})
+        fault = _check_shape(probe, found, edited)
+        for warning in [warning for warning in found.warnings if warning not in told]:
+            print(f"  warning: {warning}")
+        if fault:
+            return f"{fault}, at {shape}"
+        checked |= {call.name for call in calls}
+        told |= {*found.warnings}
+    if not checked:
+        return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
     return _check_uncalled({name for name in functions_of(Kernels()) if name not in {*checked, *_edits.STOCK_KERNELS}})
+
+
+def _with_other_fields(config: Config) -> Config:
+    """A float that has been added to Config often starts at 0 or 1, where it hides a slip."""
+    moved = {name: 0.75 * x + 0.125 for name, x in _edits.added_fields(config).items() if isinstance(x, float)}
+    return replace(config, **moved)  # type: ignore[arg-type]
+
+
+def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str | None:
+    L, T = probe.model.config.L, probe.batch.shape[1] - 1
+    with probe.same_random_numbers() as dice:
+        loss = train_gpt2.forward_backward(probe.model, probe.batch)[0]
+    if not loss.isfinite():
+        for call in found.calls:
+            if any(isinstance(x, Tensor) and not x.isfinite().all() for x in call.results):
+                given = all(x.isfinite().all() for x in call.arguments.values() if isinstance(x, Tensor))
+                return f"{call.name} {'returns' if given else 'is given'} NaN or infinity, so there is no loss to check"
+    _check_kernels(found)
+    _check_weights(probe, found, loss.item())
+    print(f"  right by themselves: {', '.join(sorted(found.alone - set(found.faults))) or 'none'}")
+    for name, (what, how) in found.faults.items():
+        print(f"  {name}: {what} is {how}")
+    if found.weights:
+        wrong = _in_backward_order(found, L)
+        print(f"  the whole model: wrong for {', '.join(dict.fromkeys(name for _, name in wrong))}")
+        return _blame(found, edited, L, *wrong[0])
+    print("  the whole model: right for every weight" + ", so the block makes up for that" * bool(found.faults))
+    if T > 1 and _sees_the_future(probe):
+        found.warnings.append("a token's loss depends on later tokens, so the model can cheat")
+    for level in (1, 2, 3) if T < 1000 else (3,):
+        if spoilt := probe.spoilt_by(level):
+            if not (dice.thrown and level == 3):
+                return f"restore_activations does not repeat the forward pass: --recompute {level} changes d{spoilt}"
+            found.warnings.append("--recompute 3 would draw other random numbers, so a run will refuse it")
+    return None
 
 
 def _record(probe: Probe) -> list[Call]:
@@ -120,31 +152,49 @@ def _check_kernels(found: _Findings) -> None:
                 found.faults[call.name] = fault
 
 
-def _check_weights(probe: Probe, found: _Findings) -> None:
+def _check_weights(probe: Probe, found: _Findings, training_loss: float) -> None:
     """The gradient is taken twice over, so that one which is overwritten, and not added to, comes out at half."""
-    store, gradient = probe.model.store, probe.gradient(times=2)
+    store, L, gradient = probe.model.store, probe.model.config.L, probe.gradient(times=2)
+    grads = [store.fetch(l, "backward").grad / 2 for l in range(L + 1)]
 
-    def loss(weight: Tensor, values: Tensor) -> float:
-        before = weight.clone()
-        weight.copy_(values)
+    def validation_loss() -> Tensor:
         with probe.same_random_numbers():
-            total = train_gpt2.token_losses(probe.model, probe.batch).sum().item()
+            return train_gpt2.token_losses(probe.model, probe.batch).sum()
+
+    alike = math.isclose(validation_loss().item(), training_loss, rel_tol=1e-12)  # and then it is the quicker
+    if not alike:
+        found.warnings.append("the loss in training is not that in validation, which is right only for such as dropout")
+
+    def wrong(weight: Tensor, claim: Tensor) -> Miss | None:
+        def loss(values: Tensor) -> float:
+            weight.copy_(values)
+            return (validation_loss() if alike else probe.forward_backward()).item()
+
+        before = weight.clone()
+        how = miss(loss, before, [claim], 10 * abs(training_loss))
         weight.copy_(before)
-        return total
+        return how
 
-    with probe.same_random_numbers():
-        terms = train_gpt2.token_losses(probe.model, probe.batch).abs().sum().item()
-    for (l, name), claim in gradient.items():
-        weight = getattr(store.fetch(l, "forward").w, name)
-        if wrong := miss(partial(loss, weight), weight.clone(), [claim / 2], 10 * terms):
-            found.weights[l, name] = wrong
-    if probe.batch.shape[1] > 2:
-        moving = {name for (_, name), claim in gradient.items() if claim.any()}
-        found.unused = list({name: None for _, name in gradient if name not in moving})
+    for l in reversed(range(L + 1)):
+        chunk = store.fetch(l, "forward")
+        if (L > 2 or probe.batch.shape[1] > 1000) and not wrong(chunk.weights, grads[l]):  # all of a table at once
+            continue
+        for name, weight in vars(chunk.w).items():
+            if how := wrong(weight, gradient[l, name] / 2):
+                found.weights[l, name] = how
+        if any(table < L for table, _ in found.weights):  # the earlier blocks would only inherit the fault
+            break
+    moving = {name for (_, name), claim in gradient.items() if claim.any()}
+    if probe.batch.shape[1] > 2 and not found.weights:
+        idle = [name for name in dict.fromkeys(name for _, name in gradient) if name not in moving]
+        found.warnings += [f"{name} makes no difference to the loss, and will not learn" for name in idle]
 
 
-def _blame(found: _Findings, edited: dict[str, str], L: int) -> str:
-    """A kernel that is wrong by itself; or else one that could not be checked so; or else the lines that call them."""
+def _blame(found: _Findings, edited: dict[str, str], L: int, l: int, weight: str) -> str:
+    """A kernel that is wrong by itself; or else one that could not be checked so; or else the lines that call them.
+
+    `weight`, of table l, is the first whose gradient is wrong.
+    """
     for name, (what, how) in found.faults.items():
         forward = name.replace("_backward", "_forward")
         if how.rough:
@@ -155,8 +205,7 @@ def _blame(found: _Findings, edited: dict[str, str], L: int) -> str:
     if all(how.rough for how in found.weights.values()):
         return f"{next((name for name in edited if 'backward' not in name), 'block_forward')} {_ROUGH}"
 
-    l, weight = _first_wrong(found, L)
-    symptom = f"the gradient of {weight} is {found.weights[l, weight]}"
+    symptom = f"the gradient of {weight}{f' in block {l}' * (l < L)} is {found.weights[l, weight]}"
     for call in found.calls:
         same_op = [other for other in found.calls if op_of(other.name) == op_of(call.name)]
         its_own = {name for other in same_op for name in other.weights.values()}
@@ -164,24 +213,37 @@ def _blame(found: _Findings, edited: dict[str, str], L: int) -> str:
         unchecked = call.name.endswith("_backward") and call.name not in found.alone
         if call.name in edited and (sums_anothers or (unchecked and "block_backward" not in edited)):
             return f"{call.name} is wrong: {symptom}"
-    outside = "chunked_loss" if "chunked_loss" in edited else "backward"
-    block_edited = any(name.startswith("block_") for name in edited) or not {"forward", "backward"} & {*edited}
-    caller = "block_backward" if l < L and block_edited else outside
-    return f"{caller} does not mirror the forward pass: {symptom}"
+
+    outside = bool(edited.keys() & {"forward", "backward"})
+    if l < L:
+        suspects = {"block_backward": not outside or any(x.startswith("block_") for x in edited), "backward": outside}
+    else:
+        in_the_heads_reach = weight == "wte" or weight in _before_the_blocks(found)
+        suspects = {"chunked_loss": "chunked_loss" in edited and in_the_heads_reach}
+        suspects["backward"] = outside or not suspects["chunked_loss"]
+    callers = " or ".join(name for name in suspects if suspects[name])
+    return f"{callers} does not mirror the forward pass: {symptom}"
 
 
-def _first_wrong(found: _Findings, L: int) -> tuple[int, str]:
-    """In the order of the backward pass. A fault spoils all that comes after it, so it lies near this weight."""
-    order = [name for call in found.calls for name in call.gradients.values()]
-    order = [*(name for name in order if name != "wte"), "wte"]  # which the head begins, and the encoder finishes
-    before_the_blocks = list(takewhile(lambda name: name not in found.in_blocks, order))
+def _order(found: _Findings) -> list[str]:
+    """The weights, as the backward pass finishes their gradients. The head begins wte's, and the encoder ends it."""
+    return [*(name for call in found.calls for name in call.gradients.values() if name != "wte"), "wte"]
+
+
+def _before_the_blocks(found: _Findings) -> list[str]:
+    return list(takewhile(lambda name: name not in found.in_blocks, _order(found)))
+
+
+def _in_backward_order(found: _Findings, L: int) -> list[tuple[int, str]]:
+    """The wrong gradients. A fault spoils all that comes after it, so it lies near the first."""
+    order, early = _order(found), _before_the_blocks(found)
 
     def position(key: tuple[int, str]) -> tuple[int, int]:
         l, name = key
-        stage = L - l if l < L else 0 if name in before_the_blocks else L + 1
+        stage = L - l if l < L else 0 if name in early else L + 1
         return stage, order.index(name) if name in order else -1
 
-    return min(found.weights, key=position)
+    return sorted(found.weights, key=position)
 
 
 def _sees_the_future(probe: Probe) -> bool:

@@ -7,7 +7,7 @@ weight's gradient to add to, or else a gradient that arrives.
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,17 +16,17 @@ from torch import Tensor
 
 from llmpy._probe import as_tuple, copied
 
-TOLERANCE = 1e-6  # of a gradient's length. Right ones are off by 1e-8 or less, and a slip of 1% by 1e-4 or more
+TOLERANCE = 1e-6  # of a gradient's norm. Right ones are off by 1e-8 or less, and a slip of 1% by 1e-4 or more
 _NUDGES = (1e-5, 1e-7, 1e-3, 1e-9)  # a smaller one steps over fewer kinks, such as ReLU's; a larger one drowns rounding
 
 
 @dataclass
 class Miss:
-    error: float  # as a share of the gradient's length
+    error: float  # as a share of the gradient's norm
     rough: bool = False  # the differences disagree among themselves, so it is the forward that is at fault
 
     def __str__(self) -> str:
-        return f"off by {self.error:.1e} of its length"
+        return f"off by {100 * self.error:.3g}%"
 
 
 def miss(total: Callable[[Tensor], float], x: Tensor, claims: list[Tensor], terms: float) -> Miss | None:
@@ -54,13 +54,14 @@ class Call:
     weights: dict[str, str]  # for those that are a weight, its name in the shape table
     gradients: dict[str, str]  # and for those that are a weight's gradient
     results: tuple[Any, ...] = ()
+    dice: Tensor = field(default_factory=torch.get_rng_state)  # so that it draws the same random numbers again
 
     def again(self, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Its results, and its arguments afterwards. It works on copies, as it may overwrite them."""
         given = {key: copied(x) for key, x in (self.arguments | changes).items()}
         named = dict(list(given.items())[self.positional :])
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            torch.set_rng_state(self.dice)
             return as_tuple(self.function(*list(given.values())[: self.positional], **named)), given
 
 

@@ -7,13 +7,15 @@ annotations, layout and the version of Python make no difference.
 import ast
 import dis
 import hashlib
+import importlib
 import inspect
 import linecache
 import sys
+from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 
 import torch
 
@@ -60,11 +62,14 @@ class Reading:
     def _function(self, function: FunctionType) -> object:
         code, known = function.__code__, function.__globals__
         self.codes += (codes := list(_with_inner(code)))
-        used = {name for inner in codes for name in _globals_used(inner)}
+        used = {name for inner in codes for name in _used(inner, "LOAD_GLOBAL")}
         outside = {name: known[name] for name in used if name in known and name not in self._apart}
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with suppress(ValueError):  # it has no value yet
                 outside[name] = cell.cell_contents
+        for name in {name for inner in codes for name in _used(inner, "IMPORT_NAME")}:
+            with suppress(ImportError):  # which the function may be ready for
+                outside[f"import {name}"] = importlib.import_module(name)
         names = {name for inner in codes for name in inner.co_names}
         reached = [(name, self._read(outside[name], names)) for name in sorted(outside)]
         return _text(code), self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
@@ -78,7 +83,7 @@ class Reading:
             held = [value.fget]
         elif isinstance(value, MethodType | staticmethod | classmethod):
             held = [value.__func__]
-        elif not _is_a_library(type(value).__module__):
+        elif isinstance(value, SimpleNamespace | Namespace) or not _is_a_library(type(value).__module__):
             held = [type(value), getattr(value, "__dict__", None)]
         return getattr(value, "__name__", type(value).__name__), self._read(tuple(held))
 
@@ -106,8 +111,12 @@ def _has_source(value: object) -> bool:
 
 
 @cache
-def _globals_used(code: CodeType) -> set[str]:
-    return {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _used(code: CodeType, instruction: str) -> set[str]:
+    return {op.argval for op in _instructions(code) if op.opname == instruction and op.argval}
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

@@ -3,10 +3,12 @@
 A twin, the sampler's cache, the memory formulas and the name GPT-2 each hold only for that text.
 """
 
+import ast
 import dataclasses
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +36,13 @@ STOCK_KERNELS = {
     "adamw": "c8ac4506479a",
 }
 STOCK_STEP = {
+    "initialize": "2964afa5383a",
+    "learning_rate": "ce6455ec0670",
     "block_forward": "d0793f27bcfe",
     "block_backward": "a87ab4bd2151",
     "drop_activations": "4b6a27f73f39",
     "restore_activations": "bf892e721851",
-    "Layout": "0a5bd58c65cb",
+    "Layout": "4a64797883fc",
     "Store": "80873b81a91b",
     "forward": "b0c5dcd8c192",
     "chunked_loss": "6f33ce55ac37",
@@ -51,8 +55,10 @@ STOCK_STEP = {
 _NO_MATHS = {"Tensors", "Chunk", "UserError", "fixed_order"}
 _OUR_TWINS = ("llmpy.fused", "llmpy.triton_kernels")
 _TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw"} - {"block_forward", "forward", "chunked_loss"}
-_WIRING = {*STOCK_STEP} - {"Layout", "Store", "forward_backward", "finish_reducing", "update", "train_step"}
+_WIRING = {"block_forward", "block_backward", "drop_activations", "restore_activations"}
+_WIRING |= {"forward", "chunked_loss", "backward"}
 _WEIGHT = "weight "  # begins the name of an edit to the shape table
+_FIELD = "Config."  # and of a field that has been added to the shape
 
 
 def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
@@ -66,7 +72,9 @@ def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
 
 @dataclass(frozen=True)
 class Edits:
-    parts: dict[str, str]  # each that differs from the shipped one: a function with its digest, or a weight's shape
+    parts: dict[
+        str, str
+    ]  # each that differs from the shipped one: a function with its digest, a weight's shape or a new field
     called: tuple[str, ...]  # the names of the kernels that the step calls
 
     @property
@@ -122,14 +130,36 @@ def find(config: Config, k: Kernels | None = None) -> Edits:
     ]
     digests = {name: digest(k, name) for name in called} | {name: reading.digest for name, reading in step.items()}
     parts = {name: x for name, x in digests.items() if x != (STOCK_KERNELS | STOCK_STEP).get(name)}
-    added = [field.name for field in dataclasses.fields(config) if field.name not in train_gpt2.LIMITS]
-    parts |= {f"Config.{name}": Reading(getattr(config, name)).digest for name in added}
+    for name, value in added_fields(config).items():
+        parts[_FIELD + name] = repr(value) if _literal(repr(value)) == [value] else f"<{Reading(value).digest}>"
     return Edits(parts | _changed_weights(config), tuple(called))
+
+
+def added_fields(config: Config) -> dict[str, Any]:
+    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in train_gpt2.LIMITS}
+
+
+def _literal(text: str) -> list[object]:
+    """Its value, if it spells one."""
+    try:
+        return [ast.literal_eval(text)]
+    except (ValueError, SyntaxError):
+        return []
+
+
+def with_saved_fields(config: Config, saved: dict[str, str]) -> Config:
+    """Like the number of blocks, a field that has been added to Config is the stored model's own."""
+    values: dict[str, Any] = {name: x for name in added_fields(config) for x in _literal(saved.get(_FIELD + name, ""))}
+    return dataclasses.replace(config, **values)
 
 
 def _changed_weights(config: Config) -> dict[str, str]:
     block, outer = gpt2_shapes(config)
     ours, stock = train_gpt2.parameter_shapes(config), [block] * config.L + [outer]
+    for name, shape in {name: shape for table in ours for name, shape in table.items()}.items():
+        if not isinstance(shape, tuple | list) or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
+            fix = "give a tuple of whole numbers above 0, such as (C,) or (8 * C // 3, C)"
+            raise UserError(f"parameter_shapes gives {name} the shape {shape}; {fix}")
     changed = {}
     for name in {name: None for table in ours + stock for name in table}:
         shapes = [tuple(table[name]) if name in table else None for table in ours]
@@ -164,7 +194,7 @@ def compare(config: Config, saved: dict[str, str], source: str, resuming: bool, 
     now = find(config).parts
     if not resuming:
         now, saved = _of_the_model(now), _of_the_model(saved)
-    differing = [name for name in saved | now if saved.get(name) != now.get(name)]
+    differing = [name for name in saved | now if saved.get(name) != now.get(name) and name != "initialize"]
     fix = "use the kernels.py and train_gpt2.py that made it"
     if weights := [name for name in differing if name.startswith(_WEIGHT)]:
         block, outer = gpt2_shapes(config)
@@ -174,6 +204,9 @@ def compare(config: Config, saved: dict[str, str], source: str, resuming: bool, 
         raise UserError(
             f"{source} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}; or start from scratch"
         )
+    for name, default in added_fields(Config(config.L, config.NH, config.C)).items():
+        if speaks and (value := getattr(config, name)) != default:
+            print(f"warning: {source} has Config.{name} = {value!r}, which is used, not {default!r}", file=sys.stderr)
     if differing and speaks:
         was = f"{source} was made with other maths in {', '.join(differing)}"
         print(f"warning: {was}; unless that is the experiment, {fix}", file=sys.stderr)

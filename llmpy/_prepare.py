@@ -73,10 +73,12 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
     _edits.warn_if_stale()
     k = twins.choose(config, device, settings, settings.sequence_length, settings.batch_size or 2, settings.loss_chunk)
-    rewired = _edits.find(config, k).rewired
-    if rewired and training and settings.recompute and device.where.type != "meta":
-        _probe.check_recomputation(config, k, device, dtype, settings.sequence_length, settings.recompute)
-    if rewired or settings.kernels not in ("auto", "fused", "plain"):
+    edits = _edits.find(config, k)
+    if "backward" in edits.parts:  # it may add to the outer chunk's gradient at any time
+        ranks.may_split = False
+    if edits.rewired and training and device.where.type != "meta":
+        _probe.check_wiring(config, edits, k, ranks, dtype, settings.sequence_length, settings.recompute)
+    if edits.rewired or settings.kernels not in ("auto", "fused", "plain"):
         gc.collect()  # the model that they were tried on must not take the room of the real one
     layouts = train_gpt2.chunk_layouts(config, ranks)
     if settings.offload == "none":

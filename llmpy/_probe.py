@@ -1,8 +1,9 @@
-"""A real step of a shallow model with random weights, watched call by call.
+"""A real step of a small model with random weights, watched call by call.
 
 It assumes nothing about which kernels there are or what they take, so it serves for an edited model too.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,7 +19,8 @@ import train_gpt2
 from dist import Device, Ranks, UserError
 from kernels import Kernels
 from llmpy._cases import TOLERANCE, disagreement, tolerance_for
-from llmpy._edits import functions_of, op_of
+from llmpy._dice import Dice, seeded
+from llmpy._edits import Edits, functions_of, op_of
 from train_gpt2 import Config, Stored
 
 SMALL_VOCABULARY = 257
@@ -52,7 +54,7 @@ class Probe:
     def __init__(
         self, config: Config, k: Kernels, device: Device, dtype: torch.dtype, B: int, T: int, loss_chunk: int = 0
     ) -> None:
-        config, generator = replace(config, L=min(config.L, 2)), torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
 
         def fill(l: int, w: dict[str, Tensor]) -> None:
             """A fresh model's zeros, ones and tiny activations would hide many faults."""
@@ -76,13 +78,14 @@ class Probe:
         tables = [vars(store.fetch(l, "backward").dw) for l in range(len(store.layouts))]
         return {(l, name): tensor.clone() for l, table in enumerate(tables) for name, tensor in table.items()}
 
-    def forward_backward(self, **changes: Any) -> None:
+    def forward_backward(self, reduce: bool = False, **changes: Any) -> Tensor:
+        """Returns the summed loss."""
         with self.same_random_numbers():
-            train_gpt2.forward_backward(replace(self.model, **changes), self.batch)
+            return train_gpt2.forward_backward(replace(self.model, **changes), self.batch, reduce)[0]
 
-    def same_random_numbers(self) -> AbstractContextManager[object]:
-        """An op that draws some gets the same each time, and the run's own are left as they were."""
-        return torch.random.fork_rng([self.model.t.device] if self.model.t.is_cuda else [])
+    def same_random_numbers(self) -> AbstractContextManager[Dice]:
+        """An op that draws some gets the same in each pass."""
+        return seeded(self.model.t.device)
 
     def compare(self, others: dict[str, Callable[..., Any]]) -> tuple[dict[str, str], set[str]]:
         """Gives each of these the inputs of each call of its namesake. Says which differ, and which overwrite dout."""
@@ -95,7 +98,7 @@ class Probe:
                 return function(*args, **kwargs)
             their_args = [own_lse[id(x)][1] if id(x) in own_lse else copied(x) for x in args]
             their_kwargs = {key: copied(x) for key, x in kwargs.items()}
-            with self.same_random_numbers():
+            with torch.random.fork_rng([self.model.t.device] if self.model.t.is_cuda else []):  # both draw the same
                 try:
                     theirs = as_tuple(others[name](*their_args, **their_kwargs))
                 except Exception as error:  # whatever a kernel raises, from a typo to a compiler's refusal
@@ -142,12 +145,45 @@ class Probe:
                 return name
         return None
 
+    def left_behind(self) -> str | None:
+        """A weight whose gradient is not whole when its chunk sets out for the other ranks, if there is one."""
+        store, ranks, sent = self.model.store, copy.copy(self.model.ranks), dict[int, Tensor]()
+        vars(ranks)["reduce"] = lambda grad: sent.update({grad.data_ptr(): grad.clone()})
+        store.zero_gradients()
+        self.forward_backward(reduce=True, ranks=ranks)
+        for l, layout in enumerate(store.layouts):
+            grad = store.fetch(l, "backward").grad
+            late = (grad - sent.get(grad.data_ptr(), 0)).nan_to_num()
+            if names := [name for name, x in layout.views(late).items() if x.any()]:
+                return names[0]
+        return None
 
-def check_recomputation(config: Config, k: Kernels, device: Device, dtype: torch.dtype, T: int, level: int) -> None:
-    """restore_activations repeats some lines of block_forward, and an edit may have reached only one of them."""
-    probe = Probe(replace(config, V=min(config.V, SMALL_VOCABULARY)), k, device, dtype, 1 if T > 256 else 2, T)
-    if name := probe.spoilt_by(level):
-        raise UserError(
-            f"--recompute {level} changes the gradient of {name}: restore_activations does not repeat what "
-            "block_forward does; edit it to match, or use --recompute 0"
-        )
+
+def shallow(config: Config, vocabulary: bool = False) -> Config:
+    """As wide, and quick to run."""
+    return replace(config, L=min(config.L, 2), V=config.V if vocabulary else min(config.V, SMALL_VOCABULARY))
+
+
+def check_wiring(
+    config: Config, edits: Edits, k: Kernels, ranks: Ranks, dtype: torch.dtype, T: int, recompute: int
+) -> None:
+    """Refuses an edit that is right by itself, but not with this run's recomputation or ranks."""
+    sends_early = ranks.world > 1 and ranks.overlap and "backward" in edits.parts
+    if not (recompute or sends_early):
+        return
+    shapes = [(shallow(config), k, dtype)]
+    if config.L > 2 and edits.parts.keys() & {"forward", "backward"}:  # only these two know which block is which
+        narrow = replace(shallow(config), L=config.L, C=min(config.C, 16 * config.NH))
+        shapes.append((narrow, Kernels(), torch.float32))
+    for shape, kernels, precision in shapes:
+        probe = Probe(shape, kernels, ranks.device, precision, 1 if T > 256 else 2, T)
+        if recompute and (name := probe.spoilt_by(recompute)):
+            raise UserError(
+                f"--recompute {recompute} changes the gradient of {name}: restore_activations does not repeat what "
+                "block_forward does; edit it to match, or use --recompute 0"
+            )
+        if sends_early and (name := probe.left_behind()):
+            raise UserError(
+                f"backward adds to the gradient of {name} after ranks.reduce has sent its chunk, or never sends it, so "
+                "the ranks would drift apart; move that call after the last addition, or use --overlap 0"
+            )

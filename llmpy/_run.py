@@ -3,17 +3,22 @@
 import gc
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+
+# PyTorch's compiler imports this. After a job has been joined, its default arguments would keep gloo's threads alive
+# for good, and they can abort the process as it exits.
+import torch.distributed.nn
 from torch import Tensor
 
 import dist
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import checkpoints, flags, inference, llmc, machine, plan
+from llmpy import _edits, checkpoints, flags, inference, llmc, machine, plan
+from llmpy._dice import Dice, seeded
 from llmpy._kernel_times import KernelTimes
 from llmpy._prepare import Job, build_model, prepare
 from llmpy.log import RunLog
@@ -31,7 +36,23 @@ class _Run(train_gpt2.Run):
     def __init__(self, job: Job, ranks: Ranks, log: RunLog) -> None:
         self._job, self._settings, self._ranks, self._log = job, job.settings, ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
+        self._step = job.step  # the one whose batches were last handed out
+        self._edited, self._warned = bool(_edits.find(job.config).parts), False
         self._kernel_times, self._profiled_ms = KernelTimes(ranks.device), list[float]()
+
+    def _dice(self, *seeds: int) -> AbstractContextManager[Dice]:
+        """So that an edited step which draws random numbers obeys --seed, and resumes along its curve."""
+        where, seed = self._ranks.device.where, self._settings.seed
+        return seeded(where, seed, *seeds) if self._edited else nullcontext(Dice())
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with self._dice() as dice:
+            yield
+        if dice.thrown and not self._warned and self._ranks.rank == 0:
+            self._warned = True
+            print("warning: the forward pass draws random numbers in validation and sampling too; to draw them only in "
+                  "training, have `forward` test `saved is not None`", file=sys.stderr)  # fmt: skip
 
     def _position(self, step: int) -> int:
         """How many rows of the training data have been used after this step."""
@@ -41,14 +62,17 @@ class _Run(train_gpt2.Run):
 
     def batches(self, step: int) -> list[Tensor]:
         assert self._job.train
+        self._step = step
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
     def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
-        if model.clock.naming:  # the profiler's window, which is to show each call
-            with self._kernel_times.timing(model) as timed:
-                return super().step(timed, batches, lr, schedule)
-        return super().step(model, batches, lr, schedule)
+        profiled = model.clock.naming
+        with (
+            self._dice(self._step, self._ranks.rank),
+            self._kernel_times.timing(model) if profiled else nullcontext(model) as stepping,
+        ):
+            return super().step(stepping, batches, lr, schedule)
 
     def log(self, record: Record) -> None:
         self._log.step_done(record)
@@ -60,17 +84,17 @@ class _Run(train_gpt2.Run):
 
     def validate(self, model: Model, step: int) -> None:
         B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size
-        if self._job.val:
-            self._log.validation(step, inference.validation_loss(model, self._job.val, tokens, B))
-        if self._job.hellaswag:
-            self._log.hellaswag(step, self._job.hellaswag.accuracy(model, B))
+        with self._evaluating():
+            if self._job.val:
+                self._log.validation(step, inference.validation_loss(model, self._job.val, tokens, B))
+            if self._job.hellaswag:
+                self._log.hellaswag(step, self._job.hellaswag.accuracy(model, B))
 
     def sample(self, model: Model) -> None:
         s, window = self._settings, self._job.window
-        tokenizer = Tokenizer(s.tokenizer)
-        self._log.sample(
-            inference.continue_text(model, tokenizer, s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window)
-        )
+        how = s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window
+        with self._evaluating():
+            self._log.sample(inference.continue_text(model, Tokenizer(s.tokenizer), *how))
 
     def save(self, model: Model, step: int) -> None:
         job = self._job

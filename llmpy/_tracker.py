@@ -12,6 +12,7 @@ import train_gpt2
 from dist import Device, Ranks
 from kernels import Kernels
 from llmpy import _edits, twins
+from llmpy._dice import seeded
 from profile_utils import Clock
 from train_gpt2 import Config, Stored
 
@@ -79,7 +80,7 @@ def trace(config: Config, chosen: dict[str, str], dtype: torch.dtype, B: int, T:
     model = train_gpt2.new_model(config, 0, Ranks(device, alone=True), dtype=dtype, k=k, stored=Stored(None))
     for l in range(config.L + 1):
         model.store.fetch(l, "backward")  # so that the gradients are not counted
-    with Tracker(device.where) as tracker:
+    with seeded(device.where), Tracker(device.where) as tracker:
         model = replace(model, clock=tracker, loss_chunk=0, recompute=recompute)
         train_gpt2.forward_backward(model, torch.zeros(B, T + 1, dtype=torch.int64, device=device.where))
     peak, start = tracker.peaks, tracker.starts

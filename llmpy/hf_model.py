@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist import UserError
 from llmpy import hub
-from llmpy._edits import Edits
+from llmpy._edits import Edits, with_saved_fields
 from llmpy.settings import PRESETS, PRETRAINED
 from llmpy.tokenizer import GPT2_FILES
 from train_gpt2 import GPT2_VOCAB, Config, Fill
@@ -125,8 +125,8 @@ class Source:
             raise UserError(f"--model {name}: {error}. For another model, {choices}") from error
         stored = read_json(path)
         self.edits: dict[str, str] = stored.get("edits", {})  # that it was made under
-        if not isinstance(self.edits, dict):
-            raise UserError(f'"edits" in {path} is not a JSON object; use the config.json that was saved with it')
+        if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):
+            raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
         fixed = _FIXED | {"n_inner": (None, 4 * stored.get("n_embd", 768))}
         for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
@@ -134,6 +134,7 @@ class Source:
         gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
         self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
         self.config.check(str(path))
+        self.config = with_saved_fields(self.config, self.edits)
         self.window: int | None = stored.get("trained_positions")
 
     def vocabulary(self) -> dict[str, bytes]:

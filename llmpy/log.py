@@ -90,6 +90,9 @@ class RunLog:
             trainer = Path(train_gpt2.__file__).name
             check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")
             lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {check}"
+        if "classifier" in edited and self._speaks:
+            fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
+            print(f"warning: every loss, in validation too, is the edited classifier's; {fix}", file=sys.stderr)
         if train:
             B, T, held_out = settings.batch_size, settings.sequence_length, val.tokens if val else 0
             lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"

@@ -24,6 +24,7 @@ from train_gpt2 import Config, Layout
 # Predicting
 
 PARTS = ["weights", "master weights", "Adam's moments", "gradients", "saved activations", "loss chunk", "working"]
+_SAME_MEMORY = {"initialize", "learning_rate", "train_step", "forward_backward", "update", "adamw"}  # when edited
 _STATISTICS = ("mean", "rstd", "lse")  # saved in fp32, whatever the dtype
 
 
@@ -91,17 +92,18 @@ class MemoryPredictor:
 
     def _traced(self, settings: Settings, chosen: dict[str, str]) -> tuple[Traced | None, str]:
         """What an edited step holds, and a remark. Traces of two batch sizes give the rest, along a straight line."""
-        if not self._edits.parts.keys() - {"train_step", "forward_backward", "update", "adamw"}:
+        if not self._edits.parts.keys() - _SAME_MEMORY:
             return None, ""
         how = chosen, getattr(torch, settings.dtype), settings.sequence_length, settings.recompute
         if repr(how) not in self._traces:
             try:
                 self._traces[repr(how)] = [trace(self.config, *how[:2], B, *how[2:]) for B in (2, 4)]
             except Exception as error:  # whatever edited code can raise
-                self._traces[repr(how)] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+                self._traces[repr(how)] = f"{type(error).__name__}: {error}".splitlines()[0]
         if isinstance(found := self._traces[repr(how)], str):
-            return None, (f"the edited step cannot be traced without values ({found}), so its activations are counted "
-                          "as GPT-2's; --plan 1 --plan_measure 1 measures them")  # fmt: skip
+            return None, (f"activations are counted as GPT-2's, since a trace of the edited step raised {found}. If "
+                          "that is a bug, python -m dev.gradcheck finds it; if the step only needs values, which a "
+                          "trace lacks, use --plan 1 --plan_measure 1")  # fmt: skip
         two, four = map(astuple, found)
         line = Traced(*(a + (b - a) * (settings.batch_size - 2) // 2 for a, b in zip(two, four)))
         *blocks, _ = train_gpt2.parameter_shapes(self.config)
@@ -165,6 +167,7 @@ class MemoryPredictor:
             for l in reversed(range(L)):
                 at(f"backward block {l}", gradients(L - l), (l + 1) * kept, backward)
             split = self.world > 1 and settings.overlap and self.world * x < (2 - settings.zero_stage) * 4 * outer.size
+            split = split and "backward" not in self._edits.parts
             dx = x * (self.world if split else 1)
             summed_rows = config.Vp if split and chosen["encoder"] == "fused" else T  # of wte, or else of wpe
             at("backward", gradients(L), 0, x + dx + max(x * split, 2 * dx * (e < 4) + 4 * summed_rows * config.C))
@@ -177,7 +180,8 @@ class MemoryPredictor:
         moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
         allowance = self._allowance(tensors, logits, outer)
         if remark and not self.device.is_cuda:
-            allowance += int(0.2e9)  # a trace imports PyTorch's compiler
+            allowance += int(0.2e9)
+            remark += ". Tracing loads more of PyTorch, which adds 200 MB to the allowance"
         return Prediction(timeline, allowance, offloaded, moved, remark)
 
     def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:

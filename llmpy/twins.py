@@ -9,7 +9,6 @@ import inspect
 import runpy
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from kernels import Kernels
 from llmpy import _edits, fused
 from llmpy._cases import OPS, Case, check
 from llmpy._edits import Edits, functions_of, op_of
-from llmpy._probe import SMALL_VOCABULARY, Probe
+from llmpy._probe import Probe, shallow
 from llmpy.flags import SpeedFlags
 from train_gpt2 import Config
 
@@ -39,6 +38,9 @@ class KernelSet(Kernels):
         ops: dict[str, list[str]] = {}
         for op, version in getattr(self, "_shown", self.chosen).items():
             ops.setdefault(version, []).append(op)
+        for name, (function, digest) in getattr(self, "_stands_for", {}).items():
+            if function is getattr(kernels, name, None) and _edits.digest(kernels, name) != digest:
+                ops.setdefault("CHANGED since, through a helper or a constant", []).append(name)
         return "; ".join(f"{version}: {', '.join(names)}" for version, names in ops.items())
 
 
@@ -118,7 +120,7 @@ def choose(config: Config, device: Device, speed: SpeedFlags, T: int, B: int = 2
     for op, version in chosen.items():
         found |= functions(op, version)
     if edits.rewired and device.where.type != "meta":
-        probe = Probe(replace(config, V=min(config.V, SMALL_VOCABULARY)), spec, device, dtype, 1 if T > 256 else 2, T)
+        probe = Probe(shallow(config), spec, device, dtype, 1 if T > 256 else 2, T)
         found |= _suited_to_the_block(found, chosen, probe)
     shown = {op: version for op, version in chosen.items() if op in map(op_of, edits.called)}
     shown |= {op: "as edited" if shown[op] == "plain" else "as edited, compiled" for op in shown if op in edits.ops}
@@ -208,8 +210,7 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
                 raise refuse(op, problem)
     if device.where.type == "meta":
         return theirs
-    if {*map(op_of, theirs)} <= {"layernorm", "attention", "gelu"}:  # none sees the vocabulary, which is slow to fill
-        config = replace(config, V=min(config.V, SMALL_VOCABULARY))
+    config = shallow(config, vocabulary=bool({*map(op_of, theirs)} - {"layernorm", "attention", "gelu"}))
     problems, overwrite = Probe(config, spec, device, run.dtype, run.B, run.T, loss_chunk).compare(theirs)
     for name, problem in problems.items():
         raise refuse(op_of(name), f"at the run's B={run.B} and T={run.T}, {problem}")

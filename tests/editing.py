@@ -5,11 +5,24 @@ import itertools
 import linecache
 import shutil
 
+import kernels
+import train_gpt2
 from tests.helpers import ROOT
 
 _cells = itertools.count(1)
 
-WINDOW = ".triu_(1)\n", ".triu_(1)\n    future |= torch.ones_like(future).tril_(-32)\n"  # for kernels._scores
+WINDOW = "    return (q @", "    future |= torch.ones_like(future).tril_(-32)\n    return (q @"  # for kernels._scores
+MULT = "the longest sequence\n", "\n    mult: float = 1.0\n"  # for train_gpt2.py, with no backward
+MULT += "    return lnf\n", "    return lnf * config.mult\n"
+
+DROPOUT = """
+def dropout_forward(x, p):
+    mask = (torch.rand(x.shape) >= p).to(x.dtype) / (1 - p)
+    return x * mask, mask
+
+def dropout_backward(dout, mask):
+    return dout * mask
+"""
 
 
 def replaced(text, *changes):
@@ -31,6 +44,17 @@ def define(monkeypatch, module, text):
 
 def edit(monkeypatch, module, name, *changes):
     define(monkeypatch, module, replaced(inspect.getsource(getattr(module, name)), *changes))
+
+
+def add_dropout(monkeypatch, rate):
+    """After each block's MLP. `rate` is an expression of train_gpt2.forward's."""
+    define(monkeypatch, kernels, DROPOUT)
+    drawn = f"        branch, s.mask = k.dropout_forward(branch, {rate})\n        x = s.x2\n"
+    edit(monkeypatch, train_gpt2, "forward", "        x = s.x2\n", drawn)
+    edit(monkeypatch, train_gpt2, "block_backward", "(dout, s.gelu", "(k.dropout_backward(dout, s.mask), s.gelu")
+    edit(monkeypatch, train_gpt2, "drop_activations", "x1=s.x1", "x1=s.x1, mask=s.mask")
+    edit(monkeypatch, train_gpt2, "restore_activations", "_, s = ", "mask = s.mask\n        _, s = ")
+    edit(monkeypatch, train_gpt2, "restore_activations", "        return s", "        s.mask = mask\n        return s")
 
 
 def checkout(folder):

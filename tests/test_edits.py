@@ -4,6 +4,9 @@ import ast
 import functools
 import json
 import re
+import shutil
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ import llmpy
 import train_gpt2
 from llmpy import _edits, fused, inference, machine, twins
 from llmpy.twins import OPS
-from tests.editing import WINDOW, checkout, define, edit, edit_file
+from tests.editing import MULT, WINDOW, add_dropout, checkout, define, edit, edit_file
 from tests.helpers import (
     CONFIG,
     CPU,
@@ -143,6 +146,48 @@ def test_recomputation_that_an_edit_has_not_reached_is_refused(monkeypatch, toke
     assert "restore_activations does not repeat" in refusal(f"{tokens} --recompute 1", capsys)
 
 
+def test_so_is_recomputation_that_misses_only_a_later_block(monkeypatch, tokens, capsys):
+    edit(monkeypatch, train_gpt2, "block_forward", "NH: int)", "NH: int, gain=1)", "(s.fch)", "(gain * s.fch)")
+    edit(monkeypatch, train_gpt2, "forward", "B, config.NH)", "B, config.NH, 1 + (l == 3))")
+    assert "restore_activations does not repeat" in refusal(f"{tokens} --n_layer 4 --recompute 3", capsys)
+
+
+@pytest.mark.parametrize("rate", ["0.5", "0.5 * (saved is not None)"])
+def test_dropout_obeys_the_seed_and_resumes_along_its_curve(rate, monkeypatch, tokens, tmp_path, capsys):
+    options = f"{tokens} --num_iterations 4 --checkpoint_every 2"
+    stock = train(options, tmp_path / "stock")
+    add_dropout(monkeypatch, rate)
+    before, whole = torch.get_rng_state(), train(options, tmp_path / "run")
+    assert whole != stock and torch.get_rng_state().equal(before)
+    assert capsys.readouterr().err.count("draws random numbers in validation") == ("saved" not in rate)
+    shutil.rmtree(tmp_path / "run/step_000004")
+    torch.rand(1)
+    assert train(f"{options} --resume 1", tmp_path / "run") == whole
+
+
+def test_an_edited_loss_says_that_it_cannot_be_compared(monkeypatch, tokens, capsys):
+    edit(monkeypatch, kernels, "classifier", "total.log() -", "1 + total.log() -")
+    assert run(f"{tokens} --num_iterations 1") == 0
+    assert "in validation too, is the edited classifier's" in capsys.readouterr().err
+
+
+def test_a_model_whose_helper_has_changed_under_it(monkeypatch):
+    model = build(options="--kernels plain")
+    edit(monkeypatch, kernels, "_scores", *WINDOW)
+    assert str(model.k).endswith("a helper or a constant: attention_forward, attention_backward")
+
+
+def test_settings_in_a_namespace_and_a_module_imported_on_the_spot(monkeypatch):
+    mine = ModuleType("mine")
+    monkeypatch.setitem(sys.modules, "mine", mine)
+    monkeypatch.setattr(kernels, "TRIAL", SimpleNamespace(), raising=False)
+    define(monkeypatch, kernels, "def gelu_forward(x):\n    from mine import act\n    return act(x) * TRIAL.scale")
+    digests = []
+    for mine.act, kernels.TRIAL.scale in (torch.relu, 1), (torch.abs, 1), (torch.abs, 8), (torch.relu, 1):
+        digests.append(_edits.find(CONFIG).parts["gelu_forward"])
+    assert len(set(digests)) == 3 and digests[0] == digests[3]
+
+
 TILED = """
 import torch, kernels
 
@@ -184,7 +229,7 @@ def greedy(model, prompt, count, window):
 @pytest.mark.parametrize(
     "module, name, old, new",
     [
-        (kernels, "_scores", ".triu_(1)\n", ".triu_(1)\n    future |= torch.ones_like(future).tril_(-2)\n"),
+        (kernels, "_scores", WINDOW[0], WINDOW[1].replace("32", "2")),
         (kernels, "gelu_forward", "h = _wide(x)", "h = _wide(x).cumsum(0)"),
         (train_gpt2, "block_forward", "(s.qkv, B", "(s.qkv * torch.arange(len(x))[:, None].cos(), B"),
     ],
@@ -284,7 +329,7 @@ def test_what_cannot_follow_is_refused_before_the_first_step(
 def test_a_plan_that_cannot_follow_says_so(monkeypatch, capsys):
     edit(monkeypatch, kernels, "gelu_forward", "h = _wide(x)", "h = _wide(x) / max(1, x.max().item())")
     assert run("--device cpu --plan 1") == 0
-    assert "the edited step cannot be traced without values" in capsys.readouterr().out
+    assert "counted as GPT-2's, since a trace of the edited step raised" in capsys.readouterr().out
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -309,6 +354,21 @@ def test_a_checkpoint_knows_its_maths(monkeypatch, tokens, tmp_path, capsys):
     warning, config = resumed(4)
     assert "other maths in attention_forward, attention_backward; unless" in warning
     assert config["model_type"] == "gpt2" and "edits" not in config
+
+
+def test_a_new_field_of_config_comes_back_with_its_checkpoint(tmp_path):
+    edit_file(checkout(tmp_path) / "train_gpt2.py", *MULT)
+    script = "import llmpy, train_gpt2 as t; llmpy.save(t.new_model(t.Config(1, 1, 8, 257, mult=4.0)), 'run')\n"
+    (tmp_path / "notebook.py").write_text(script + "assert llmpy.load('run', device='cpu').config.mult == 4")
+    assert python("notebook.py", tmp_path) == "warning: run has Config.mult = 4.0, which is used, not 1.0\n"
+
+
+def test_a_run_that_resumes_under_another_schedule(monkeypatch, tokens, tmp_path, capsys):
+    with monkeypatch.context() as editing:
+        edit(editing, train_gpt2, "learning_rate", "return peak * (decay_frac", "return 2 * peak * (decay_frac")
+        train(f"{tokens} --num_iterations 2", tmp_path / "run")
+    train(f"{tokens} --num_iterations 3 --resume 1", tmp_path / "run")
+    assert "other maths in learning_rate;" in capsys.readouterr().err
 
 
 def test_another_optimizer_still_trains_gpt2(monkeypatch, tmp_path, capsys):

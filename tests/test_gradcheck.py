@@ -5,10 +5,8 @@ import pytest
 import kernels
 import train_gpt2
 from dev import gradcheck
-from tests.editing import WINDOW, checkout, define, edit, edit_file
+from tests.editing import MULT, WINDOW, add_dropout, checkout, define, edit, edit_file
 from tests.helpers import python
-
-GELU = "    t = torch.tanh(GELU_SCALE * (h + GELU_CUBIC * h**3))\n"
 
 SCALE = """
 def scale_forward(x, w):
@@ -20,8 +18,8 @@ def scale_backward(dout, x, w, dw):
 """
 
 
-def verdict(capsys, status=1):
-    found = gradcheck.main([])
+def verdict(capsys, status=1, options=""):
+    found = gradcheck.main(options.split())
     out = capsys.readouterr().out
     assert found == status, out
     return out.splitlines()[-1] if status else out
@@ -31,7 +29,7 @@ def test_the_shipped_files_are_right(capsys):
     out = verdict(capsys, 0)
     assert "edited: nothing" in out and "warning" not in out and "T=1024" in out
     each = "attention_backward, classifier, encoder_backward, gelu_backward, layernorm_backward, matmul_backward"
-    assert out.count(f"right by themselves: {each}\n") == out.count("right for every weight") == 4
+    assert out.count(f"right by themselves: {each}\n") == out.count("right for every weight") == 5
 
 
 @pytest.mark.parametrize(
@@ -79,13 +77,56 @@ def test_a_slip_in_the_lines_that_call_them(name, old, new, monkeypatch, capsys)
 
 
 def test_a_forward_that_is_edited_alone(monkeypatch, capsys):
-    edit(monkeypatch, kernels, "gelu_forward", GELU, "    t = h.sign()\n")
+    edit(monkeypatch, kernels, "gelu_forward", "t = torch.tanh(", "t = torch.sin(")
     assert verdict(capsys).startswith("WRONG: gelu_backward does not match its forward")
 
 
 def test_a_block_whose_forward_is_edited_alone(monkeypatch, capsys):
     edit(monkeypatch, train_gpt2, "block_forward", "(s.x1, attproj,", "(s.x1, attproj / 2,")
     assert verdict(capsys).startswith("WRONG: block_backward does not mirror the forward pass")
+
+
+def test_a_block_that_is_unlike_the_first_ones(monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "forward", "        x = s.x2\n", "        x = s.x2\n        branch /= 1 + (l == 9)\n")
+    assert verdict(capsys).startswith(
+        "WRONG: backward does not mirror the forward pass: the gradient of fcprojw in block 9"
+    )
+
+
+def test_a_slip_behind_a_right_edit(monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "chunked_loss", "dlogits = logits", "dlogits = 1 * logits")
+    edit(monkeypatch, train_gpt2, "forward", "    branch = None", "    x, branch = 2 * x, None")
+    assert verdict(capsys).startswith("WRONG: backward does not mirror the forward pass: the gradient of wpe")
+
+
+def test_a_forward_that_gives_nan(monkeypatch, capsys):
+    edit(monkeypatch, kernels, "_scores", WINDOW[0], WINDOW[1].replace("-32", "32"))
+    assert verdict(capsys).startswith("WRONG: attention_forward returns NaN")
+
+
+@pytest.mark.parametrize("rate", ["0.5", "0.5 * (saved is not None)"])
+def test_dropout(rate, monkeypatch, capsys):
+    add_dropout(monkeypatch, rate)
+    out = verdict(capsys, 0, "--shape 2 2 8 5")
+    assert "dropout_backward, " in out and ("not that in validation" in out) == ("saved" in rate)
+    edit(monkeypatch, kernels, "dropout_backward", "dout * mask", "dout * mask.bool()")
+    assert verdict(capsys).startswith("WRONG: dropout_backward ")
+
+
+def test_a_model_that_refuses_some_shapes_or_all(monkeypatch, capsys):
+    edit(monkeypatch, kernels, "_split_heads", "    N, C = x.shape", "    assert NH == 5\n    N, C = x.shape")
+    assert "--shape L NH C T" in verdict(capsys)
+    assert "L=3, NH=5, C=20, B=2, T=9" in verdict(capsys, 0, "--shape 3 5 20 9")
+
+
+def test_a_shape_that_is_no_whole_number(monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "parameter_shapes", '"fcw": (4 * C, C)', '"fcw": (8 * C / 3, C)')
+    assert verdict(capsys).startswith("WRONG: parameter_shapes gives fcw the shape (64.0, 24); give a tuple of whole")
+
+
+def test_a_new_field_of_config_is_not_left_at_one(tmp_path):
+    edit_file(checkout(tmp_path) / "train_gpt2.py", *MULT)
+    assert "mult=0.875" in python("-m dev.gradcheck", tmp_path, status=1).splitlines()[-1]
 
 
 def test_a_window_in_the_forward_alone_needs_a_long_sequence_to_show(monkeypatch, capsys):
@@ -109,7 +150,9 @@ def test_a_forward_that_leaves_float64_is_not_blamed_on_its_backward(monkeypatch
 def test_a_kernel_that_raises(monkeypatch, capsys, tmp_path):
     edit_file(checkout(tmp_path) / "kernels.py", "dq = dscores @ k", "dq = dscores @ kk")
     last = python("-m dev.gradcheck", tmp_path, status=1).splitlines()[-1]
-    assert last.startswith("WRONG: attention_backward raises NameError") and "(kernels.py, line " in last
+    assert (
+        last.startswith("WRONG: attention_backward raises NameError") and "called by block_backward in: dqkv = " in last
+    )
 
 
 @pytest.mark.parametrize("old", ["dw += (", "return dout *"])

@@ -19,6 +19,8 @@ PATCHES = {
     "swiglu": "weight gatew is (",
 }
 
+TWO_RANKS = "-m torch.distributed.run --standalone --nproc-per-node 2"
+
 SCRIPT = """
 import json, shutil, sys, train_gpt2, llmpy
 from llmpy import inference
@@ -119,14 +121,36 @@ def test_ranks_with_different_files_are_refused(tokens, tmp_path):
         (tmp_path / rank).mkdir()
     checkout(tmp_path / "0"), patched(tmp_path / "1", "rope")
     node = f"sh -c 'cd $RANK && {sys.executable} train_gpt2.py {tokens}'"
-    output = python(f"-m torch.distributed.run --standalone --nproc-per-node 2 --no-python {node}", tmp_path, status=1)
+    output = python(f"{TWO_RANKS} --no-python {node}", tmp_path, status=1)
     assert "ranks 0 and 1 differ in the text of kernels.py or train_gpt2.py" in output
+
+
+def test_a_gradient_that_is_added_to_late_reaches_every_rank_or_is_refused(tokens, tmp_path):
+    """A bias on the embeddings. Its gradient is the last to be made, whichever table it is in."""
+    trainer = checkout(tmp_path) / "train_gpt2.py"
+    edit_file(trainer, "    branch = None", "    x, branch = x + outer.w.lnfb, None")
+    edit_file(trainer, "    if split:  # dwte was", "    outer.dw.lnfb += dx.sum(0)\n    if split:  # dwte was")
+    options = f"train_gpt2.py {tokens} --num_iterations 8 --batch_size 2 --total_batch_size 32 --learning_rate 0.03"
+    python(f"{options} --output_dir one", tmp_path)
+    python(f"{TWO_RANKS} {options} --output_dir two", tmp_path)
+    assert metrics(tmp_path / "two") == pytest.approx(metrics(tmp_path / "one"), abs=1e-5)
+    edit_file(trainer, "outer.w.lnfb, None", 'store.fetch(0, "forward").w.ln1b, None')
+    edit_file(trainer, "outer.dw.lnfb += ", "chunk.dw.ln1b += ")
+    assert "adds to the gradient of ln1b after ranks.reduce" in python(f"{TWO_RANKS} {options}", tmp_path, status=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_tracing_an_edit_leaves_no_thread_of_gloos_to_abort_the_exit(tokens, tmp_path):
+    script = "import glob, train_gpt2; train_gpt2.main()\n"
+    script += "assert not [path for path in glob.glob('/proc/self/task/*/comm') if 'gloo' in open(path).read()]"
+    (patched(tmp_path, "swiglu") / "script.py").write_text(script)
+    assert "over gloo" in python(
+        f"-m torch.distributed.run --standalone script.py {tokens} --num_iterations 1", tmp_path
+    )
 
 
 def test_two_ranks_with_zero_give_one_ranks_losses(tokens, tmp_path):
     options = f"train_gpt2.py {tokens} --num_iterations 8 --total_batch_size 192 --weight_decay 5"
     python(f"{options} --output_dir one", patched(tmp_path, "swiglu"))
-    python(
-        f"-m torch.distributed.run --standalone --nproc-per-node 2 {options} --zero_stage 1 --output_dir two", tmp_path
-    )
+    python(f"{TWO_RANKS} {options} --zero_stage 1 --output_dir two", tmp_path)
     assert metrics(tmp_path / "two") == pytest.approx(metrics(tmp_path / "one"), abs=1e-5)
