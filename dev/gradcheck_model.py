@@ -219,7 +219,7 @@ def _blame(found: _Findings, edited: dict[str, str], L: int, l: int, weight: str
         suspects = {"block_backward": not outside or any(x.startswith("block_") for x in edited), "backward": outside}
     else:
         in_the_heads_reach = weight == "wte" or weight in _before_the_blocks(found)
-        suspects = {"chunked_loss": "chunked_loss" in edited and in_the_heads_reach}
+        suspects = {"chunked_loss": "chunked_loss" in edited and (in_the_heads_reach or not outside)}
         suspects["backward"] = outside or not suspects["chunked_loss"]
     callers = " or ".join(name for name in suspects if suspects[name])
     return f"{callers} does not mirror the forward pass: {symptom}"

@@ -18,7 +18,7 @@ import dist
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import _edits, checkpoints, flags, inference, llmc, machine, plan
-from llmpy._dice import Dice, seeded
+from llmpy._dice import seeded
 from llmpy._kernel_times import KernelTimes
 from llmpy._prepare import Job, build_model, prepare
 from llmpy.log import RunLog
@@ -37,22 +37,24 @@ class _Run(train_gpt2.Run):
         self._job, self._settings, self._ranks, self._log = job, job.settings, ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
         self._step = job.step  # the one whose batches were last handed out
-        self._edited, self._warned = bool(_edits.find(job.config).parts), False
+        self._edited, self._tried_twice = bool(_edits.find(job.config).parts), False
         self._kernel_times, self._profiled_ms = KernelTimes(ranks.device), list[float]()
 
-    def _dice(self, *seeds: int) -> AbstractContextManager[Dice]:
+    def _dice(self, *seeds: int) -> AbstractContextManager[object]:
         """So that an edited step which draws random numbers obeys --seed, and resumes along its curve."""
         where, seed = self._ranks.device.where, self._settings.seed
-        return seeded(where, seed, *seeds) if self._edited else nullcontext(Dice())
+        return seeded(where, seed, *seeds) if self._edited else nullcontext()
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with self._dice() as dice:
+    def _evaluating(self, model: Model) -> Iterator[None]:
+        with self._dice():
             yield
-        if dice.thrown and not self._warned and self._ranks.rank == 0:
-            self._warned = True
-            print("warning: the forward pass draws random numbers in validation and sampling too; to draw them only in "
-                  "training, have `forward` test `saved is not None`", file=sys.stderr)  # fmt: skip
+            if self._edited and not self._tried_twice:
+                self._tried_twice, row = True, torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
+                first, second = (train_gpt2.token_losses(model, row) for _ in range(2))
+                if self._ranks.rank == 0 and not first.allclose(second, equal_nan=True):
+                    print("warning: the forward pass is random in validation and sampling too; to keep that to "
+                          "training, have `forward` test `saved is not None`", file=sys.stderr)  # fmt: skip
 
     def _position(self, step: int) -> int:
         """How many rows of the training data have been used after this step."""
@@ -84,7 +86,7 @@ class _Run(train_gpt2.Run):
 
     def validate(self, model: Model, step: int) -> None:
         B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size
-        with self._evaluating():
+        with self._evaluating(model):
             if self._job.val:
                 self._log.validation(step, inference.validation_loss(model, self._job.val, tokens, B))
             if self._job.hellaswag:
@@ -93,7 +95,7 @@ class _Run(train_gpt2.Run):
     def sample(self, model: Model) -> None:
         s, window = self._settings, self._job.window
         how = s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window
-        with self._evaluating():
+        with self._evaluating(model):
             self._log.sample(inference.continue_text(model, Tokenizer(s.tokenizer), *how))
 
     def save(self, model: Model, step: int) -> None:

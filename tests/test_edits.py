@@ -159,7 +159,7 @@ def test_dropout_obeys_the_seed_and_resumes_along_its_curve(rate, monkeypatch, t
     add_dropout(monkeypatch, rate)
     before, whole = torch.get_rng_state(), train(options, tmp_path / "run")
     assert whole != stock and torch.get_rng_state().equal(before)
-    assert capsys.readouterr().err.count("draws random numbers in validation") == ("saved" not in rate)
+    assert capsys.readouterr().err.count("is random in validation") == ("saved" not in rate)
     shutil.rmtree(tmp_path / "run/step_000004")
     torch.rand(1)
     assert train(f"{options} --resume 1", tmp_path / "run") == whole
