@@ -472,10 +472,8 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
     s = saved.pop()
     dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
     split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
-    if (
-        split
-    ):  # the head's part of dwte is done, and can travel during the whole loop. Add no more to outer.dw meanwhile
-        ranks.reduce(outer.grad)
+    if split:  # the head's part of dwte is done, and can travel during the whole loop
+        ranks.reduce(outer.grad)  # so from here on, only encoder_backward may add to outer.dw
 
     for l in reversed(range(config.L)):
         model.clock.mark("backward", l)
