@@ -390,6 +390,8 @@ def join(device_name: str, timeout: float, stay: bool = False) -> Iterator[Ranks
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ and device.where.type != "mps"
     try:
         if launched and not c10d.is_initialized():
+            # Not used here. Were PyTorch to import it later, it would hold on to the job, whose threads can abort exit.
+            importlib.import_module("torch.distributed.nn")
             if device.is_cuda:
                 c10d.init_process_group("nccl", timeout=timedelta(seconds=timeout), device_id=device.where)
             else:

@@ -8,10 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 
 import torch
-
-# PyTorch's compiler imports this. After a job has been joined, its default arguments would keep gloo's threads alive
-# for good, and they can abort the process as it exits.
-import torch.distributed.nn
 from torch import Tensor
 
 import dist
