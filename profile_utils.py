@@ -7,6 +7,7 @@ write to by itself. They are read a step later.
 
 import math
 import os
+import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -257,7 +258,9 @@ class Profiler(ExitStack):
             else:
                 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer complains that it finds no GPU
             tracer = torch.profiler.profile(activities=activities)
-            tracer.start()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*clears events")  # torch 2.11 says so even of a single window
+                tracer.start()
             self.enter_context(device.tidying(partial(self._write_trace, tracer)))
         if cuda is not None:
             cuda.memory._record_memory_history(stacks="python", max_entries=200_000)  # C++ ones take minutes
