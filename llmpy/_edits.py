@@ -72,9 +72,7 @@ def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
 
 @dataclass(frozen=True)
 class Edits:
-    parts: dict[
-        str, str
-    ]  # each that differs from the shipped one: a function with its digest, a weight's shape or a new field
+    parts: dict[str, str]  # each that is not as shipped: a function's digest, a weight's shape or a new field's value
     called: tuple[str, ...]  # the names of the kernels that the step calls
 
     @property
