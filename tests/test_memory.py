@@ -101,9 +101,7 @@ def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
         prediction, counted, chosen = predicted_and_counted(Config(*PRESETS["d12"]), options, gpu, world)
     assert max(counted.values()) + prediction.allowance <= 1.001 * prediction.needed <= 1.001 * budget * 1e9
     assert chosen.total_batch_size == 16384 and chosen.offload == "none"
-    assert ((chosen.batch_size, chosen.recompute) == (16, 0)) == (
-        budget == 40
-    )  # with room to spare, nothing is given up
+    assert ((chosen.batch_size, chosen.recompute) == (16, 0)) == (budget == 40)  # with room, nothing is given up
 
 
 def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
