@@ -650,7 +650,8 @@ class Run:
         raise NotImplementedError("the schedule has a sample_every, so give your Run a sample method")
 
     def save(self, model: Model, step: int) -> None:
-        print(f"step {step} is not saved, as this Run has no save method of its own")
+        if model.ranks.rank == 0:
+            print(f"step {step} is not saved, as this Run has no save method of its own")
 
 
 def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics:

@@ -62,7 +62,8 @@ with dist.join("cpu", 60) as ranks:
     assert new_model(Config(1, 1, 8, 20)).ranks.world == 1
     train(new_model(Config(2, 2, 16, 20), 0, ranks), Counting(), Schedule(num_iterations=60, learning_rate=0.01))
 assert not hasattr(t, "build_model")
-t.main([])
+if ranks.rank == 0:  # were the other to fail first, torchrun might end this one before it had printed
+    t.main([])
 """
 
 
@@ -72,11 +73,8 @@ def test_the_loop_runs_alone_too_and_the_command_says_what_it_lacks(tmp_path):
     outputs = [python(f"{launcher} loop.py", cwd=tmp_path, status=1) for launcher in launchers]
     one, two = ([float(loss) for loss in re.findall(r"step \d+ \| loss (.*)", output)] for output in outputs)
     assert len(one) == 60 and one[-1] < one[0] / 3 and two == pytest.approx(one, abs=1e-4)
-    assert (
-        "step 60 is not saved" in outputs[0]
-        and "needs the llmpy folder" in outputs[0]
-        and "Traceback" not in outputs[0]
-    )
+    assert [output.count("step 60 is not saved") for output in outputs] == [1, 1]
+    assert "needs the llmpy folder" in outputs[0] and "Traceback" not in outputs[0]
 
 
 class Noting(train_gpt2.Run):
