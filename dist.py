@@ -351,7 +351,7 @@ class Ranks:
         def attempt() -> None:
             try:
                 outcome.set_result(work())
-            except Exception as error:
+            except BaseException as error:  # not only Exception: a library's panic must not leave us waiting
                 outcome.set_exception(error)
 
         threading.Thread(target=attempt, daemon=True).start()
@@ -411,8 +411,11 @@ def join(device_name: str, timeout: float, stay: bool = False) -> Iterator[Ranks
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Inside, Ctrl-C and SIGTERM are only added to the list that this yields. A second Ctrl-C stops at once."""
+    """Inside, a signal to stop is only added to the list that this yields. A second Ctrl-C stops at once."""
     received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]  # from Ctrl-C, and from `kill`
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)  # from a terminal that has closed
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
@@ -421,7 +424,7 @@ def stop_requests() -> Iterator[list[int]]:
 
     before = {}
     if threading.current_thread() is threading.main_thread():  # no other may handle signals
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in numbers:
             if signal.getsignal(number) is not None:  # a handler that was set from C could not be put back
                 before[number] = signal.signal(number, note)
     try:

@@ -13,7 +13,7 @@ beside it, this file trains by itself:
 import importlib.util
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, cast
@@ -633,6 +633,8 @@ class Schedule:
 class Run:
     """The loop's dealings with the world: data, files and text. A subclass writes `batches`, and what else it needs."""
 
+    signals: Sequence[int] = ()  # Ctrl-C and its like, as they arrive, so that a long validation or sample can give up
+
     def batches(self, step: int) -> list[Tensor]:
         """This rank's micro-batches for a step, which is counted from 1."""
         raise NotImplementedError
@@ -664,13 +666,13 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
     if start == 0 and steps == 0 and schedule.sample_every > 0:
         run.sample(model)
 
-    with stop_requests() as signals, profiler:
+    with stop_requests() as run.signals, profiler:
         for step in range(start + 1, steps + 1):
             peak, warmup = schedule.learning_rate, schedule.warmup_iters
             lr = learning_rate(step - 1, peak, warmup, steps, schedule.learning_rate_decay_frac)
             with profiler.step(step):
                 numbers = run.step(model, run.batches(step), lr, schedule)
-                metrics.push(step, lr, numbers, stop=ranks.vote(len(signals) > 0))
+                metrics.push(step, lr, numbers, stop=ranks.vote(len(run.signals) > 0))
 
             last = step == steps
             validate = schedule.is_due(step, schedule.val_loss_every)

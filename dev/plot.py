@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ def draw(runs: dict[str, list[dict[str, Any]]]) -> Any:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="an output folder, or its metrics.jsonl")
-    parser.add_argument("--output", default="plot.png")
+    parser.add_argument("--output", type=os.path.expanduser, default="plot.png")
     args = parser.parse_args(argv)
     try:
         draw({run: read(Path(run)) for run in args.runs}).savefig(args.output)

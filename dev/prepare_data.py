@@ -150,8 +150,10 @@ def _prepare(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("input")
-    parser.add_argument("--output_dir", help="(default: data/NAME)")
-    parser.add_argument("--source", help="a copy of a named data set that is already on this machine")
+    parser.add_argument("--output_dir", type=os.path.expanduser, help="(default: data/NAME)")
+    parser.add_argument(
+        "--source", type=os.path.expanduser, help="a copy of a named data set that is already on this machine"
+    )
     parser.add_argument("--tokenizer", choices=["gpt2", "bytes"], default="gpt2")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
     parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else about a tenth)")

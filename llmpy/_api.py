@@ -15,7 +15,8 @@ import dist
 import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, _prepare, _run, checkpoints, inference, machine
+from llmpy import _console, _edits, _prepare, _run, checkpoints, inference, machine
+from llmpy._one_checkpoint import CheckedSource, check_savable
 from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
 from llmpy.settings import Settings, settle
@@ -42,7 +43,7 @@ class LanguageModel(Model):
 
 
 class Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM has ended a run, after `step` steps. It was saved first, if it had an output_dir."""
+    """Ctrl-C, another signal or a closed pipe has ended a run after `step` steps, saved if it had an output_dir."""
 
     def __init__(self, model: LanguageModel, step: int) -> None:
         super().__init__(f"stopped after step {step}; the model so far is this exception's `model`")
@@ -72,6 +73,8 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
     source, config = ranks.together(lambda: _prepare.find_model(asked))
     if source:
         _edits.compare(config, source.edits, asked.model, resuming=False, speaks=ranks.rank == 0)
+    if isinstance(source, CheckedSource) and (blow_up := source.blow_up()):
+        print(f"warning: {blow_up}", file=sys.stderr)
     settings = settle(asked, config, ranks.device, ranks.world)
     _prepare.check_room(settings, MemoryPredictor(config, ranks.device, ranks.world))
     vocabulary = ranks.together(source.vocabulary) if source and settings.tokenizer == "gpt2" else {}
@@ -90,13 +93,14 @@ def train(model: str | os.PathLike[str] | None = None, **flags: object) -> Langu
     asked = from_keywords(model=model, **flags)
     if asked.plan:
         raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
-    with dist.join(asked.device, asked.timeout, stay=True) as ranks:  # the model that is returned still needs them
+    joined = dist.join(asked.device, asked.timeout, stay=True)  # the model that is returned still needs the ranks
+    with _console.forgiving(own_process=False), joined as ranks:
         if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
             atexit.register(dist.leave)
-        job, trained, metrics = _run.execute(asked, ranks, own_process=False)
+        job, trained, stopped_after = _run.execute(asked, ranks, own_process=False)
     result = LanguageModel(**vars(trained), settings=job.settings, window=job.window, _vocabulary=job.vocabulary)
-    if metrics.stop:
-        raise Stopped(result, metrics.step)
+    if stopped_after is not None:
+        raise Stopped(result, stopped_after)
     return result
 
 
@@ -108,10 +112,10 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
         settings, window, vocabulary = model.settings, model.window, model._vocabulary
     else:
         settings, window, vocabulary = settle(parse([]), model.config, model.ranks.device, 1), model.config.maxT, {}
-    path = Path(folder).expanduser()
+    path = Path(from_keywords(output_dir=folder).output_dir)
     if any(model.ranks.collect(any(path.glob("*")))):  # what is there could be loaded in this one's place
         raise UserError(f"{path} is not empty; give another folder")
-    checkpoints.check_savable(model.config)
+    check_savable(model.config)
     settings = replace(settings, output_dir=str(path))
     with checkpoints.claim(settings, 0, model.ranks):
         return checkpoints.save(model, settings, int(model.t), window, vocabulary, position=0, data="your own batches")

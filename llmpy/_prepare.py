@@ -1,19 +1,23 @@
 """From flags to a model and its data. All that can be found, downloaded and checked is, before any work."""
 
 import gc
+import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, _probe, checkpoints, data, flags, hf_model, inference, llmc, memory, offload, text, twins
-from llmpy.checkpoints import Checkpoint
-from llmpy.data import Dataset, Shard
-from llmpy.flags import DataFlags
+from llmpy import _edits, _probe, checkpoints, flags, hf_model, inference, llmc, memory, offload, twins
+from llmpy._inputs import Inputs, open_inputs
+from llmpy._one_checkpoint import CheckedSource, Checkpoint, check_savable
+from llmpy.data import Dataset
 from llmpy.memory import MemoryPredictor, Prediction
 from llmpy.settings import PRESETS, Settings, inherited, preset_shape, settle
 from llmpy.tokenizer import GPT2_FILES, Tokenizer, gpt2_file, is_gpt2_vocabulary
@@ -21,10 +25,10 @@ from train_gpt2 import Config, Model, Store, Stored
 
 Source = hf_model.Source | llmc.Source
 
-_MAX_HELD_OUT = 1 << 24  # tokens
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
 _SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
-_SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every"]
+_SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
+_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens"]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -33,11 +37,11 @@ _SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every"]
 
 def open_source(name: str) -> Source:
     """A run's folder stands for its newest checkpoint."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_file():
         return llmc.Source(path)
     newest = [] if hf_model.is_openais(name) or (path / "config.json").exists() else checkpoints.in_folder(path)[-1:]
-    return hf_model.Source(str(newest[0]) if newest else name)
+    return CheckedSource(str(newest[0]) if newest else name)
 
 
 def find_model(asked: Namespace) -> tuple[Source | None, Config]:
@@ -115,21 +119,38 @@ class Job:
     train: Dataset | None
     val: Dataset | None
     hellaswag: inference.HellaSwag | None
+    machine: str  # the device and the ranks, in words
+    remarks: list[str]  # what to warn of
+    resumed: Checkpoint | None = None
     step: int = 0  # steps done before this process began
     position: int = 0  # the rows of the training data that they used
+
+    def validation(self, values: dict[str, Any]) -> str:
+        """Says which tokens a validation scores, under these settings."""
+        if not self.val:
+            return ""
+        rows = values["val_max_steps"] * values["total_batch_size"] // self.val.T
+        return f"{self.val.fingerprint}:{min(rows, self.val.rows)}"
+
+    @property
+    def validation_changed(self) -> bool:
+        """Whether validation losses from before the resume are of other tokens."""
+        if not self.resumed:
+            return False
+        state, now = self.resumed.state, self.validation(vars(self.settings))
+        return state.get("validation", self.validation(state["settings"])) not in ("", now)
 
 
 def prepare(asked: Namespace, ranks: Ranks) -> Job:
     """Every rank must call it."""
 
-    def look() -> Checkpoint | None:
-        if ranks.rank > 0:
-            return None
-        return checkpoints.starting_point(asked.output_dir, asked.resume, asked.inference_only)
-
-    found = ranks.collect(ranks.together(look))[0]
+    look = partial(checkpoints.starting_point, asked.output_dir, asked.resume, asked.inference_only)
+    found = checkpoints._in_output_dir(Path(asked.output_dir), ranks, look)
     job = ranks.together(lambda: _prepare(asked, found, ranks))
+    if not all(ranks.collect(job.settings.sample_every)):  # as when a node has no tokenizer; it takes every rank
+        job = replace(job, settings=replace(job.settings, sample_every=0))
     ours: dict[str, object] = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
+    ours |= {"having an --output_dir": bool(asked.output_dir), "--hellaswag": job.hellaswag and job.hellaswag.labels}
     ours |= {"validation data": job.val and job.val.fingerprint}
     ours |= {"the text of kernels.py or train_gpt2.py": _edits.files_digest() if ranks.world > 1 else ""}
     ours |= {"--" + name: getattr(job.settings, name) for name in _SAME_ON_ALL_RANKS}
@@ -149,35 +170,64 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     source, config = find_model(Namespace(model=str(found.path)) if found else asked)
     if source:
         _edits.compare(config, source.edits, str(found.path) if found else asked.model, bool(found), ranks.rank == 0)
+    if asked.inference_only and source and not asked.sequence_length:  # positions that were never trained score badly
+        asked = Namespace(**vars(asked) | {"sequence_length": min(64, trained_positions(source))})
+    settings = settle(asked, config, ranks.device, ranks.world)
+    hellaswag = read_hellaswag(settings, config)
     predict = MemoryPredictor(config, ranks.device, ranks.world)
-    settings, _ = memory.fit(settle(asked, config, ranks.device, ranks.world), predict)
+    predict.examples = hellaswag
+    settings, _ = memory.fit(settings, predict)
     prediction = check_room(settings, predict)
     if settings.output_dir and not settings.inference_only:
-        checkpoints.check_savable(config)
+        check_savable(config)
     if settings.write_tensors:
         llmc.check_exportable(config)
     window = trained_positions(source)
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)
 
-    train, val = _open_data(settings, config.V)
-    hellaswag, tokenizer = None, Tokenizer(settings.tokenizer)
-    if settings.hellaswag:
-        hellaswag = inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, tokenizer, config)
+    inputs = _inputs_as_before(settings, config.V, found) if found else open_inputs(settings, config.V)
+    train, val = inputs.train, inputs.val
+    remarks = inputs.remarks + _doubts(settings, source, bool(val))
     vocabulary = _vocabulary(settings, source) if settings.tokenizer == "gpt2" else {}
+    if settings.keep_best and not settings.inference_only and not (val and settings.val_loss_every):
+        raise UserError(
+            "--keep_best 1 needs a validation loss; give --input_val_bin or a longer --input_text, with "
+            "--val_loss_every above 0. Or use --keep_best 0"
+        )
     if not (val or hellaswag):
         if asked.val_loss_every:
-            print("warning: no validation; give --input_val_bin, or a longer --input_text", file=sys.stderr)
+            remarks.append("no validation; give --input_val_bin, or a longer --input_text")
         settings = replace(settings, val_loss_every=0)
     if settings.sample_every and not _can_sample(settings, config.V, window):
         settings = replace(settings, sample_every=0)
 
-    job = Job(settings, config, window, prediction, None, vocabulary, train, val, hellaswag)
+    machine = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
+    job = Job(settings, config, window, prediction, None, vocabulary, train, val, hellaswag, machine, remarks)
     if found:
-        return _resumed(job, found)
+        stored = Stored(**found.fills(config.V), updates=found.state["updates"])
+        return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
     if source:
         return replace(job, stored=Stored(source.open_weights()))  # last, as it may be a long download
     return job
+
+
+def read_hellaswag(settings: Settings, config: Config) -> inference.HellaSwag | None:
+    if not settings.hellaswag:
+        return None
+    return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, Tokenizer(settings.tokenizer), config)
+
+
+def _doubts(settings: Settings, source: Source | None, scoring: bool) -> list[str]:
+    """Ways in which the model may not be the one that its user has in mind."""
+    found, T, trained = [], settings.sequence_length, trained_positions(source)
+    if settings.inference_only and not source:
+        found.append(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
+    elif settings.inference_only and scoring and trained < T:
+        found.append(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
+    if isinstance(source, CheckedSource) and (blow_up := source.blow_up()):
+        found.append(blow_up)
+    return found
 
 
 def _vocabulary(settings: Settings, source: Source | None) -> dict[str, bytes]:
@@ -195,52 +245,22 @@ def _vocabulary(settings: Settings, source: Source | None) -> dict[str, bytes]:
         return {}
 
 
-def _resumed(job: Job, found: Checkpoint) -> Job:
-    state = found.state
-    if job.train is None or job.train.fingerprint != state["data"]:
-        was = state["settings"]["input_bin"] or state["settings"]["input_text"] or "the standard library"
-        raise UserError(
-            f"the training data ({job.settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
-            f"then); restore it, or start a new run from these weights with --model {found.path} and another "
-            "--output_dir"
-        )
-    stored = Stored(**found.fills(job.config.V), updates=state["updates"])
-    return replace(job, stored=stored, step=state["step"], position=state["position"])
-
-
-def _shards(inputs: DataFlags, T: int, inference_only: int) -> tuple[list[Shard], list[Shard]]:
-    """For training, and for validation."""
-
-    def named_by(flag: str, pattern: str) -> list[Shard]:
-        return [data.open_shard(path) for path in data.find_files(pattern, flag, "*.bin")] if pattern else []
-
-    train, val = named_by("--input_bin", inputs.input_bin), named_by("--input_val_bin", inputs.input_val_bin)
-    if inputs.input_text or not (train or inference_only):
-        files = data.find_files(inputs.input_text, "--input_text", "**/*") if inputs.input_text else text.stdlib_files()
-        whole = text.tokenize_once(files, Tokenizer(inputs.tokenizer), inputs.encoding, inputs.text_field)
-        held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
-        held = held if held > T and not val else 0
-        train = [Shard(whole.path, 0, whole.count - held)]
-        val = [Shard(whole.path, 2 * (whole.count - held), held)] if held else val
-    return ([], val or train) if inference_only else (train, val)
-
-
-def _open_data(settings: Settings, V: int) -> tuple[Dataset | None, Dataset | None]:
-    T, total = settings.sequence_length, settings.total_batch_size
-    train_shards, val_shards = _shards(settings, T, settings.inference_only)
-    seed = settings.seed if settings.shuffle and not settings.overfit_single_batch else None
-    train = Dataset(train_shards, T, V, seed) if train_shards else None
-    if train and train.rows * T < total:
-        raise UserError(
-            f"{settings.data_name} is too short: its {train.tokens} training tokens make {train.rows} sequences of "
-            f"{T}, and one batch takes {total // T}; give more data, or lower --batch_size, --sequence_length or "
-            "--total_batch_size"
-        )
-    val = Dataset(val_shards, T, V) if val_shards else None
-    if val and val.rows == 0:
-        name = settings.input_val_bin or settings.data_name
-        raise UserError(f"{name} is too short for one sequence of {T} tokens; lower --sequence_length")
-    return train, val
+def _inputs_as_before(settings: Settings, V: int, found: Checkpoint) -> Inputs:
+    """The data of a run that is resumed. One from the first release goes on with files that would now be left out."""
+    inputs, state = open_inputs(settings, V), found.state
+    if inputs.train and inputs.train.fingerprint == state["data"]:
+        return inputs
+    if inputs.remarks:
+        with suppress(UserError):
+            whole = open_inputs(settings, V, sifting=False)
+            if whole.train and whole.train.fingerprint == state["data"]:
+                kept = f"this run goes on with all the files that it began with; in a new one, {inputs.remarks[0]}"
+                return replace(whole, remarks=[kept, *whole.remarks])
+    was = state["settings"]["input_bin"] or state["settings"]["input_text"] or "the standard library"
+    raise UserError(
+        f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
+        f"then); restore it, or start a new run from these weights with --model {found.path} and another --output_dir"
+    )
 
 
 def _can_sample(settings: Settings, V: int, window: int) -> bool:

@@ -24,6 +24,7 @@ import train_gpt2
 from dist import Device, Ranks
 from llmpy import (
     _cases,
+    _one_checkpoint,
     _prepare,
     _run,
     checkpoints,
@@ -334,7 +335,7 @@ def save(model: Model, args: Namespace, step: int, window: int, vocabulary: dict
     return checkpoints.save(model, _settings(args), step, window, vocabulary, **state)
 
 
-class Writer(checkpoints.Writer):
+class Writer(_one_checkpoint.Writer):
     def finish(self, args: Any, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:  # type: ignore[override]
         super().finish(_settings(args), window, vocabulary, **state)
 
@@ -422,7 +423,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
         llmpy: "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder "
         "sample",
     },
-    "llmpy.checkpoint": {checkpoints: "VERSION Checkpoint examine whole_chunk sync_folder", _HERE: "Writer"},
+    "llmpy.checkpoint": {_one_checkpoint: "VERSION Checkpoint examine whole_chunk sync_folder", _HERE: "Writer"},
     "llmpy.chunks": {train_gpt2: "Shapes Use Fill Layout Chunk", _HERE: "Store"},
     "llmpy.config": {train_gpt2: "GPT2_VOCAB LIMITS Config", tokenizers: "BYTE_VOCAB", settings: "PRESETS PRETRAINED"},
     "llmpy.device": {dist: "Move Device fixed_order choose=choose_device", _HERE: "absent_gpu"},

@@ -1,10 +1,13 @@
 """A whole run: builds the model, gives train_gpt2.train its data and its files, and puts failures into words."""
 
+import errno
 import gc
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,13 +16,16 @@ from torch import Tensor
 import dist
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, checkpoints, flags, inference, llmc, machine, plan
+from llmpy import _console, _edits, checkpoints, flags, inference, llmc, machine, plan
+from llmpy._changes import changes
 from llmpy._dice import seeded
+from llmpy._keeper import Keeper, finite
 from llmpy._kernel_times import KernelTimes
 from llmpy._prepare import Job, build_model, prepare
+from llmpy.data import Dataset
 from llmpy.log import RunLog
 from llmpy.tokenizer import Tokenizer
-from profile_utils import Metrics, Record
+from profile_utils import Record
 from train_gpt2 import Model, Schedule
 
 _LESS_MEMORY = (
@@ -28,13 +34,47 @@ _LESS_MEMORY = (
 )
 
 
+class _Interrupted(Exception):
+    """A validation or a sample has been given up, as the run was asked to stop."""
+
+
 class _Run(train_gpt2.Run):
-    def __init__(self, job: Job, ranks: Ranks, log: RunLog) -> None:
-        self._job, self._settings, self._ranks, self._log = job, job.settings, ranks, log
+    def __init__(self, job: Job, model: Model, log: RunLog) -> None:
+        self._job, self._settings, self._ranks, self._log = job, job.settings, model.ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
         self._step = job.step  # the one whose batches were last handed out
         self._edited, self._tried_twice = bool(_edits.find(job.config).parts), False
-        self._kernel_times, self._profiled_ms = KernelTimes(ranks.device), list[float]()
+        self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
+        with self._dice():
+            self._keeper = Keeper(job, model, log) if job.settings.output_dir and job.train else None
+
+    def train(self, model: Model) -> int | None:
+        """Returns the step after which it was asked to stop, if it was."""
+        schedule, start, keeper = self._settings.schedule, self._job.step, self._keeper
+        try:
+            if keeper and start and schedule.is_due(start, schedule.val_loss_every):
+                self.validate(model, start)  # whatever of it a stop has cut short
+            metrics = train_gpt2.train(model, self, schedule, start)
+            self._log.say("\n".join(metrics.report()))
+            stopped = metrics.step < schedule.num_iterations and metrics.stop
+            late = any(self._ranks.collect(bool(self.signals)))  # too late to cut anything short, but still a request
+        except _Interrupted:
+            stopped = late = True
+        except UserError as error:
+            if keeper:
+                raise UserError(f"{error}. {keeper.last_good()}") from error
+            raise
+        if keeper:
+            keeper.sum_up()
+        if stopped and not self._settings.inference_only:
+            self._log.stopped(self._step)
+        return self._step if stopped or late else None
+
+    def _pause(self, model: Model) -> None:
+        """Between the batches of a validation, and the tokens of a sample. Neither may keep a stop waiting."""
+        if any(self._ranks.collect(bool(self.signals) or _console.reader_has_left())):
+            self.save(model, self._step)
+            raise _Interrupted
 
     def _dice(self, *seeds: int) -> AbstractContextManager[object]:
         """So that an edited step which draws random numbers obeys --seed, and resumes along its curve."""
@@ -61,6 +101,8 @@ class _Run(train_gpt2.Run):
     def batches(self, step: int) -> list[Tensor]:
         assert self._job.train
         self._step = step
+        if _console.reader_has_left():
+            self.signals = [signal.SIGPIPE]
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
@@ -81,33 +123,51 @@ class _Run(train_gpt2.Run):
                 self._log.say("\n".join(self._kernel_times.lines(self._profiled_ms)))
 
     def validate(self, model: Model, step: int) -> None:
-        B, tokens = self._settings.batch_size, self._settings.val_max_steps * self._settings.total_batch_size
+        s, val, hellaswag, keeper = self._settings, self._job.val, self._job.hellaswag, self._keeper
+        B, tokens, pause = s.batch_size, s.val_max_steps * s.total_batch_size, partial(self._pause, model)
+        done = keeper.results if keeper else {}
         with self._evaluating(model):
-            if self._job.val:
-                self._log.validation(step, inference.validation_loss(model, self._job.val, tokens, B))
-            if self._job.hellaswag:
-                self._log.hellaswag(step, self._job.hellaswag.accuracy(model, B))
+            if val and s.inference_only:
+                self._score(model, val, tokens if "val_max_steps" in s.given else None)
+            elif val and ("val_loss", step) not in done:
+                self._log.validation(step, loss := inference.validation_loss(model, val, tokens, B, pause))
+                finite(loss, "the validation loss", step)
+                if keeper and keeper.is_best(step, loss):
+                    self.save(model, step)
+            if hellaswag and ("hellaswag", step) not in done:
+                accuracy = hellaswag.accuracy(model, B, max(B * s.sequence_length, model.config.maxT), pause)
+                self._log.hellaswag(step, finite(accuracy, "the loss on HellaSwag", step))
+
+    def _score(self, model: Model, data: Dataset, limit: int | None) -> None:
+        s = self._settings
+        tokenizer = Tokenizer(s.tokenizer) if s.input_text and not s.input_val_bin else None
+        found = inference._score(model, data, limit, s.batch_size, tokenizer, partial(self._pause, model))
+        finite(found["val_loss"], "the loss", 0)
+        self._log.score(found, data._targets)
 
     def sample(self, model: Model) -> None:
         s, window = self._settings, self._job.window
-        how = s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window
+        how = s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window, partial(self._pause, model)
         with self._evaluating(model):
             self._log.sample(inference.continue_text(model, Tokenizer(s.tokenizer), *how))
 
     def save(self, model: Model, step: int) -> None:
-        job = self._job
-        if self._settings.output_dir and job.train:
-            place = {"position": self._position(step), "data": job.train.fingerprint}
-            self._log.say(f"saved {checkpoints.save(model, job.settings, step, job.window, job.vocabulary, **place)}")
+        if self._keeper:
+            with self._dice():
+                self._keeper.save(model, step, self._position(step))
 
 
-def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, Model, Metrics]:
-    """A run in a process of its own may change that for good, and its model is of no use afterwards."""
-    job = prepare(asked, ranks)
-    settings, device = job.settings, ranks.device
-    ranks.configure(settings.overlap == 1, settings.zero_stage)
+def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, Model, int | None]:
+    """Also returns the step after which it was asked to stop, if it was.
+
+    A run in a process of its own may change that for good, and its model is of no use afterwards.
+    """
     with ExitStack() as cleanup:
-        cleanup.enter_context(checkpoints.claim(settings, job.step, ranks))
+        reserved = cleanup.enter_context(checkpoints._reserved(asked.output_dir, ranks))
+        job = prepare(asked, ranks)
+        settings, device = job.settings, ranks.device
+        ranks.configure(settings.overlap == 1, settings.zero_stage)
+        cleanup.enter_context(checkpoints.claim(settings, job.step, ranks, reserved=reserved))
         cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
         peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
         log = RunLog(settings, job.config, ranks, peak)
@@ -117,17 +177,18 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
             cleanup.enter_context(device.tidying(model.store.close))
             machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
         log.introduce(model, job.train, job.val, job.step)
+        for change in changes(job):
+            log.say(f"{'changed':9}{change}")
+        for remark in job.remarks:
+            log.warn(remark)
         if settings.write_tensors and job.train and job.step == 0:
             batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
             llmc.export(model, batch, settings.model, Tokenizer(settings.tokenizer), folder)
 
-        metrics = train_gpt2.train(model, _Run(job, ranks, log), settings.schedule, start=job.step)
+        stopped_after = _Run(job, model, log).train(model)
 
-        if metrics.stop and metrics.step < settings.num_iterations:
-            log.stopped(metrics.step)
-        log.say("\n".join(metrics.report()))
         log.peak_memory(job.memory)
-    return job, model, metrics
+    return job, model, stopped_after
 
 
 def command(argv: list[str] | None) -> int:
@@ -141,8 +202,11 @@ def command(argv: list[str] | None) -> int:
         else:
             with dist.join(asked.device, asked.timeout) as ranks:
                 execute(asked, ranks, own_process=True)
+        if asked.inference_only or not asked.output_dir:
+            _console.require_printed()
 
-    return exit_status(work)
+    with _console.forgiving(own_process=argv is None):
+        return exit_status(work)
 
 
 def exit_status(work: Callable[[], None]) -> int:
@@ -152,6 +216,10 @@ def exit_status(work: Callable[[], None]) -> int:
         return 0
     except UserError as error:
         message = str(error)
+    except OSError as error:
+        if error.errno not in (errno.ENAMETOOLONG, errno.EACCES, errno.ELOOP):
+            raise
+        message = f"cannot use {error.filename}: {error.strerror}; give another path"
     except (MemoryError, RuntimeError) as error:
         reason = str(error).split("\n")[0]
         memory = isinstance(error, MemoryError | torch.OutOfMemoryError)

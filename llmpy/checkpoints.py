@@ -1,244 +1,157 @@
-"""Checkpoints, and the output folder that holds them.
+"""The output folder: what is in it, who may write to it, and how a checkpoint is added without risk to the rest.
 
-A checkpoint is a folder that transformers loads as it is, plus what resuming needs. Tensors are stored whole and by
-name, so nothing in it depends on the ranks, ZeRO or offload that wrote it.
-
-It is written under a hidden name and renamed when it is whole and on the disk; an old one is renamed to a hidden
-name before it is deleted. So whenever the process dies, every step_* folder is whole.
+A checkpoint is written under a hidden name and renamed when it is whole and on the disk; an old one is renamed to a
+hidden name before it is deleted. So whenever the process dies, every step_* folder is whole.
 """
 
+import itertools
 import json
-import math
 import os
 import re
 import shutil
 import sys
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from torch import Tensor
 
-import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, flags, hf_model
+from llmpy._one_checkpoint import Checkpoint, Writer, examine, sync_folder, whole_chunk
 from llmpy.flags import OutputFlags
 from llmpy.settings import Settings
-from train_gpt2 import Config, Fill, Model
+from train_gpt2 import Model
 
-VERSION = 1
-_STATE = "state.json"
-# For each file, the buffers that it holds and the prefix of their tensors' names
-_TENSOR_FILES = {"model.safetensors": {"master": "transformer."}, "optimizer.safetensors": {"m": "m.", "v": "v."}}
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# One checkpoint
-
-
-@dataclass
-class Checkpoint:
-    path: Path
-    state: dict[str, Any]
-
-    def fills(self, V: int) -> dict[str, Fill]:
-        """For Store.load."""
-        model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
-        return {"master": hf_model.reader(model, V)} | {x: hf_model.reader(optimizer, V, f"{x}.") for x in "mv"}
-
-
-def examine(path: Path) -> Checkpoint | str:
-    """The checkpoint in this folder if it is whole, or else what is wrong with it."""
-    try:
-        state = json.loads((path / _STATE).read_bytes())
-        if state["version"] > VERSION:
-            raise UserError(f"{path} has format version {state['version']}, and {VERSION} is the newest known; upgrade")
-        for name, expected in state["crc32"].items():
-            if _crc32(path / name) != expected:
-                return f"{name} has changed since it was written"
-        if missing := {"step", "position", "updates", "data", "settings"} - set(state):
-            return f"{_STATE} lacks {missing.pop()}"
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        return f"{type(error).__name__}: {error}"
-    except OSError as error:  # the disk's fault or the permissions', which says nothing about the checkpoint
-        raise UserError(f"cannot read the checkpoint {path}: {error}; put that right and resume again") from error
-    return Checkpoint(path, state)
-
-
-def _crc32(path: Path) -> int:
-    crc = 0
-    with open(path, "rb") as file:
-        while block := file.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-    return crc
-
-
-def whole_chunk(model: Model, l: int, *kinds: str) -> dict[str, dict[str, Tensor]]:
-    """Of chunk l, the named tensors of "master", "m" or "v", gathered on the CPU. Every rank must call it.
-
-    They may be views of the store's memory, good until the next fetch.
-    """
-    chunk = model.store.fetch(l, "save")
-    gather = model.ranks.gather if model.ranks.zero else lambda shard: shard
-    found = {kind: chunk.layout.views(gather(getattr(chunk, kind)).cpu()) for kind in kinds}
-    model.store.release(l)
-    return found
-
-
-def check_savable(config: Config) -> None:
-    """Refuses now a shape table that a checkpoint could not hold, or not give back."""
-    stored: set[str] = set()
-    for l, table in enumerate(train_gpt2.parameter_shapes(config)):
-        for name, shape in table.items():
-            if (key := hf_model.stored_name(l, name)) in stored:
-                raise UserError(f"a checkpoint would have two tensors called {key}; rename {name} in parameter_shapes")
-            if name == "wte" and tuple(shape[:1]) not in [(config.V,), (config.Vp,)]:
-                raise UserError(f"a checkpoint keeps V rows of wte, which is {shape}; give other rows another name")
-            stored.add(key)
-
-
-def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
-    """The library wants every tensor at once. The format is only this index and then the bytes, so we stream it."""
-    index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for l, layout in enumerate(model.store.layouts):
-        for prefix in prefixes.values():
-            for name, ours in layout.shapes.items():
-                shape = hf_model.stored_shape(name, ours, model.config.V)
-                start, end = end, end + 4 * math.prod(shape)
-                entry = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-                index[prefix + hf_model.stored_name(l, name)] = entry
-    text = json.dumps(index).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-class Writer:
-    """Writes a checkpoint's files into a new folder, a chunk at a time, and makes them durable."""
-
-    def __init__(self, folder: Path, model: Model, open_files: ExitStack) -> None:
-        folder.mkdir()
-        self._folder, self._model = folder, model
-        self._files = {name: open_files.enter_context(open(folder / name, "wb")) for name in _TENSOR_FILES}  # noqa: SIM115
-        self._crc = dict.fromkeys(_TENSOR_FILES, 0)
-        for name, prefixes in _TENSOR_FILES.items():
-            self._append(name, _safetensors_header(model, prefixes))
-
-    def _append(self, name: str, data: Any) -> None:
-        self._files[name].write(data)
-        self._crc[name] = zlib.crc32(data, self._crc[name])
-
-    def add(self, chunk: dict[str, dict[str, Tensor]]) -> None:
-        for file, prefixes in _TENSOR_FILES.items():
-            for kind in prefixes:
-                for name, tensor in chunk[kind].items():
-                    stored = hf_model.as_stored(name, tensor, self._model.config.V)
-                    self._append(file, stored.float().contiguous().numpy().data)
-
-    def finish(self, settings: Settings, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
-        values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
-        for name in "input_bin", "input_val_bin", "input_text", "hellaswag":  # resuming may start from another folder
-            values[name] = values[name] and os.path.abspath(os.path.expanduser(values[name]))
-        config = self._model.config
-        documents = {"config.json": hf_model.config_json(config, window, _edits.find(config, self._model.k))}
-        documents[_STATE] = {"version": VERSION, **state, "settings": values, "crc32": self._crc}
-        if vocabulary:
-            documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
-        for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
-            _write_durably(self._folder / name, content)
-        sync_folder(self._folder)
-
-
-def _write_durably(path: Path, content: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def sync_folder(folder: Path) -> None:
-    """A new name is only safe from a power cut once its folder has been synced too."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The output folder: what is in it, who may write to it, and how a checkpoint is added without risk to the rest
+_T = TypeVar("_T")
+_PATIENCE = 5  # seconds to wait for the folder: a restart may overlap the last save of the job that it replaces
+_LONGEST_NAME = ".step_000000.partial/tokenizer_config.json"
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name) and path.is_dir()]
-    return sorted(found, key=_step)
+    """Oldest first. A link counts even if it leads nowhere, as it may be to a disk that is not mounted."""
+    named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted((path for path in named if path.is_dir() or path.is_symlink()), key=_step)
 
 
 def _step(path: Path) -> int:
     return int(path.name.removeprefix("step_"))
 
 
+def _path_of(output_dir: str, step: int) -> Path:
+    return Path(output_dir) / f"step_{step:06}"
+
+
 def holds_a_run(folder: Path) -> bool:
     return bool(in_folder(folder)) or (folder / "metrics.jsonl").exists()
 
 
+def _refuse_a_checkpoint(folder: Path, resume: int) -> None:
+    """A run inside one would start from scratch, and be deleted with it."""
+    parent, name = os.path.split(os.path.abspath(folder))
+    named = re.fullmatch(r"step_\d+(\.damaged\d*)?", name)
+    in_a_run = named and Path(parent, "metrics.jsonl").exists()
+    has_weights = (named or resume) and (folder / "model.safetensors").exists()
+    if (in_a_run or has_weights) and not in_folder(folder):
+        resuming = f"to continue the run, give --output_dir {parent} --resume 1; " if in_a_run else ""
+        raise UserError(
+            f"--output_dir {folder} names one checkpoint, not the folder of a run; {resuming}to start a new run from "
+            f"its weights, give --model {folder} and another --output_dir"
+        )
+
+
 def starting_point(output_dir: str, resume: int, inference_only: int) -> Checkpoint | None:
     """With --resume 1, the newest whole checkpoint. Changes nothing on the disk."""
-    folder = Path(output_dir)
-    if output_dir and not (resume or inference_only) and holds_a_run(folder):
+    folder, faults = Path(output_dir), list[str]()
+    if not output_dir or (inference_only and not resume):
+        return None
+    _refuse_a_checkpoint(folder, resume)
+    if not resume and holds_a_run(folder):
         raise UserError(f"{folder} already holds a run; continue it with --resume 1, or give another --output_dir")
-    for path in reversed(in_folder(folder)) if resume else []:
+    for path in reversed(in_folder(folder)):
         found = examine(path)
         if isinstance(found, Checkpoint):
+            for fault in faults:
+                print(f"warning: {fault}, and is passed over", file=sys.stderr)
             return found
-        print(f"warning: {path} is not whole ({found}), and is passed over", file=sys.stderr)
+        faults.append(f"{path} is not whole ({found})")
+    if faults:
+        raise UserError(
+            f"every checkpoint in {folder} is damaged: {'; '.join(faults)}. Restore one from a copy; or, with another "
+            "--output_dir, start again, from the weights of one (--model) if they are whole"
+        )
+    if inference_only:
+        raise UserError(f"{folder} holds no checkpoint to use; give the --output_dir of a run, or --model")
     return None
 
 
 @contextmanager
-def claim(output: OutputFlags, step: int, ranks: Ranks) -> Iterator[None]:
+def _locked(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it."""
+    with ExitStack() as held:
+
+        def enter() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                (folder / _LONGEST_NAME).stat()  # a path that is too long fails now, and not at the first save
+            try:
+                held.enter_context(FileLock(folder / ".lock", timeout=_PATIENCE, thread_local=False))
+            except Timeout:
+                fix = "wait for it to end, stop it, or give another --output_dir"
+                raise UserError(f"another run is writing to {folder}; {fix}") from None
+            except NotImplementedError:
+                pass  # some cluster file systems have no locks
+
+        _in_output_dir(folder, ranks, enter)
+        yield
+
+
+def _in_output_dir(folder: Path, ranks: Ranks, work: Callable[[], _T]) -> _T:
+    """Rank 0 does the work, and every rank gets its result."""
+    fix = "give a folder that you may write to"
+    return ranks.collect(on_rank_0(ranks, work, f"cannot use --output_dir {folder}", fix))[0]
+
+
+@contextmanager
+def _reserved(output_dir: str, ranks: Ranks) -> Iterator[bool]:
+    """Locks a run's folder before anything looks into it. A new one can wait, so that a refused run leaves none."""
+    folder = Path(output_dir)
+    in_use = bool(output_dir) and _in_output_dir(folder, ranks, partial(holds_a_run, folder))
+    with _locked(folder, ranks) if in_use else nullcontext():
+        yield in_use
+
+
+@contextmanager
+def claim(output: OutputFlags, step: int, ranks: Ranks, *, reserved: bool = False) -> Iterator[None]:
     """Keeps other runs out of the folder, and puts it back as it was at `step`."""
     folder = Path(output.output_dir)
-    lock = FileLock(folder / ".lock", thread_local=False)
-
-    def enter() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"another run is writing to {folder}; stop it, or give another --output_dir") from None
-        except NotImplementedError:
-            pass  # some cluster file systems have no locks
-        if not output.inference_only:
-            _rewind(folder, step)
-
-    try:
-        if output.output_dir:
-            on_rank_0(ranks, enter, f"cannot use --output_dir {folder}", "give a folder that you may write to")
+    with _locked(folder, ranks) if output.output_dir and not reserved else nullcontext():
+        if output.output_dir and not output.inference_only:
+            _in_output_dir(folder, ranks, partial(_rewind, folder, step))
         yield
-    finally:
-        lock.release()
+
+
+def _delete(path: Path) -> None:
+    """What a link leads to is not ours."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
 
 
 def _rewind(folder: Path, step: int) -> None:
+    later, metrics = [path for path in in_folder(folder) if _step(path) > step], folder / "metrics.jsonl"
+    if whole := [path for path in later if isinstance(examine(path), Checkpoint)]:
+        raise UserError(f"another run has written {whole[-1]} since this one began; start again, with --resume 1")
     for path in folder.glob(".step_*"):
-        shutil.rmtree(path, ignore_errors=True)
-    metrics = folder / "metrics.jsonl"
-    for path in in_folder(folder):
-        if _step(path) > step:  # found damaged; it may still be of use, so it is only moved aside, with its history
-            if metrics.exists():
-                shutil.copy(metrics, path)
-            path.rename(f"{path}.damaged{len(list(folder.glob('*.damaged*'))) or ''}")
+        with suppress(OSError):
+            _delete(path)
+    for path in later:  # found damaged; it may still be of use, so it is only moved aside, with its history
+        if metrics.exists() and not path.is_symlink():
+            shutil.copy(metrics, path)
+        names = (f"{path}.damaged{n or ''}" for n in itertools.count())
+        path.rename(next(name for name in names if not os.path.lexists(name)))
     if metrics.exists():
         with open(metrics, "r+b") as file:
             size = 0
@@ -248,6 +161,15 @@ def _rewind(folder: Path, step: int) -> None:
                         break
                 size += len(line)
             file.truncate(size)
+
+
+def _prune(folder: Path, newest: int, spared: Collection[int]) -> None:
+    for old in in_folder(folder)[:-newest]:
+        try:
+            if _step(old) not in spared:
+                _delete(old.rename(folder / f".{old.name}.pruned"))
+        except OSError as error:  # which is no reason to end the run
+            print(f"warning: cannot delete the old checkpoint {old}: {error}", file=sys.stderr)
 
 
 def on_rank_0(ranks: Ranks, work: Callable[[], Any], failure: str, fix: str) -> Any:
@@ -262,10 +184,18 @@ def on_rank_0(ranks: Ranks, work: Callable[[], Any], failure: str, fix: str) -> 
     return ranks.together(attempt)
 
 
-def save(model: Model, settings: Settings, step: int, window: int, vocabulary: dict[str, bytes], **state: Any) -> Path:
-    """Every rank must call it."""
-    folder = Path(settings.output_dir)
-    final, hidden = folder / f"step_{step:06}", folder / f".step_{step:06}.partial"
+def save(
+    model: Model,
+    settings: Settings,
+    step: int,
+    window: int,
+    vocabulary: dict[str, bytes],
+    spared: Collection[int] = (),
+    **state: Any,
+) -> Path:
+    """Every rank must call it. The checkpoints of the steps in `spared` are kept, however old they are."""
+    folder, final = Path(settings.output_dir), _path_of(settings.output_dir, step)
+    hidden = folder / f".{final.name}.partial"
     fix = "earlier checkpoints are untouched, so make room and use --resume 1"
     do = partial(on_rank_0, model.ranks, failure=f"cannot write {final}", fix=fix)
     updates = int(model.t.item())
@@ -277,8 +207,7 @@ def save(model: Model, settings: Settings, step: int, window: int, vocabulary: d
             os.fsync(metrics.fileno())
         hidden.rename(final)
         sync_folder(folder)
-        for old in in_folder(folder)[: -settings.keep_checkpoints]:
-            shutil.rmtree(old.rename(folder / f".{old.name}.pruned"))
+        _prune(folder, settings.keep_checkpoints, spared)
 
     open_files = ExitStack()
     try:

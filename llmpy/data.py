@@ -10,6 +10,7 @@ import copy
 import glob
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,7 +109,7 @@ def _not_tokens(start: bytes, size: int) -> str | None:
 
 def find_files(pattern: str, flag: str, inside: str = "*") -> list[Path]:
     """The files that a path, a folder or a glob names, sorted. Of a folder, those that match `inside`."""
-    path = Path(pattern).expanduser()
+    path = Path(os.path.expanduser(pattern))
     if path.is_file():
         return [path]
     wanted = str(Path(glob.escape(str(path))) / inside) if path.is_dir() else str(path)
@@ -125,6 +126,7 @@ class Dataset:
         self._first_row = [0, *itertools.accumulate(max(shard.count - 1, 0) // T for shard in shards)]
         self.rows = self._first_row[-1]
         self.tokens = sum(shard.count for shard in shards)
+        self._targets = sum(max(shard.count - 1, 0) for shard in shards)  # nothing predicts a shard's first token
         # This finds a wrong file now, and tells data sets apart wherever they are kept. Of a large set it reads only
         # both ends of each shard. Checkpoints store the result, so the recipe must never change.
         digest = hashlib.sha256()
@@ -145,6 +147,11 @@ class Dataset:
             i = bisect.bisect_right(self._first_row, row) - 1
             rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
+
+    def _tail(self, i: int) -> Tensor:
+        """(1, at most T): the end of shard i, which is too short to be a row."""
+        start = (self._first_row[i + 1] - self._first_row[i]) * self.T
+        return torch.from_numpy(self.shards[i].read(start, self.shards[i].count - start, self.V).astype(np.int64))[None]
 
     def first_batch(self, B: int) -> Tensor:
         """The start of the data, unshuffled."""

@@ -5,6 +5,7 @@ import difflib
 import math
 import os
 import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -13,16 +14,17 @@ from typing import Any, NoReturn
 import torch
 
 from dist import UserError
+from train_gpt2 import LIMITS
 
 
-def _checked(kind: Callable[[str], Any], good: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+def _checked(kind: Callable[[str], Any], good: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             if good(value := kind(text)):
                 return value
         except (ValueError, OverflowError):
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} will not do; give {wanted}")
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} will not do; give {wanted}")
 
     return convert
 
@@ -39,15 +41,35 @@ def _window(text: str) -> range:
     return range(first, last + 1)
 
 
+def _path(text: str) -> str:
+    """A shell leaves the ~ of --flag=~/x alone. It means home, unless only a folder called ~ holds such a path."""
+    path = os.path.expanduser(text)
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return os.path.abspath(text) if os.path.exists(text) else path
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise argparse.ArgumentTypeError(f"cannot use {reprlib.repr(path)} ({reason}); give another path") from error
+    return path
+
+
+def _whole(least: int, most: int) -> Callable[[str], Any]:
+    return _checked(int, lambda n: least <= n <= most, f"a whole number, {least} or more and at most {most:,}")
+
+
 _POSITIVE = _checked(int, lambda n: n > 0, "a whole number, 1 or more")
 _COUNT = _checked(int, lambda n: n >= 0, "a whole number, 0 or more")
+_SIZE, _STEPS = _whole(1, 2**40), _whole(0, 2**63 - 1)
 _SEED = _checked(int, lambda n: 0 <= n < 2**32, "a whole number from 0 to 4294967295")
 _AMOUNT = _checked(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
 _ABOVE_ZERO = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
+_SECONDS = _checked(float, lambda x: 0 < x <= 1e9, "a number above 0, and at most 1e9")
 _FRACTION = _checked(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
 _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
-_DEVICE = _checked(str, lambda s: bool(re.fullmatch(r"(cpu|mps|cuda(:\d+)?)?", s)), "cpu, cuda, cuda:N or mps")
-_KERNELS = _checked(str, lambda s: s in ("auto", "fused", "plain") or os.path.isfile(s), "auto, fused, plain or a file")
+_DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
+_TWINS = ("auto", "fused", "plain")
+_KERNELS = _checked(_path, lambda s: s in _TWINS or os.path.isfile(s), "auto, fused, plain or a file")
 _SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
@@ -63,19 +85,19 @@ def _flag(kind: object, default: object, text: str) -> Any:
 # fmt: off
 @dataclass(frozen=True)
 class ModelFlags:
-    model: str = _flag(str, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
+    model: str = _flag(_path, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
         "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin")
-    n_layer: int = _flag(_POSITIVE, None, "blocks of a from-scratch model (default: the preset's)")
-    n_head: int = _flag(_POSITIVE, None, "heads of a from-scratch model (default: the preset's)")
-    n_embd: int = _flag(_POSITIVE, None, "channels of a from-scratch model (default: the preset's)")
+    n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
+    n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")
+    n_embd: int = _flag(_whole(1, LIMITS["C"]), None, "channels of a from-scratch model (default: the preset's)")
     seed: int = _flag(_SEED, 42, "decides the first weights, the order of the data and the samples")
 
 
 @dataclass(frozen=True)
 class DataFlags:
-    input_bin: str = _flag(str, "", "token shards to train on: a path or a glob")
-    input_val_bin: str = _flag(str, "", "token shards to validate on: a path or a glob")
-    input_text: str = _flag(str, "", "text or JSON Lines to train on: a file, a folder or a glob. With no input at "
+    input_bin: str = _flag(_path, "", "token shards to train on: a path or a glob")
+    input_val_bin: str = _flag(_path, "", "token shards to validate on: a path or a glob")
+    input_text: str = _flag(_path, "", "text or JSON Lines to train on: a file, a folder or a glob. With no input at "
         "all, the source of Python's standard library")
     encoding: str = _flag(str, "utf-8", "of text files that have no byte-order mark")
     text_field: str = _flag(str, "text", "the field of a JSON Lines record that holds its text")
@@ -92,10 +114,10 @@ class DataFlags:
 
 @dataclass(frozen=True)
 class StepFlags:
-    batch_size: int = _flag(_POSITIVE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)")
-    sequence_length: int = _flag(_POSITIVE, None, "T: tokens in a sequence (default: 32 for tiny, else 64)")
-    total_batch_size: int = _flag(_POSITIVE, None, "tokens in one update (default: one micro-batch for each rank)")
-    num_iterations: int = _flag(_COUNT, None, "updates in the run (default: 400 for tiny, else 100)")
+    batch_size: int = _flag(_SIZE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)")
+    sequence_length: int = _flag(_SIZE, None, "T: tokens in a sequence (default: 32 for tiny, else 64)")
+    total_batch_size: int = _flag(_SIZE, None, "tokens in one update (default: one micro-batch for each rank)")
+    num_iterations: int = _flag(_STEPS, None, "updates in the run (default: 400 for tiny, else 100)")
 
     def micro_steps(self, world: int) -> int:
         return self.total_batch_size // (self.batch_size * self.sequence_length * world)
@@ -105,7 +127,7 @@ class StepFlags:
 class OptimizerFlags:
     learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
         "1e-4 for trained weights)")
-    warmup_iters: int = _flag(_COUNT, None, "steps up to the peak (default: a tenth of the run, at most 700; "
+    warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "
         "0 for trained weights)")
     learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a share of the peak "
         "(default: 0.1; 1 for trained weights)")
@@ -127,7 +149,7 @@ class SpeedFlags:
         "kernels")
     overlap: int = _flag(_SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward "
         "pass")
-    timeout: float = _flag(_ABOVE_ZERO, 300.0, "seconds that a rank waits for a silent one before it ends the job")
+    timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for a silent one before it ends the job")
 
 
 @dataclass(frozen=True)
@@ -138,13 +160,13 @@ class MemoryFlags:
     zero_stage: int = _flag(_SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state")
     offload: str = _flag(["none", "cpu", "disk"], "none", "keep blocks in host memory or on disk, fetching each in "
         "turn")
-    offload_dir: str = _flag(str, None, "folder for the scratch files of --offload disk (default: --output_dir, else "
+    offload_dir: str = _flag(_path, None, "folder for the scratch files of --offload disk (default: --output_dir, else "
         "here)")
     offload_slots: int = _flag(_SLOTS, 2, "blocks on the device at a time, under --offload")
     memory_budget: int | None = _flag(_BYTES, None, "such as 8GB, for each rank: sets --batch_size and the flags "
         "above, where you have not, to the fastest that fit (default: none)")
     plan: int = _flag(_SWITCH, 0, "print the memory that the run would need, and stop")
-    plan_ranks: int | None = _flag(_POSITIVE, None, "plan for this many ranks (default: those of this launch)")
+    plan_ranks: int | None = _flag(_SIZE, None, "plan for this many ranks (default: those of this launch)")
     plan_measure: int = _flag(_SWITCH, 0, "with --plan 1, also run two steps and draw what they really held")
 
     def slots(self, L: int) -> int:
@@ -154,23 +176,25 @@ class MemoryFlags:
 
 @dataclass(frozen=True)
 class OutputFlags:
-    output_dir: str = _flag(str, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved")
+    output_dir: str = _flag(_path, "", "folder for metrics.jsonl and checkpoints; without one, nothing is saved")
     checkpoint_every: int = _flag(_COUNT, 1000, "steps between checkpoints; 0 for only the one at the end")
     keep_checkpoints: int = _flag(_COUNT, 2, "how many of the newest to keep; 0 for all")
+    keep_best: int = _flag(_SWITCH, 0, "also save at each new lowest validation loss, and keep that checkpoint")
     resume: int = _flag(_SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
-    hellaswag: str = _flag(str, "", "HellaSwag's JSON Lines file, to score at each validation")
+    hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
     peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak, for MFU (default: from a table, else "
         "measured)")
     log_every: int = _flag(_POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)")
     val_loss_every: int = _flag(_COUNT, None, "steps between validations, also run first and last; 0 for none "
         "(default: 250 if there is validation data)")
-    val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation")
+    val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation. Unless it is "
+        "given, --inference_only 1 scores all the data")
     sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
     prompt: str = _flag(str, "", "the text that a sample continues")
-    sample_tokens: int = _flag(_POSITIVE, None, "length of a sample (default: 256 bytes, or 64 GPT-2 tokens)")
+    sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample (default: 256 bytes, or 64 GPT-2 tokens)")
     temperature: float = _flag(_AMOUNT, 0.8, "of sampling; 0 always takes the likeliest token")
     top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
 # fmt: on
@@ -181,6 +205,7 @@ _FLAGS: dict[str, list[tuple[Any, ...]]] = {
     for part in (ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags)
 }
 DEFAULTS = {name: default for rows in _FLAGS.values() for name, _, default, _ in rows}
+_PATHS = [name for rows in _FLAGS.values() for name, kind, _, _ in rows if kind is _path]
 GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
 
 

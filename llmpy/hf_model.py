@@ -1,6 +1,7 @@
 """GPT-2 as Hugging Face stores it: config.json, and safetensors under its own names."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,7 @@ _BLOCK = {
     for end, word in (("w", "weight"), ("b", "bias"))
 }
 _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{,95}(/[\w.-]{1,96})?")
 _EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
 # Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
@@ -114,10 +116,10 @@ class Source:
     """A hub id or a folder. Only config.json is fetched until the weights are asked for."""
 
     def __init__(self, name: str) -> None:
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         self.repo = f"openai-community/{name}" if is_openais(name) else str(folder) if folder.is_dir() else name
         choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
-        if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        if not folder.is_dir() and not _HUB_ID.fullmatch(name):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
         try:
             path = hub.fetch(self.repo, "config.json")
@@ -127,7 +129,8 @@ class Source:
         self.edits: dict[str, str] = stored.get("edits", {})  # that it was made under
         if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):
             raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
-        fixed = _FIXED | {"n_inner": (None, 4 * stored.get("n_embd", 768))}
+        C = stored.get("n_embd", 768)
+        fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
         for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
                 raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {choices}")
@@ -136,6 +139,8 @@ class Source:
         self.config.check(str(path))
         self.config = with_saved_fields(self.config, self.edits)
         self.window: int | None = stored.get("trained_positions")
+        if self.window is not None and not (isinstance(self.window, int) and 0 <= self.window <= self.config.maxT):
+            raise UserError(f'"trained_positions" in {path} is {self.window!r}; make it 1 to {self.config.maxT}')
 
     def vocabulary(self) -> dict[str, bytes]:
         """The model's own tokenizer files: none, vocab.json alone, or both."""

@@ -14,10 +14,10 @@ def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
 
     import huggingface_hub  # slow to import, and most runs never need it
 
-    cached = huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type)
-    if isinstance(cached, str):
-        return Path(cached)
     try:
+        cached = huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type)
+        if isinstance(cached, str):
+            return Path(cached)
         return Path(huggingface_hub.hf_hub_download(repo, name, repo_type=repo_type))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,18 +1,21 @@
 """Using a model without changing it: the validation loss, HellaSwag, and writing text."""
 
 import copy
+import itertools
 import math
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 import train_gpt2
-from dist import UserError
+from dist import Ranks, UserError
 from llmpy import _edits, text
 from llmpy.data import Dataset
 from llmpy.fused import without_cudnn
@@ -23,12 +26,56 @@ from train_gpt2 import Config, Model
 # Scores. Each is split among the ranks, and gives the one-rank result
 
 
-def validation_loss(model: Model, val: Dataset, tokens: int, B: int) -> float:
-    """Over the first `tokens` tokens, or all the data if there is less, B sequences at a time."""
-    ranks, rows = model.ranks, min(val.rows, tokens // val.T)
-    batches = val.micro_batches(0, rows, B, ranks.rank, ranks.world)
-    sums = [train_gpt2.token_losses(model, batch).sum() for batch in batches]
-    return sum(ranks.collect(sum(total.item() for total in sums))) / (rows * val.T)
+_T = TypeVar("_T")
+_Pause = Callable[[], object]  # called between batches or tokens, as often on every rank. It may raise, to stop
+
+
+def _carry_on() -> None:
+    pass
+
+
+def _our_share(batches: Sequence[_T], ranks: Ranks, pause: _Pause) -> Iterator[_T]:
+    for first in range(0, len(batches), ranks.world):
+        pause()
+        yield from batches[first + ranks.rank : first + ranks.rank + 1]
+
+
+def validation_loss(model: Model, val: Dataset, tokens: int, B: int, pause: _Pause = _carry_on) -> float:
+    """Over the whole rows within the first `tokens` tokens, B at a time."""
+    rows = min(val.rows, tokens // val.T)
+    return _totals(model, _row_batches(val, rows, B, model.ranks, pause))[0] / (rows * val.T)
+
+
+def _row_batches(val: Dataset, rows: int, B: int, ranks: Ranks, pause: _Pause) -> Iterator[Tensor]:
+    return (val.batch(range(first, min(first + B, rows))) for first in _our_share(range(0, rows, B), ranks, pause))
+
+
+def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = None) -> tuple[float, int]:
+    """Over every rank's batches: the sum of the losses, and that of the targets' `weights`."""
+    loss, weight = 0.0, 0
+    for batch in batches:
+        loss += train_gpt2.token_losses(model, batch).sum().item()
+        weight += 0 if weights is None else int(weights[batch[:, 1:]].sum())
+    losses, weighed = zip(*model.ranks.collect((loss, weight)))
+    return sum(losses), sum(weighed)
+
+
+def _score(
+    model: Model, data: Dataset, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: _Pause
+) -> dict[str, float]:
+    """Of every token, or the first `limit`, as metrics.jsonl names it. Given a tokenizer, the data is text."""
+    ranks, whole = model.ranks, limit is None or limit >= data._targets
+    rows = data.rows if whole or limit is None else min(data.rows, limit // data.T)
+    tails = [tail for i in range(len(data.shards)) if (tail := data._tail(i)).shape[1] > 1] if whole or not rows else []
+    count = rows * data.T + sum(tail.shape[1] - 1 for tail in tails)
+    sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.eot)] + [0]) if tokenizer else None
+    ours = _row_batches(data, rows, B, ranks, pause)
+    quiet = True if ranks.rank > 0 else None  # None: unless it is to a terminal
+    shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
+    with without_cudnn():
+        loss, size = _totals(model, itertools.chain(shown, _our_share(tails, ranks, pause)), sizes)
+    found = {"val_loss": loss / count, "tokens": count, "perplexity": torch.tensor(loss / count).double().exp().item()}
+    return found | ({"bytes": size, "bits_per_byte": loss / math.log(2) / size} if size else {})
 
 
 @dataclass
@@ -36,25 +83,36 @@ class HellaSwag:
     rows: list[tuple[Tensor, int]]  # four an example: the tokens of ctx + " " + ending, and how many are the ending
     labels: list[int]
 
-    def scores(self, model: Model, B: int) -> Tensor:
-        """(examples, 4): the mean loss over each ending's tokens."""
-        ranks = model.ranks
-        order = sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0]))  # like lengths need little padding
-        ours, means = order[ranks.rank :: ranks.world], []
-        for first in range(0, len(ours), B):
-            rows = [self.rows[i] for i in ours[first : first + B]]
-            # Attention is causal, so padding on the right changes nothing before it.
-            batch = torch.nn.utils.rnn.pad_sequence([tokens for tokens, _ in rows], batch_first=True)
-            with without_cudnn():
-                losses = train_gpt2.token_losses(model, batch)
-            means += [row[: len(tokens) - 1][-ending:].mean() for row, (tokens, ending) in zip(losses, rows)]
-        scores = torch.empty(len(order))
-        for rank, theirs in enumerate(ranks.collect([mean.item() for mean in means])):
-            scores[order[rank :: ranks.world]] = torch.tensor(theirs)
-        return scores.view(-1, 4)
+    def _batches(self, B: int, tokens: int | None) -> list[list[int]]:
+        """Longest first, as like lengths need little padding. Each has at most B rows, and at most `tokens` tokens."""
+        order = sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0]))
+        batches, first = [], 0
+        while first < len(order):
+            count = B if tokens is None else min(B, max(tokens // (len(self.rows[order[first]][0]) - 1), 1))
+            batches.append(order[first : first + count])
+            first += count
+        return batches
 
-    def accuracy(self, model: Model, B: int) -> float:
-        return (self.scores(model, B).argmin(1) == torch.tensor(self.labels)).double().mean().item()
+    def scores(self, model: Model, B: int, tokens: int | None = None, pause: _Pause = _carry_on) -> Tensor:
+        """(examples, 4): the mean loss over each ending's tokens."""
+        means: dict[int, float] = {}
+        for ours in _our_share(self._batches(B, tokens), model.ranks, pause):
+            rows = [self.rows[i] for i in ours]
+            # Attention is causal, so padding on the right changes nothing before it.
+            batch = torch.nn.utils.rnn.pad_sequence([ids for ids, _ in rows], batch_first=True)
+            with without_cudnn():
+                losses = train_gpt2.token_losses(model, batch).cpu()
+            for i, row, (ids, ending) in zip(ours, losses, rows):
+                means[i] = row[: len(ids) - 1][-ending:].mean().item()
+        for theirs in model.ranks.collect(means.copy()):
+            means |= theirs
+        return torch.tensor([means[i] for i in range(len(self.rows))]).view(-1, 4)
+
+    def accuracy(self, model: Model, B: int, tokens: int | None = None, pause: _Pause = _carry_on) -> float:
+        """NaN if a loss is not finite: it would otherwise pass for a guess."""
+        scores = self.scores(model, B, tokens, pause)
+        right = scores.argmin(1) == torch.tensor(self.labels)
+        return right.double().mean().item() if scores.isfinite().all() else math.nan
 
 
 def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Config) -> HellaSwag:
@@ -144,6 +202,7 @@ def next_tokens(
     seed: int = 0,
     window: int | None = None,
     vocab: int | None = None,
+    pause: _Pause = _carry_on,
 ) -> list[int]:
     """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it."""
     window, vocab = window or model.config.maxT, vocab or model.config.V
@@ -160,6 +219,7 @@ def next_tokens(
     generator = torch.Generator().manual_seed(seed)
     tokens, first = list(prompt), max(len(prompt) - window, 0)  # the window is tokens[first:]
     for _ in range(count):
+        pause()
         if len(tokens) - first > window:
             first = len(tokens) - kept
             if cache:
@@ -179,10 +239,20 @@ def check_prompt(tokens: list[int], V: int, window: int) -> None:
 
 
 def continue_text(
-    model: Model, tokenizer: Tokenizer, prompt: str, count: int, temperature: float, top_k: int, seed: int, window: int
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str,
+    count: int,
+    temperature: float,
+    top_k: int,
+    seed: int,
+    window: int,
+    pause: _Pause = _carry_on,
 ) -> str:
     """The prompt, and what the model writes after it. Every rank does the same work, so that none is left waiting."""
     vocab = min(model.config.V, tokenizer.size)
     start = tokenizer.encode(prompt).tolist() or [min(tokenizer.eot, vocab - 1)]
-    new = next_tokens(model, start, count, temperature=temperature, top_k=top_k, seed=seed, window=window, vocab=vocab)
+    new = next_tokens(
+        model, start, count, temperature=temperature, top_k=top_k, seed=seed, window=window, vocab=vocab, pause=pause
+    )
     return prompt + tokenizer.decode(new)

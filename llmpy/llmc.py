@@ -11,7 +11,8 @@ from torch import Tensor
 import train_gpt2
 from dist import UserError
 from llmpy import _edits, _moved_from
-from llmpy.checkpoints import on_rank_0, whole_chunk
+from llmpy._one_checkpoint import whole_chunk
+from llmpy.checkpoints import on_rank_0
 from llmpy.data import HEADER_BYTES, header
 from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Fill, Model

@@ -11,7 +11,7 @@ from statistics import median
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, _moved_from, checkpoints, flags, machine
+from llmpy import _console, _edits, _moved_from, checkpoints, flags, machine
 from llmpy.data import Dataset
 from llmpy.memory import Prediction, size
 from llmpy.settings import Settings
@@ -34,8 +34,14 @@ class RunLog:
 
     def say(self, text: str) -> None:
         if self._speaks and text:
-            encoding = sys.stdout.encoding or "utf-8"  # a sample may hold what the terminal cannot show
+            encoding = (
+                getattr(sys.stdout, "encoding", None) or "utf-8"
+            )  # a sample may hold what the terminal cannot show
             print(text.encode(encoding, "replace").decode(encoding), flush=True)
+
+    def warn(self, text: str) -> None:
+        if self._speaks:
+            print(f"warning: {text}", file=sys.stderr, flush=True)
 
     def _append(self, **row: float | None) -> None:
         if not self._file:
@@ -51,15 +57,18 @@ class RunLog:
         line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"
         self.say(f"{'memory':9}{line}; {size(prediction.needed)} with the allowance for the rest")
         self.say(prediction.remark and f"{'':9}{prediction.remark}")
-        if self._speaks and not self._device.is_cuda and prediction.peak.total > machine.free_memory():
-            print(f"warning: only {size(machine.free_memory())} is free; try --memory_budget", file=sys.stderr)
+        if not self._device.is_cuda and prediction.peak.total > machine.free_memory():
+            self.warn(f"only {size(machine.free_memory())} is free; try --memory_budget")
 
     def peak_memory(self, predicted: Prediction) -> None:
         if (cuda := self._device.cuda) is not None:
-            measured = f"{size(cuda.max_memory_allocated())} of tensors (predicted {size(predicted.peak.total)})"
+            peak = cuda.max_memory_allocated()
+            measured = f"{size(peak)} of tensors (predicted {size(predicted.peak.total)})"
         else:
-            resident = machine.peak_resident()
-            measured = f"{size(resident)} resident (predicted {size(predicted.needed)} with the allowance)"
+            peak = machine.peak_resident()
+            measured = f"{size(peak)} resident (predicted {size(predicted.needed)} with the allowance)"
+        if (budget := self._settings.memory_budget) and peak > budget:
+            self.warn(f"this process has held {size(peak)}, which is more than --memory_budget {size(budget)}")
         self.say(f"{'memory':9}measured peak {measured}")
 
     def _peak_source(self) -> str:
@@ -90,18 +99,20 @@ class RunLog:
             trainer = Path(train_gpt2.__file__).name
             check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")
             lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {check}"
-        if "classifier" in edited and self._speaks:
+        if "classifier" in edited:
             fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
-            print(f"warning: every loss, in validation too, is the edited classifier's; {fix}", file=sys.stderr)
+            self.warn(f"every loss, in validation too, is the edited classifier's; {fix}")
         if train:
             B, T, held_out = settings.batch_size, settings.sequence_length, val.tokens if val else 0
             lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"
+            if val and (scored := settings.val_max_steps * settings.total_batch_size) < val.rows * T:
+                lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
             lines["batch"] = f"{B} x {T} tokens x {settings.micro_steps(ranks.world)} micro-steps a rank"
         if self._peak_flops:
             lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {self._peak_source()}"
         if steps := settings.profile_steps:
             lines["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(settings.output_dir) / 'trace_rank0.json'}"
-        if settings.resume:
+        if settings.resume and not settings.inference_only:
             lines["resume"] = f"from step {start}" if start else "no checkpoint, so from the start"
         shown = {name: value for name in flags.DEFAULTS if (value := getattr(settings, name)) not in (None, "")}
         lines["settings"] = " ".join(
@@ -119,7 +130,8 @@ class RunLog:
         self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=mfu)
         self._recent_ms.append(r.ms)
         if first or r.step % self._settings.log_every == 0 or r.step == steps or skipped:
-            left = timedelta(seconds=round(median(self._recent_ms) * (steps - r.step) / 1000))
+            seconds = round(median(self._recent_ms) * (steps - r.step) / 1000)
+            left = timedelta(seconds=seconds) if seconds < timedelta.max.total_seconds() else "for ever"
             note = " | update skipped" if skipped else ""
             self.say(
                 f"step {r.step:{len(str(steps))}}/{steps} | loss {r.loss:.6f} | "
@@ -130,10 +142,21 @@ class RunLog:
     def stopped(self, step: int) -> None:
         advice = "continue with --resume 1" if self._settings.output_dir else "with no --output_dir, nothing was saved"
         self.say(f"stopped after step {step}; {advice}")
+        if _console.reader_has_left():
+            self.warn(f"stopped after step {step}, as nothing reads the output any more; {advice}")
 
     def validation(self, step: int, loss: float) -> None:
         self._append(step=step, val_loss=loss)
         self.say(f"val loss {loss:.6f} at step {step}")
+
+    def score(self, found: dict[str, float], available: int) -> None:
+        """Of --inference_only 1."""
+        self._append(step=0, **found)
+        self.say(f"val loss {found['val_loss']:.6f} at step 0")
+        share = f" of {available:,}" if found["tokens"] < available else ""
+        line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self._settings.sequence_length}"
+        line += f" | loss {found['val_loss']:.6f} | perplexity {found['perplexity']:.6g}"
+        self.say(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
 
     def hellaswag(self, step: int, accuracy: float) -> None:
         self._append(step=step, hellaswag=accuracy)

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import dist
 import train_gpt2
 from dist import Device, Ranks, UserError
 from llmpy import _INSTALLED, _moved_from, flags, hf_model, machine, memory
-from llmpy._prepare import build_model, find_model
+from llmpy._prepare import build_model, find_model, read_hellaswag
 from llmpy._tracker import Tracker
 from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
 from llmpy.settings import PRESETS, PRETRAINED, Settings, settle
@@ -38,8 +38,10 @@ def explain(asked: Namespace) -> Settings | None:
         return None
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
     config = Config(*PRESETS[PRETRAINED[asked.model]]) if hf_model.is_openais(asked.model) else find_model(asked)[1]
-    predict = MemoryPredictor(config, device, world)
-    settings, ranked = memory.fit(settle(asked, config, device, world), predict)
+    predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
+    with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
+        predict.examples = read_hellaswag(settings, config)
+    settings, ranked = memory.fit(settings, predict)
     prediction = predict(settings)
     print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
     print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-steps")

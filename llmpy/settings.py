@@ -1,5 +1,6 @@
 """From what the user asked for to Settings: fills in the defaults that follow the model or the device, and checks."""
 
+import os
 from argparse import Namespace
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -28,7 +29,9 @@ _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
-_INHERITED |= {"checkpoint_every", "keep_checkpoints", "val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
+_INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best"}
+_INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
+_NEWER_THAN_SOME_CHECKPOINTS = {"keep_best"}
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,21 @@ def preset_shape(asked: Namespace) -> Config:
     return Config(L, NH, C, Tokenizer(asked.tokenizer or ("bytes" if asked.model == "tiny" else "gpt2")).size)
 
 
+def check_saved(saved: dict[str, Any]) -> None:
+    """Holds the settings that a checkpoint hands on to the checks that flags get."""
+    names = sorted(_INHERITED - (_NEWER_THAN_SOME_CHECKPOINTS - set(saved)))
+    read = flags.from_keywords(**{name: saved.get(name) for name in names if name not in flags._PATHS})
+    for name in names:
+        value = saved.get(name)
+        good = isinstance(value, str) if name in flags._PATHS else value == getattr(read, name)
+        if not good or (value is None and name != "val_loss_every"):
+            raise UserError(f"{name} is {value!r}")
+
+
 def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) -> Namespace:
     """On resuming, what was not given is as it was, apart from the flags for speed and memory."""
     for name in _FIXED_FOR_A_RUN:
-        if name in asked.given and getattr(asked, name) != saved[name]:
+        if name in asked.given and getattr(asked, name) not in (saved[name], os.path.expanduser(str(saved[name]))):
             raise UserError(
                 f"--{name} is {getattr(asked, name)}, and {source} was trained with {saved[name]}; "
                 "drop the flag to resume, or give another --output_dir"
@@ -120,7 +134,7 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
             raise UserError(f"--{name} cannot change {settings.model}, which has {config}; drop it, or use --model d12")
     if settings.input_text and settings.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
-    for name in "resume", "write_tensors", "checkpoint_every":
+    for name in "resume", "write_tensors", "checkpoint_every", "keep_best":
         if name in settings.given and getattr(settings, name) and not settings.output_dir:
             raise UserError(f"--{name} needs a folder; give --output_dir")
     if settings.write_tensors and settings.inference_only:

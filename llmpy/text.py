@@ -5,9 +5,11 @@ import gzip
 import hashlib
 import io
 import json
+import mimetypes
 import os
 import re
 import sysconfig
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,9 +28,11 @@ Piece = tuple[bool, str]  # whether it begins a document, and some text
 
 _CACHE_VERSION = 1
 _BLOCK = 1 << 18  # characters
+_IN_HAND = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
 MAX_LINE = 1 << 28  # characters in one JSON Lines record
 _BOMS = [(b"\xff\xfe\0\0", "utf-32"), (b"\0\0\xfe\xff", "utf-32"), (b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16")]
 _BOMS += [(b"\xef\xbb\xbf", "utf-8")]
+_ONLY_TEXT = "move it away, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
@@ -50,7 +54,7 @@ def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any
             if start.startswith((b"PAR1\x15", b"\x88\xd8\x34\x01", b"%PDF-", b"PK\x03\x04")):
                 raise UserError(
                     f"{path} is not text; give token shards to --input_bin and Parquet to python -m dev.prepare_data, "
-                    "and save documents as plain text"
+                    f"and save documents as plain text; or {_ONLY_TEXT}"
                 )
             encoding = next((name for mark, name in _BOMS if start.startswith(mark)), encoding)
             file, done = io.TextIOWrapper(binary, encoding), 0
@@ -62,11 +66,16 @@ def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any
     except LookupError as error:
         raise UserError(f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16-le") from error
     except UnicodeError as error:
+        kind = mimetypes.guess_type(path)[0] or ""
+        if kind.startswith(("image/", "audio/", "video/", "font/")):
+            raise UserError(f"{path} is not text but {kind}; {_ONLY_TEXT}") from error
         raise UserError(
             f"{path} is not {encoding} text ({getattr(error, 'reason', error)}); name its encoding with --encoding, "
-            "such as cp1252, utf-16-le or shift_jis, or leave the file out if it is not text"
+            f"such as cp1252, utf-16-le or shift_jis. If it is not text at all, {_ONLY_TEXT}"
         ) from error
-    except (OSError, EOFError) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path} is a cut-off or damaged gzip file ({error}); download or make it again") from error
+    except OSError as error:
         raise UserError(f"cannot read {path}: {error}; give a whole file that you may read") from error
 
 
@@ -128,16 +137,16 @@ def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) ->
         return np.concatenate([part for begins, text in group for part in (eot[: int(begins)], tokenizer.encode(text))])
 
     with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[np.ndarray]] = deque()
+        pending: deque[tuple[Future[np.ndarray], int]] = deque()
         group, size = [], 0
         for piece in source:
             group.append(piece)
             if (size := size + len(piece[1])) >= _BLOCK:
-                pending.append(pool.submit(encode, group))
+                pending.append((pool.submit(encode, group), size))
                 group, size = [], 0
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+                while len(pending) > 2 * workers or sum(size for _, size in pending) > _IN_HAND:
+                    yield pending.popleft()[0].result()
+        yield from (future.result() for future, _ in pending)
         if group:
             yield encode(group)
 

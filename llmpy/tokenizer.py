@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ GPT2_FILES = {
 }
 _GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 
+_WINDOW, _UNSURE = 1 << 19, 256  # characters at a time; and how many of their last tokens are not trusted
+_NO_PLACE_TO_START = re.compile(rb"[\x80-\xbf]|'[a-z]")  # inside a character, or at what would become a contraction
+
 
 class Tokenizer:
     """`name` is "gpt2" or "bytes". Nothing is downloaded until GPT-2's vocabulary is first needed."""
@@ -35,7 +39,7 @@ class Tokenizer:
         """uint16 ids. A literal "<|endoftext|>" is ordinary text."""
         if self.name == "bytes":
             return np.frombuffer(text.encode("utf-8", "replace"), np.uint8).astype(np.uint16)
-        return np.array(_gpt2().encode_ordinary(text), np.uint16)
+        return np.concatenate([np.array(ids, np.uint16) for ids in _in_windows(text)])
 
     def token_bytes(self, token: int) -> bytes:
         if token == self.eot:
@@ -44,6 +48,24 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode("utf-8", "replace")
+
+
+def _in_windows(text: str) -> Iterator[list[int]]:
+    """GPT-2's ids, a window of text at a time: tiktoken takes 50 bytes a character, and panics at a million spaces.
+
+    A window's last tokens may be wrong for want of what follows. So they are dropped, and the next window starts where
+    they did. That gives the ids of the whole text, since no merge has crossed the place where a token starts.
+    """
+    start = 0
+    while len(text) - start > _WINDOW:
+        ids = _gpt2().encode_ordinary(text[start : start + _WINDOW])
+        start += _WINDOW
+        for dropped in range(_UNSURE, 2 * _UNSURE):
+            if not _NO_PLACE_TO_START.match(tail := _gpt2().decode_bytes(ids[-dropped:])):
+                ids, start = ids[:-dropped], start - len(tail.decode())
+                break
+        yield ids
+    yield _gpt2().encode_ordinary(text[start:])
 
 
 def tokenizer_for(V: int) -> str:

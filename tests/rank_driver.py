@@ -46,9 +46,9 @@ def slow_tokenize(*args):
     return real_tokenize(*args)
 
 
-def checked_scores(self, model, B):
+def checked_scores(self, model, *how):
     alone = replace(model, ranks=dist.Ranks(replace(model.ranks.device), alone=True))
-    scores = real_scores(self, model, B)
+    scores = real_scores(self, model, *how)
     torch.testing.assert_close(scores, real_scores(self, alone, 1))
     return scores
 

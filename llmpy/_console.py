@@ -1,0 +1,62 @@
+"""Printing that cannot end a run. A terminal may close, `| head` may have read enough, and a log's disk may fill up."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from dist import UserError
+
+
+class _Forgiving:
+    """A stream that notes an error instead of raising it. Python gives None for one that was closed from the start."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self.stream = stream
+        self.failure: OSError | None = None
+
+    def _attempt(self, method: str, *arguments: str) -> None:
+        try:
+            if self.stream is not None:
+                getattr(self.stream, method)(*arguments)
+        except OSError as error:
+            self.failure = error
+
+    def write(self, text: str) -> int:
+        self._attempt("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextmanager
+def forgiving(own_process: bool) -> Iterator[None]:
+    """Inside, no print fails: neither ours, nor a progress bar's, nor one that a reader has put into a kernel."""
+    streams = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    sys.stdout, sys.stderr = streams
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = (wrapper.stream for wrapper in streams)
+        for wrapper in streams:
+            wrapper.flush()
+            if wrapper.failure and own_process:  # or Python would try again as it exits, and change the status to 120
+                with suppress(OSError), open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), wrapper.fileno())
+
+
+def reader_has_left() -> bool:
+    """Whether stdout is a pipe that has been closed. Like any command, a run takes that as a request to stop."""
+    return isinstance(getattr(sys.stdout, "failure", None), BrokenPipeError)
+
+
+def require_printed() -> None:
+    """For a command whose only result is what it prints."""
+    sys.stdout.flush()
+    if (failure := getattr(sys.stdout, "failure", None)) and not reader_has_left():
+        raise UserError(f"cannot print the result: {failure.strerror}; send the output somewhere else")

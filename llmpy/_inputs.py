@@ -1,0 +1,120 @@
+"""Which tokens a run trains on, and which it validates on or scores."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from dist import UserError
+from llmpy import checkpoints, data, text
+from llmpy.data import Dataset, Shard
+from llmpy.settings import Settings
+from llmpy.tokenizer import Tokenizer
+
+_MAX_HELD_OUT = 1 << 24  # tokens
+# Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
+_VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
+_WRITTEN_BY_A_RUN = re.compile(
+    r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+|gpt2_.*\.bin"
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Dataset | None
+    val: Dataset | None
+    remarks: list[str]  # on what the flags named, and was not used as they might suggest
+
+
+class _Finder:
+    """Finds the files that the flags name, less those that a folder or a glob takes in by accident."""
+
+    def __init__(self, settings: Settings, sifting: bool) -> None:
+        self._settings, self._sifting = settings, sifting
+        self.remarks: list[str] = []
+
+    def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
+        """If nothing would be left, they were meant."""
+        kept = sorted(set(files) - set(unwanted), key=str)
+        if not (self._sifting and unwanted and kept):
+            return files
+        more = f" and {len(unwanted) - 1} more" if len(unwanted) > 1 else ""
+        self.remarks.append(f"left out of {why}: {unwanted[0]}{more}")
+        return kept
+
+    def files(self, flag: str, inside: str) -> list[Path]:
+        pattern, output_dir = getattr(self._settings, flag), self._settings.output_dir
+        files = data.find_files(pattern, f"--{flag}", inside) if pattern else []
+        output = Path(output_dir).resolve() if output_dir else None
+
+        def written_by_a_run(path: Path) -> bool:
+            folder = path.parent
+            return bool(_WRITTEN_BY_A_RUN.fullmatch(path.name)) and (
+                folder.resolve() == output or checkpoints.holds_a_run(folder)
+            )
+
+        ours = [path for path in files if written_by_a_run(path) or written_by_a_run(path.parent)]
+        files = self._without(files, ours, f"--{flag}, as the output of a run")
+        below = [path for path in files if output and path.parent.resolve().is_relative_to(output)]
+        return self._without(files, below, f"--{flag}, for being in --output_dir")
+
+    def shard_files(self) -> tuple[list[Path], list[Path]]:
+        """For training, and for validation."""
+        train, val = self.files("input_bin", "*.bin"), self.files("input_val_bin", "*.bin")
+        if for_validation := _named(val, _VALIDATION):
+            for_training = [path for path in val if path not in for_validation and "train" in path.name.lower()]
+            val = self._without(val, for_training, "--input_val_bin, as training data")
+        if self._settings.inference_only:
+            return train, val
+        identities = set(map(_identity, val))
+        held = [path for path in train if _identity(path) in identities] + _named(train, _VALIDATION, _TEST)
+        kept = self._without(train, list(dict.fromkeys(held)), "--input_bin, as validation or test data")
+        val = val or [path for path in _named(train, _VALIDATION) if path not in kept]
+        if both := [path for path in kept if _identity(path) in identities]:
+            self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+        return kept, val
+
+    def shards(self) -> tuple[list[Shard], list[Shard]]:
+        s = self._settings
+        train, val = ([data.open_shard(path) for path in files] for files in self.shard_files())
+        if s.inference_only and val:
+            if s.input_bin or s.input_text:
+                self.remarks.append(f"only --input_val_bin is scored; drop it to score {s.data_name}")
+            return [], val
+        if s.input_text or not (train or s.inference_only):
+            files = self.files("input_text", "**/*") or text.stdlib_files()
+            train = [whole := text.tokenize_once(files, Tokenizer(s.tokenizer), s.encoding, s.text_field)]
+            held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
+            if held > s.sequence_length and not (val or s.inference_only):
+                rest = whole.count - held
+                train, val = [Shard(whole.path, 0, rest)], [Shard(whole.path, 2 * rest, held)]
+        return ([], train) if s.inference_only else (train, val)
+
+
+def _named(files: list[Path], *patterns: re.Pattern[str]) -> list[Path]:
+    return [path for path in files if any(pattern.fullmatch(path.stem) for pattern in patterns)]
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name of a file."""
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def open_inputs(settings: Settings, V: int, sifting: bool = True) -> Inputs:
+    """Without `sifting`, every file that a flag matches is used, as it was in the first release."""
+    T, total, finder = settings.sequence_length, settings.total_batch_size, _Finder(settings, sifting)
+    train_shards, val_shards = finder.shards()
+    seed = settings.seed if settings.shuffle and not settings.overfit_single_batch else None
+    train = Dataset(train_shards, T, V, seed) if train_shards else None
+    if train and train.rows * T < total:
+        raise UserError(
+            f"{settings.data_name} is too short: its {train.tokens} training tokens make {train.rows} sequences of "
+            f"{T}, and one batch takes {total // T}; give more data, or lower --batch_size, --sequence_length or "
+            "--total_batch_size"
+        )
+    val = Dataset(val_shards, T, V) if val_shards else None
+    if val and val.rows == 0 and not (settings.inference_only and val._targets):
+        name = settings.input_val_bin or val.shards[0].path
+        raise UserError(f"{name} is too short for one sequence of {T} tokens; lower --sequence_length")
+    return Inputs(train, val, finder.remarks)
