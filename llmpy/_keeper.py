@@ -1,4 +1,4 @@
-"""Which checkpoints are worth keeping, beside the newest: the last from before a blow-up, and the best.
+"""Which checkpoints are worth keeping, beside the newest: the last good one, and the best.
 
 A step's loss cannot judge a checkpoint. It is that of the weights before the update, and it moves with the batch. So
 the weights that are about to be saved are scored themselves, on a few rows of the training data that never change.
@@ -19,7 +19,8 @@ from llmpy.log import RunLog
 from train_gpt2 import Model
 
 _ROWS, _LENGTH = 16, 64  # of the rows that judge the weights
-_MARGIN = 0.3  # a loss this far above its lowest is a blow-up: the perplexity has grown by a third
+# How far above its lowest that loss may be. Weights within the first are good; past the second, they have blown up
+_GOOD, _BLOWN_UP = 0.2, 0.5
 
 
 @dataclass
@@ -27,18 +28,15 @@ class _Health:
     """What the checkpoints so far have shown. Each one stores it. A step of 0 stands for none."""
 
     lowest: float  # loss, at the start or at any checkpoint
-    sound_loss: float
-    sound_step: int  # the newest checkpoint that had not blown up
-    blown_up: bool = False
-    before_blow_up: int = 0  # sound_step, as it was at the latest blow-up
+    last_good: int
+    blown_up: bool = False  # it stays so until the weights are good again
+    before_blow_up: int = 0  # last_good, as it was at the latest blow-up
 
     def add(self, step: int, loss: float) -> None:
-        """A blow-up lasts until all that it lost has been won back."""
-        self.blown_up = loss > (self.sound_loss if self.blown_up else self.lowest + _MARGIN)
-        if self.blown_up:
-            self.before_blow_up = self.sound_step
-        else:
-            self.lowest, self.sound_loss, self.sound_step = min(self.lowest, loss), loss, step
+        if loss <= self.lowest + _GOOD:
+            self.lowest, self.last_good, self.blown_up = min(self.lowest, loss), step, False
+        elif loss > self.lowest + _BLOWN_UP:
+            self.blown_up, self.before_blow_up = True, self.last_good
 
 
 def finite(value: float, what: str, step: int) -> float:
@@ -70,9 +68,9 @@ class Keeper:
         if "health" in state:
             self._health = _Health(**state["health"])
         elif math.isfinite(loss := self._loss(model)):
-            self._health = _Health(loss, loss, job.step)
+            self._health = _Health(loss, job.step)
         else:
-            self._health = _Health(math.inf, math.inf, 0)
+            self._health = _Health(math.inf, 0)
 
         self.results = ranks.collect(_results(self._settings.output_dir) if ranks.rank == 0 else {})[0]
         self._comparable_after = job.step if job.validation_changed else state.get("comparable_after", 0)
@@ -111,16 +109,16 @@ class Keeper:
         state = {"position": position, "data": job.train.fingerprint, "health": asdict(health)}
         state |= {"validation": job.validation(vars(job.settings)), "comparable_after": self._comparable_after}
         state |= {"machine": job.machine}
-        spared = {health.before_blow_up, self._best_step if self._settings.keep_best else 0}
+        spared = {health.last_good, health.before_blow_up, self._best_step if self._settings.keep_best else 0}
         path = checkpoints.save(model, job.settings, step, job.window, job.vocabulary, spared, **state)
         self._saved = step
         self._log.say(f"saved {path}")
         if health.blown_up and not was_blown_up:
-            rise = f"on fixed rows of the data its loss has gone from {health.sound_loss:.4g} to {loss:.4g}"
+            rise = f"on fixed rows of the data its loss has gone from {health.lowest:.4g} to {loss:.4g}"
             self._log.warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
 
     def last_good(self) -> str:
-        if not (path := self._path(self._health.sound_step)).is_dir():
+        if not (path := self._path(self._health.last_good)).is_dir():
             return "No good checkpoint has been saved"
         if not self._health.blown_up:
             return f"The last good checkpoint is {path}"
@@ -133,5 +131,8 @@ class Keeper:
             self._log.say(f"{'best':9}{self._path(self._best_step)}, with val loss {self._best_loss:.6f}")
         if health.blown_up:
             self._log.warn(f"the run has not recovered from blowing up. {self.last_good()}")
-        elif (path := self._path(health.before_blow_up)).is_dir():
-            self._log.say(f"{'kept':9}{path}, the last checkpoint before a blow-up that the run has recovered from")
+        else:
+            newest = checkpoints.in_folder(Path(self._settings.output_dir))[-self._settings.keep_checkpoints :]
+            for step in sorted({health.before_blow_up, health.last_good}):
+                if (path := self._path(step)).is_dir() and path not in newest:
+                    self._log.say(f"{'kept':9}{path}, the last good checkpoint before the loss rose")

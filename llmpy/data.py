@@ -148,10 +148,11 @@ class Dataset:
             rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
 
-    def _tail(self, i: int) -> Tensor:
-        """(1, at most T): the end of shard i, which is too short to be a row."""
-        start = (self._first_row[i + 1] - self._first_row[i]) * self.T
-        return torch.from_numpy(self.shards[i].read(start, self.shards[i].count - start, self.V).astype(np.int64))[None]
+    def _tails(self) -> list[Tensor]:
+        """The ends of the shards, too short to be rows. Each is a batch of one."""
+        starts = [(end - first) * self.T for first, end in itertools.pairwise(self._first_row)]
+        tails = [shard.read(start, shard.count - start, self.V) for shard, start in zip(self.shards, starts)]
+        return [torch.from_numpy(tail.astype(np.int64))[None] for tail in tails if len(tail) > 1]
 
     def first_batch(self, B: int) -> Tensor:
         """The start of the data, unshuffled."""

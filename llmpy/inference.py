@@ -63,10 +63,12 @@ def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = No
 def _score(
     model: Model, data: Dataset, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: _Pause
 ) -> dict[str, float]:
-    """Of every token, or the first `limit`, as metrics.jsonl names it. Given a tokenizer, the data is text."""
-    ranks, whole = model.ranks, limit is None or limit >= data._targets
-    rows = data.rows if whole or limit is None else min(data.rows, limit // data.T)
-    tails = [tail for i in range(len(data.shards)) if (tail := data._tail(i)).shape[1] > 1] if whole or not rows else []
+    """Of every token; or, given a limit, of those that validation would take. Given a tokenizer, the data is text.
+
+    The names are those of metrics.jsonl.
+    """
+    ranks, rows = model.ranks, min(data.rows, limit // data.T) if limit else data.rows
+    tails = [] if limit and rows else data._tails()
     count = rows * data.T + sum(tail.shape[1] - 1 for tail in tails)
     sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.eot)] + [0]) if tokenizer else None
     ours = _row_batches(data, rows, B, ranks, pause)

@@ -226,8 +226,8 @@ class MemoryPredictor:
         total = self._examples[1] if settings.hellaswag else 0
         if window := settings.profile_steps:
             blocks = (min(window[-1], settings.num_iterations) - window[0] + 1) * settings.micro_steps(self.world)
-            total += int(2e6 * blocks * (self.config.L + 1))
-        return total + int(0.35e9 if settings.compile else 0.2e9 if traced or window else 0)
+            total += int(1e6 * blocks * (self.config.L + 1))  # the trace
+        return total + int(0.3e9 if settings.compile else 0.2e9 if traced or window else 0)
 
     def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
         """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""

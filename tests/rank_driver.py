@@ -46,6 +46,17 @@ def slow_tokenize(*args):
     return real_tokenize(*args)
 
 
+def panic(*args):
+    """What a library written in Rust raises is not an Exception."""
+    raise type("PanicException", (BaseException,), {})("stack overflow")
+
+
+def signalling_pick(*args):
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return 0
+
+
 def checked_scores(self, model, *how):
     alone = replace(model, ranks=dist.Ranks(replace(model.ranks.device), alone=True))
     scores = real_scores(self, model, *how)
@@ -60,6 +71,10 @@ def main(scenario, *runs):
     with ExitStack() as stack:
         if scenario == "slow":
             text.tokenize = slow_tokenize
+        if scenario == "panic" and RANK == 1:
+            text.tokenize_once = panic
+        if scenario == "late":
+            inference._pick = signalling_pick
         if scenario == "scores":
             inference.HellaSwag.scores = checked_scores
         if scenario == "cuda":

@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
 
 import pytest
+import torch
 from torch.distributed.run import get_args_parser
 
+import dist
 from llmpy import flags
 from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
 
@@ -60,10 +63,43 @@ def test_a_run_that_stays_non_finite_stops(tokens, tmp_path, capsys):
         ("--batch_size 4 --sequence_length 64 --total_batch_size 1000", "use 768 or 1024"),
         ("--sequence_length 1025", "use 1024 or less"),
         ("--n_embd 100 --n_head 3", "use --n_head 2"),
+        ("--model my--run", "no such file or folder"),
+        ("--model ~nobody-at-all/x", "no such file or folder"),
+        ("--device cuda:007", "cpu, cuda"),
+        ("--timeout 1e30", "at most 1e9"),
     ],
 )
 def test_mistakes_get_a_message(options, message, capsys):
     assert message in refusal(f"{SMALL} {options}", capsys)
+
+
+@pytest.mark.parametrize("value", ["9" * 18, "9" * 30, "9" * 400], ids=len)
+def test_no_number_is_so_large_as_to_give_a_traceback(value, tokens, monkeypatch, capsys):
+    monkeypatch.setattr(dist.Ranks, "vote", lambda *_: torch.ones(1))  # every run stops after its first step
+    for name in sorted(set(flags.DEFAULTS) - {"model", "output_dir"}):
+        status = run(f"{tokens} --peak_tflops 1 --val_max_steps 1 --{name} {value}")
+        assert status == 0 or "error: " in capsys.readouterr().err, name
+
+
+@pytest.mark.parametrize("flag", ["model", "input_bin", "input_text", "hellaswag", "output_dir", "offload_dir"])
+def test_a_path_that_is_too_long(flag, tokens, tmp_path, capsys):
+    for path in "a" * 300, "a/" * 3000:
+        error = refusal(f"{tokens} --{flag} {tmp_path}/{path}", capsys)
+        assert f"--{flag}" in error and "too long" in error and len(error) < 200
+
+
+def test_an_output_dir_with_no_room_for_a_checkpoints_name_is_refused_at_once(tokens, tmp_path, capsys):
+    folder = (f"{tmp_path}/" + "abcdefghi/" * 500)[: os.pathconf("/", "PC_PATH_MAX") - 20]
+    assert "too long" in refusal(f"{tokens} --output_dir {folder}", capsys)
+
+
+def test_a_tilde_means_home(tokens, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run(f"{tokens} --num_iterations 1 --output_dir=~/x --offload disk --offload_dir=~/y") == 0
+    assert sorted(os.listdir("home")) == ["x", "y"] and not os.path.exists("~")
+    os.rename("home", "~")  # where the first release put it
+    assert run("--resume 1 --device cpu --num_iterations 2 --output_dir=~/x") == 0 and len(metrics("~/x")) == 2
 
 
 def test_data_too_short_for_one_batch(tmp_path, capsys):

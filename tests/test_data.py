@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import random
 import tracemalloc
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import pytest
 
 from dev import prepare_data
 from dist import UserError
-from llmpy import data, text
+from llmpy import data, text, tokenizer
 from llmpy.tokenizer import Tokenizer
 from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
 
@@ -131,8 +132,12 @@ def test_an_unmarked_encoding_needs_the_flag(encoding, words, tmp_path):
         ("a.bin", data.shard_header(0), "", "--input_bin"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "", "a.jsonl, line 2 is not JSON"),
         ("a.jsonl", b'{"body": "a"}', "", "its fields are body); name the field with --text_field"),
+        ("a.gz", gzip.compress(TEXT.encode())[:-30], "", "a.gz is a cut-off or damaged gzip file"),
+        ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 99, "", "a.jsonl.gz is a cut-off or damaged gzip file"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "", "a.png is not text but image/png; move it away"),
+        ("a.JPG", b"\xff\xd8\xff\xe0\0\x10JFIF", "--encoding latin-1", "such as 'folder/**/*.txt'"),
     ],
-    ids=["empty", "encoding", "shard", "cut", "field"],
+    ids=["empty", "encoding", "shard", "cut", "field", "cut gzip", "corrupt gzip", "png", "jpeg"],
 )
 def test_wrong_text_is_named_with_the_cause(name, content, options, message, tmp_path, capsys):
     (tmp_path / name).write_bytes(content)
@@ -168,6 +173,37 @@ def test_streaming_in_blocks_changes_no_token(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(words, "utf-8")
     streamed = np.concatenate(list(text.tokenize(text.pieces(tmp_path / "a.txt", "utf-8", ""), Tokenizer("gpt2"))))
     assert streamed.tolist() == [50256, *Tokenizer("gpt2").encode(words)] and 50256 not in streamed[1:]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "alphabet",
+    ["ACGT", " \n", "第三日本語。🙂é", ["'", "s", "!", " ", "re"], ["-" * 50, " " * 70, "a" * 40, "\ud800"], "a"],
+)
+def test_encoding_in_windows_changes_no_token(alphabet, monkeypatch):
+    monkeypatch.setattr(tokenizer, "_WINDOW", 3000)
+    monkeypatch.setattr(tokenizer, "_UNSURE", 8)
+    for seed in range(5):
+        words = "".join(random.Random(seed).choices(alphabet, k=20_000))[:20_000]
+        assert Tokenizer("gpt2").encode(words).tolist() == tokenizer._gpt2().encode_ordinary(words)
+
+
+@pytest.mark.hub
+def test_a_record_of_a_million_spaces_or_of_none(tmp_path):
+    records = ["a" + " " * 1_100_000 + "b", "ACGT" * 2_000_000]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": record}) for record in records))
+    (tmp_path / "script.py").write_text(f"""
+from pathlib import Path
+from llmpy import machine, text, tokenizer
+gpt2 = tokenizer.Tokenizer("gpt2")
+gpt2.encode("")
+before = machine.peak_resident()
+shard = text.tokenize_once([Path({str(tmp_path / "a.jsonl")!r})], gpt2, "utf-8", "text")
+print(machine.peak_resident() - before, shard.path)
+""")
+    grown, cached = python(str(tmp_path / "script.py"), PYTHONPATH=".").split()[-2:]
+    assert int(grown) < 200e6  # tiktoken takes 450 MB for the second record in one piece
+    assert Tokenizer("gpt2").decode(np.fromfile(cached, "<u2").tolist()).split("<|endoftext|>")[1:] == records
 
 
 @pytest.mark.hub
