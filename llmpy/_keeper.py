@@ -7,7 +7,7 @@ the weights that are about to be saved are scored themselves, on a few rows of t
 import json
 import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import train_gpt2
@@ -23,7 +23,7 @@ _ROWS, _LENGTH = 16, 64  # of the rows that judge the weights
 _GOOD, _BLOWN_UP = 0.2, 0.5
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Health:
     """What the checkpoints so far have shown. Each one stores it. A step of 0 stands for none."""
 
@@ -32,11 +32,12 @@ class _Health:
     blown_up: bool = False  # it stays so until the weights are good again
     before_blow_up: int = 0  # last_good, as it was at the latest blow-up
 
-    def add(self, step: int, loss: float) -> None:
+    def after(self, step: int, loss: float) -> "_Health":
         if loss <= self.lowest + _GOOD:
-            self.lowest, self.last_good, self.blown_up = min(self.lowest, loss), step, False
-        elif loss > self.lowest + _BLOWN_UP:
-            self.blown_up, self.before_blow_up = True, self.last_good
+            return replace(self, lowest=min(self.lowest, loss), last_good=step, blown_up=False)
+        if loss > self.lowest + _BLOWN_UP:
+            return replace(self, blown_up=True, before_blow_up=self.last_good)
+        return self
 
 
 def finite(value: float, what: str, step: int) -> float:
@@ -99,19 +100,18 @@ class Keeper:
         return best
 
     def save(self, model: Model, step: int, position: int) -> None:
-        job, health = self._job, self._health
+        job, was_blown_up = self._job, self._health.blown_up
         if step == self._saved:
             return
         loss = finite(self._loss(model), "the loss", step)
-        was_blown_up = health.blown_up
-        health.add(step, loss)
+        health = self._health.after(step, loss)
         assert job.train
         state = {"position": position, "data": job.train.fingerprint, "health": asdict(health)}
         state |= {"validation": job.validation(vars(job.settings)), "comparable_after": self._comparable_after}
         state |= {"machine": job.machine}
         spared = {health.last_good, health.before_blow_up, self._best_step if self._settings.keep_best else 0}
         path = checkpoints.save(model, job.settings, step, job.window, job.vocabulary, spared, **state)
-        self._saved = step
+        self._saved, self._health = step, health
         self._log.say(f"saved {path}")
         if health.blown_up and not was_blown_up:
             rise = f"on fixed rows of the data its loss has gone from {health.lowest:.4g} to {loss:.4g}"
@@ -119,8 +119,8 @@ class Keeper:
 
     def last_good(self) -> str:
         if not (path := self._path(self._health.last_good)).is_dir():
-            return "No good checkpoint has been saved"
-        if not self._health.blown_up:
+            return "There is no good checkpoint"
+        if self._saved == self._health.last_good:
             return f"The last good checkpoint is {path}"
         way_back = "move the later step_* folders away, and use --resume 1 with a lower --learning_rate"
         return f"The last good checkpoint is {path}, which is kept; to go on from there, {way_back}"

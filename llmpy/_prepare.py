@@ -15,6 +15,7 @@ import torch
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import _edits, _probe, checkpoints, flags, hf_model, inference, llmc, memory, offload, twins
+from llmpy._allowance import Examples
 from llmpy._inputs import Inputs, open_inputs
 from llmpy._one_checkpoint import CheckedSource, Checkpoint, check_savable
 from llmpy.data import Dataset
@@ -170,12 +171,13 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     source, config = find_model(Namespace(model=str(found.path)) if found else asked)
     if source:
         _edits.compare(config, source.edits, str(found.path) if found else asked.model, bool(found), ranks.rank == 0)
-    if asked.inference_only and source and not asked.sequence_length:  # positions that were never trained score badly
-        asked = Namespace(**vars(asked) | {"sequence_length": min(64, trained_positions(source))})
+    if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
+        length = min(64, trained_positions(source))  # positions that were never trained score badly
+        asked = Namespace(**vars(asked) | {"sequence_length": length})
     settings = settle(asked, config, ranks.device, ranks.world)
     hellaswag = read_hellaswag(settings, config)
     predict = MemoryPredictor(config, ranks.device, ranks.world)
-    predict.examples = hellaswag
+    predict.examples = Examples.of(hellaswag)
     settings, _ = memory.fit(settings, predict)
     prediction = check_room(settings, predict)
     if settings.output_dir and not settings.inference_only:

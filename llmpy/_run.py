@@ -17,6 +17,7 @@ import dist
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import _console, _edits, checkpoints, flags, inference, llmc, machine, plan
+from llmpy._allowance import hellaswag_tokens
 from llmpy._changes import changes
 from llmpy._dice import seeded
 from llmpy._keeper import Keeper, finite
@@ -135,7 +136,7 @@ class _Run(train_gpt2.Run):
                 if keeper and keeper.is_best(step, loss):
                     self.save(model, step)
             if hellaswag and ("hellaswag", step) not in done:
-                accuracy = hellaswag.accuracy(model, B, max(B * s.sequence_length, model.config.maxT), pause)
+                accuracy = hellaswag.accuracy(model, B, hellaswag_tokens(s, model.config), pause)
                 self._log.hellaswag(step, finite(accuracy, "the loss on HellaSwag", step))
 
     def _score(self, model: Model, data: Dataset, limit: int | None) -> None:

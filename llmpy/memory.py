@@ -5,7 +5,6 @@ It is all arithmetic, with nothing allocated. The formulas are those of the ship
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,11 +13,11 @@ import torch
 
 import train_gpt2
 from dist import Device, UserError
-from llmpy import _edits, _moved_from, fused, machine, offload, twins
+from llmpy import _allowance, _edits, _moved_from, fused, machine, offload, twins
+from llmpy._allowance import Examples
 from llmpy._edits import Edits
 from llmpy._tracker import Traced, trace
 from llmpy.flags import MemoryFlags
-from llmpy.inference import HellaSwag
 from llmpy.settings import Settings
 from train_gpt2 import Config, Layout
 
@@ -76,7 +75,7 @@ class MemoryPredictor:
     config: Config
     device: Device
     world: int
-    examples: HellaSwag | None = field(default=None, kw_only=True)  # those of --hellaswag, once they have been read
+    examples: Examples = field(default=Examples(), kw_only=True)
 
     def layouts(self, memory: MemoryFlags) -> tuple[Layout, Layout]:
         """Of the largest block, and of the embeddings' chunk."""
@@ -182,60 +181,26 @@ class MemoryPredictor:
         offloaded = L * sum(offload.buffer_bytes(block, e, not settings.inference_only).values()) if slots else 0
         moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
         most = tensors
-        for working, their_logits in self._between_steps(settings, chosen):
-            most, logits = max(most, sum(state.values()) + gradients(L) + working), max(logits, their_logits)
-        allowance = most - tensors + self._allowance(most, logits, outer)
-        if not self.device.is_cuda:
-            allowance += self._on_the_host(settings, traced=bool(remark))
+        for b, t, their_rows, cached in _allowance.other_passes(settings, config, self.examples):
+            working = e * cached + _forward_only(config, chosen, b, t, their_rows, e, cpu)
+            most, logits = (
+                max(most, sum(state.values()) + gradients(L) + working),
+                max(logits, their_rows * config.Vp * e),
+            )
+        if self.device.is_cuda:
+            allowance = _allowance.on_a_gpu(most, self.world)
+        else:
+            allowance = _allowance.on_a_cpu(most, logits, outer.size)
+            allowance += _allowance.for_flags(settings, L, self.world, self.examples, traced=bool(remark))
             remark += ". Tracing loads more of PyTorch, which adds 200 MB to the allowance" if remark else ""
-        return Prediction(timeline, allowance, offloaded, moved, remark)
+        return Prediction(timeline, most - tensors + allowance, offloaded, moved, remark)
 
-    def _between_steps(self, settings: Settings, chosen: dict[str, str]) -> Iterator[tuple[int, int]]:
-        """HellaSwag and a sample may have longer rows than a step. For each: its most tensors, and its logits."""
-        config, e, cpu = self.config, getattr(torch, settings.dtype).itemsize, self.device.where.type == "cpu"
 
-        def forward_pass(B: int, T: int, rows: int, cache: int = 0) -> tuple[int, int]:
-            scratch, x, logits = (
-                _scratch(config, chosen, B, T, rows, e, cpu),
-                B * T * config.C * e,
-                rows * config.Vp * e,
-            )
-            block = B * T * e * sum(saved_activations(config, 0).values()) + 2 * x + scratch["forward"]
-            return cache + max(block, x + logits + scratch["loss"]), logits
-
-        if settings.hellaswag:  # a batch has no more tokens than a micro-batch, or than one whole context
-            T = self._examples[0]
-            B = min(
-                settings.batch_size, math.ceil(max(settings.batch_size * settings.sequence_length, config.maxT) / T)
-            )
-            yield forward_pass(B, T, min(settings.loss_chunk or B * T, B * T))
-        if settings.sample_every:
-            T = min(len(settings.prompt.encode(errors="replace")) + settings.sample_tokens, config.maxT)
-            yield forward_pass(1, T, 1, cache=2 * config.L * T * config.C * e)
-
-    @cached_property
-    def _examples(self) -> tuple[int, int]:
-        """Their longest row, and their bytes. If they have not been read, the worst and a guess at the real file's."""
-        if not self.examples:
-            return self.config.maxT, int(0.1e9)
-        rows = [ids for ids, _ in self.examples.rows]
-        return max(map(len, rows)) - 1, sum(ids.nbytes + 1000 for ids in rows)  # 1000 for the objects around each
-
-    def _on_the_host(self, settings: Settings, traced: bool) -> int:
-        """What some flags add to a process. Tracing, profiling and compiling each load PyTorch's compiler."""
-        total = self._examples[1] if settings.hellaswag else 0
-        if window := settings.profile_steps:
-            blocks = (min(window[-1], settings.num_iterations) - window[0] + 1) * settings.micro_steps(self.world)
-            total += int(1e6 * blocks * (self.config.L + 1))  # the trace
-        return total + int(0.3e9 if settings.compile else 0.2e9 if traced or window else 0)
-
-    def _allowance(self, tensors: int, logits: int, outer: Layout) -> int:
-        """Round figures, on the safe side. The CPU's are from docs/6-memory.md; CUDA's have not been measured."""
-        if self.device.is_cuda:  # the context and library workspaces, NCCL's buffers, the allocator's rounding
-            return int(1.0e9 + 0.5e9 * (self.world > 1) + 0.05 * tensors)
-        # Python and PyTorch, gaps in the heap, and one chunk on its way in or out. Once a small tensor has taken part
-        # of the freed logits buffer, the next one no longer fits there: so that buffer counts twice.
-        return int(0.7e9 + 0.15 * tensors + logits + 4 * outer.size)
+def _forward_only(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> int:
+    """The most that a forward pass holds if it keeps nothing: in a block, or at the loss."""
+    scratch, x = _scratch(config, chosen, B, T, rows, e, cpu), B * T * config.C * e
+    block = B * T * e * sum(saved_activations(config, 0).values()) + 2 * x + scratch["forward"]
+    return max(block, x + rows * config.Vp * e + scratch["loss"])
 
 
 def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> dict[str, int]:

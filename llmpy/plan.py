@@ -15,6 +15,7 @@ import dist
 import train_gpt2
 from dist import Device, Ranks, UserError
 from llmpy import _INSTALLED, _moved_from, flags, hf_model, machine, memory
+from llmpy._allowance import Examples
 from llmpy._prepare import build_model, find_model, read_hellaswag
 from llmpy._tracker import Tracker
 from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
@@ -40,7 +41,7 @@ def explain(asked: Namespace) -> Settings | None:
     config = Config(*PRESETS[PRETRAINED[asked.model]]) if hf_model.is_openais(asked.model) else find_model(asked)[1]
     predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
     with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
-        predict.examples = read_hellaswag(settings, config)
+        predict.examples = Examples.of(read_hellaswag(settings, config))
     settings, ranked = memory.fit(settings, predict)
     prediction = predict(settings)
     print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")

@@ -76,7 +76,7 @@ def test_it_survives_a_recovery_and_a_slow_slide(tokens, tmp_path, monkeypatch, 
 
 def test_a_run_that_blows_up_at_once_calls_no_checkpoint_good(tokens, tmp_path, capsys):
     train(f"{tokens} {GOOD} --learning_rate 3 --num_iterations 4", tmp_path / "run")
-    assert "No good checkpoint has been saved" in capsys.readouterr().err
+    assert "There is no good checkpoint" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("validation", [0, 1])
