@@ -27,7 +27,7 @@ def changes(job: Job) -> list[str]:
     if state.get("machine", machine) != machine:
         found.append(f"it ran on {state['machine']}, and now runs on {machine}")
     if job.validation_changed:
-        best = "; --keep_best starts afresh" if settings.keep_best else ""
+        best = "; --keep_best starts afresh, and keeps its best so far" if settings.keep_best else ""
         found.append(f"validation scores other tokens, so its losses cannot be compared with the earlier ones{best}")
     if step >= settings.num_iterations:
         found.append(f"no step is left to take; to train on, raise --num_iterations above {step}")

@@ -15,7 +15,7 @@ _MAX_HELD_OUT = 1 << 24  # tokens
 # Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
 _VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
 _WRITTEN_BY_A_RUN = re.compile(
-    r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+|gpt2_.*\.bin"
+    r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl(\.old\d*)?|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+|gpt2_.*\.bin"
 )
 
 
@@ -23,7 +23,9 @@ _WRITTEN_BY_A_RUN = re.compile(
 class Inputs:
     train: Dataset | None
     val: Dataset | None
-    remarks: list[str]  # on what the flags named, and was not used as they might suggest
+    files: list[Path]  # those that `train` comes from
+    left_out: list[str]  # a line for each kind of file that a flag matched, and that is not used
+    remarks: list[str]  # other things to warn of
 
 
 class _Finder:
@@ -31,7 +33,7 @@ class _Finder:
 
     def __init__(self, settings: Settings, sifting: bool) -> None:
         self._settings, self._sifting = settings, sifting
-        self.remarks: list[str] = []
+        self.used, self.left_out, self.remarks = list[Path](), list[str](), list[str]()
 
     def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
         """If nothing would be left, they were meant."""
@@ -39,7 +41,7 @@ class _Finder:
         if not (self._sifting and unwanted and kept):
             return files
         more = f" and {len(unwanted) - 1} more" if len(unwanted) > 1 else ""
-        self.remarks.append(f"left out of {why}: {unwanted[0]}{more}")
+        self.left_out.append(f"left out of {why}: {unwanted[0]}{more}")
         return kept
 
     def files(self, flag: str, inside: str) -> list[Path]:
@@ -65,6 +67,8 @@ class _Finder:
             for_training = [path for path in val if path not in for_validation and "train" in path.name.lower()]
             val = self._without(val, for_training, "--input_val_bin, as training data")
         if self._settings.inference_only:
+            if not val and 0 < len(held := _named(train, _VALIDATION, _TEST)) < len(train):
+                self.remarks.append(f"all {len(train)} shards are scored as one; to score only {held[0]}, name that")
             return train, val
         identities = set(map(_identity, val))
         held = [path for path in train if _identity(path) in identities] + _named(train, _VALIDATION, _TEST)
@@ -72,6 +76,7 @@ class _Finder:
         val = val or [path for path in _named(train, _VALIDATION) if path not in kept]
         if both := [path for path in kept if _identity(path) in identities]:
             self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+        self.used = kept
         return kept, val
 
     def shards(self) -> tuple[list[Shard], list[Shard]]:
@@ -82,7 +87,8 @@ class _Finder:
                 self.remarks.append(f"only --input_val_bin is scored; drop it to score {s.data_name}")
             return [], val
         if s.input_text or not (train or s.inference_only):
-            files = self.files("input_text", "**/*") or text.stdlib_files()
+            self.used = self.files("input_text", "**/*")
+            files = self.used or text.stdlib_files()
             train = [whole := text.tokenize_once(files, Tokenizer(s.tokenizer), s.encoding, s.text_field)]
             held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
             if held > s.sequence_length and not (val or s.inference_only):
@@ -117,4 +123,4 @@ def open_inputs(settings: Settings, V: int, sifting: bool = True) -> Inputs:
     if val and val.rows == 0 and not (settings.inference_only and val._targets):
         name = settings.input_val_bin or val.shards[0].path
         raise UserError(f"{name} is too short for one sequence of {T} tokens; lower --sequence_length")
-    return Inputs(train, val, finder.remarks)
+    return Inputs(train, val, finder.used, finder.left_out, finder.remarks)

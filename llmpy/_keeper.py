@@ -1,13 +1,15 @@
 """Which checkpoints are worth keeping, beside the newest: the last good one, and the best.
 
 A step's loss cannot judge a checkpoint. It is that of the weights before the update, and it moves with the batch. So
-the weights that are about to be saved are scored themselves, on a few rows of the training data that never change.
+at each save and validation the weights are scored themselves, on a few rows of the training data that never change.
 """
 
 import json
 import math
+import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import train_gpt2
@@ -25,16 +27,16 @@ _GOOD, _BLOWN_UP = 0.2, 0.5
 
 @dataclass(frozen=True)
 class _Health:
-    """What the checkpoints so far have shown. Each one stores it. A step of 0 stands for none."""
+    """What the run has shown so far. Each checkpoint stores it. A step of 0 stands for none."""
 
-    lowest: float  # loss, at the start or at any checkpoint
+    lowest: float  # loss, at the start or at any validation or checkpoint
     last_good: int
     blown_up: bool = False  # it stays so until the weights are good again
     before_blow_up: int = 0  # last_good, as it was at the latest blow-up
 
-    def after(self, step: int, loss: float) -> "_Health":
+    def after(self, loss: float, saved_as: int = 0) -> "_Health":
         if loss <= self.lowest + _GOOD:
-            return replace(self, lowest=min(self.lowest, loss), last_good=step, blown_up=False)
+            return _Health(min(self.lowest, loss), saved_as or self.last_good, False, self.before_blow_up)
         if loss > self.lowest + _BLOWN_UP:
             return replace(self, blown_up=True, before_blow_up=self.last_good)
         return self
@@ -74,10 +76,34 @@ class Keeper:
             self._health = _Health(math.inf, 0)
 
         self.results = ranks.collect(_results(self._settings.output_dir) if ranks.rank == 0 else {})[0]
-        self._comparable_after = job.step if job.validation_changed else state.get("comparable_after", 0)
-        kept = [(loss, step) for (key, step), loss in self.results.items() if key == "val_loss" and loss is not None]
-        kept = [(loss, step) for loss, step in kept if step > self._comparable_after and self._path(step).is_dir()]
-        self._best_loss, self._best_step = ranks.collect(min(kept, default=(math.inf, 0)))[0]
+        self._comparable_after: int = state.get("comparable_after", 0)
+        self._former_best: list[int] = state.get("former_best", [])  # by another validation; they are kept too
+        scores = [(loss, step) for (key, step), loss in self.results.items() if key == "val_loss" and loss is not None]
+        scores += [tuple(state["best"])] if state.get("best") else []
+        scores = [(loss, step) for loss, step in scores if step > self._comparable_after and self._is_there(step)]
+        self._best_loss, self._best_step = ranks.collect(min(scores, default=(math.inf, 0)))[0]
+
+        older = sorted(step for step in self._spared(self._health) if step < job.step)
+        self._damaged = checkpoints._in_output_dir(Path(self._settings.output_dir), ranks, partial(self._check, older))
+        if job.validation_changed or self._best_step in self._damaged:
+            self._former_best = self._former_best + [self._best_step] * self._settings.keep_best
+            self._best_loss, self._best_step = math.inf, 0
+            self._comparable_after = job.step
+
+    def _spared(self, health: _Health) -> set[int]:
+        best = [self._best_step, *self._former_best] if self._settings.keep_best else []
+        return {health.last_good, health.before_blow_up, *best}
+
+    def _check(self, steps: list[int]) -> set[int]:
+        """Which of these checkpoints are damaged, and so must not be recommended."""
+        found = {step: checkpoints.examine(self._path(step)) for step in steps if self._is_there(step)}
+        faults = {step: fault for step, fault in found.items() if isinstance(fault, str)}
+        for step, fault in faults.items():
+            self._log.warn(f"{self._path(step)}, kept as the best or the last good checkpoint, is not whole ({fault})")
+        return set(faults)
+
+    def _is_there(self, step: int) -> bool:
+        return os.path.lexists(self._path(step))
 
     def _path(self, step: int) -> Path:
         return checkpoints._path_of(self._settings.output_dir, step)
@@ -92,47 +118,58 @@ class Keeper:
             total = sum(train_gpt2.token_losses(model, batch).sum().item() for batch in rows.split(at_a_time))
         return model.ranks.collect(total / rows[:, 1:].numel())[0]
 
-    def is_best(self, step: int, val_loss: float) -> bool:
-        """Takes note of a validation. If this says yes, save."""
+    def validated(self, model: Model, step: int, val_loss: float) -> bool:
+        """Takes note of a validation, and returns whether these weights should be saved as the best."""
+        self.results["val_loss", step] = val_loss
+        if step > self._saved:
+            loss = finite(self._loss(model), "the loss", step)
+            self._become(self._health.after(loss), step, loss)
         best = self._settings.keep_best == 1 and step > self._comparable_after and val_loss < self._best_loss
         if best:
             self._best_loss, self._best_step = val_loss, step
         return best
 
     def save(self, model: Model, step: int, position: int) -> None:
-        job, was_blown_up = self._job, self._health.blown_up
         if step == self._saved:
             return
-        loss = finite(self._loss(model), "the loss", step)
-        health = self._health.after(step, loss)
+        job, loss = self._job, finite(self._loss(model), "the loss", step)
+        health = self._health.after(loss, saved_as=step)
         assert job.train
-        state = {"position": position, "data": job.train.fingerprint, "health": asdict(health)}
+        state = {"position": position, "data": job.train.fingerprint, "health": asdict(health), "machine": job.machine}
         state |= {"validation": job.validation(vars(job.settings)), "comparable_after": self._comparable_after}
-        state |= {"machine": job.machine}
-        spared = {health.last_good, health.before_blow_up, self._best_step if self._settings.keep_best else 0}
-        path = checkpoints.save(model, job.settings, step, job.window, job.vocabulary, spared, **state)
-        self._saved, self._health = step, health
+        state |= {"best": self._best_step and [self._best_loss, self._best_step], "former_best": self._former_best}
+        path = checkpoints.save(model, job.settings, step, job.window, job.vocabulary, self._spared(health), **state)
         self._log.say(f"saved {path}")
+        self._saved = step
+        self._become(health, step, loss)
+
+    def _become(self, health: _Health, step: int, loss: float) -> None:
+        was_blown_up, self._health = self._health.blown_up, health
         if health.blown_up and not was_blown_up:
             rise = f"on fixed rows of the data its loss has gone from {health.lowest:.4g} to {loss:.4g}"
             self._log.warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
 
     def last_good(self) -> str:
-        if not (path := self._path(self._health.last_good)).is_dir():
+        step, path = self._health.last_good, self._path(self._health.last_good)
+        if not self._is_there(step) or step in self._damaged:
             return "There is no good checkpoint"
-        if self._saved == self._health.last_good:
+        if step == self._saved and not self._health.blown_up:
             return f"The last good checkpoint is {path}"
-        way_back = "move the later step_* folders away, and use --resume 1 with a lower --learning_rate"
+        way_back = "move any later step_* folders away, and use --resume 1 with a lower --learning_rate"
         return f"The last good checkpoint is {path}, which is kept; to go on from there, {way_back}"
 
     def sum_up(self) -> None:
-        health = self._health
-        if self._settings.keep_best and self._best_step:
-            self._log.say(f"{'best':9}{self._path(self._best_step)}, with val loss {self._best_loss:.6f}")
+        s, health, named = self._settings, self._health, set[int]()
+        if s.keep_best and self._best_step:
+            first = self.results.get(("val_loss", 0)) if self._comparable_after == 0 else None
+            worse = f"; but the run began at {first:.6f}" if first is not None and first < self._best_loss else ""
+            self._log.say(f"{'best':9}{self._path(self._best_step)}, with val loss {self._best_loss:.6f}{worse}")
+            named.add(self._best_step)
         if health.blown_up:
             self._log.warn(f"the run has not recovered from blowing up. {self.last_good()}")
-        else:
-            newest = checkpoints.in_folder(Path(self._settings.output_dir))[-self._settings.keep_checkpoints :]
-            for step in sorted({health.before_blow_up, health.last_good}):
-                if (path := self._path(step)).is_dir() and path not in newest:
-                    self._log.say(f"{'kept':9}{path}, the last good checkpoint before the loss rose")
+            named.add(health.last_good)
+        newest = checkpoints.in_folder(Path(s.output_dir))[-s.keep_checkpoints :]
+        for step in sorted(self._spared(health) - named - self._damaged):
+            if self._is_there(step) and self._path(step) not in newest:
+                why = "the best by an earlier validation" if step in self._former_best else "good until the loss rose"
+                self._log.say(f"{'kept':9}{self._path(step)}, {why}")

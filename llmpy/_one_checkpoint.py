@@ -12,6 +12,8 @@ import sys
 import zlib
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,9 @@ from llmpy.settings import Settings, check_saved
 from train_gpt2 import Config, Fill, Model
 
 VERSION = 1
-_STATE, _WEIGHTS = "state.json", "model.safetensors"
+_STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 # For each file, the buffers that it holds and the prefix of their tensors' names
-_TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, "optimizer.safetensors": {"m": "m.", "v": "v."}}
+_TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, _OPTIMIZER: {"m": "m.", "v": "v."}}
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
 
 
@@ -96,33 +98,38 @@ def _checksum(state: dict[str, Any]) -> int:
 
 
 class CheckedSource(hf_model.Source):
-    """A model that --model names. If it is a checkpoint of ours, its weights are held to their checksum."""
+    """A model that --model names. If it is a checkpoint of ours, it is held to its state.json."""
+
+    def _recorded(self, *keys: str) -> Any:
+        """A value of state.json, or None."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return reduce(getitem, keys, json.loads((Path(self.repo) / _STATE).read_bytes()))
+        return None
+
+    def trained_on(self, flag: str) -> str | None:
+        return self._recorded("settings", flag)
 
     def blow_up(self) -> str | None:
         """A warning, if its run had blown up."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            health = json.loads((Path(self.repo) / _STATE).read_bytes())["health"]
-            if health["blown_up"]:
-                step = health["before_blow_up"]
-                before = f"; the last from before that is step_{step:06}" if step else ""
-                return f"{self.repo} is a checkpoint from after its run blew up{before}"
-        return None
+        if not self._recorded("health", "blown_up"):
+            return None
+        step = self._recorded("health", "before_blow_up")
+        before = f"; the last from before that is step_{step:06}" if step else ""
+        return f"{self.repo} is a checkpoint from after its run blew up{before}"
 
     def open_weights(self) -> Fill:
-        path = Path(self.repo)
-        try:
-            state = json.loads((path / _STATE).read_bytes())
-            changed = _changed(path, {_WEIGHTS: state["crc32"][_WEIGHTS]})
-        except (FileNotFoundError, KeyError, TypeError):  # not one of ours
-            return super().open_weights()
-        except (OSError, ValueError) as error:
-            print(f"warning: the weights in {path} cannot be checked against {_STATE}: {error}", file=sys.stderr)
-            return super().open_weights()
-        if changed:
-            raise UserError(
-                f"{path} is damaged: {changed}. Copy it again, or give --model an earlier step_* folder; "
-                f"if you changed the weights yourself, delete its {_STATE}"
-            )
+        path, crc32 = Path(self.repo), self._recorded("crc32", _WEIGHTS)
+        if crc32 is None and (path / _OPTIMIZER).exists():
+            print(f"warning: {path} has no whole {_STATE}, so its weights cannot be checked", file=sys.stderr)
+        if crc32 is not None and (path / _WEIGHTS).exists():
+            fault = _changed(path, {_WEIGHTS: crc32})
+            if self._recorded("settings", "n_head") not in (None, self.config.NH):  # no tensor's shape would show it
+                fault = "config.json is that of another model"
+            if fault:
+                raise UserError(
+                    f"{path} is damaged: {fault}. Copy it again, or give --model an earlier step_* folder; "
+                    f"if you changed it yourself, delete its {_STATE}"
+                )
         return super().open_weights()
 
 

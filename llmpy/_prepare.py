@@ -122,6 +122,7 @@ class Job:
     hellaswag: inference.HellaSwag | None
     machine: str  # the device and the ranks, in words
     remarks: list[str]  # what to warn of
+    weights: str = ""  # the checkpoint that was taken, if the flags name only its run
     resumed: Checkpoint | None = None
     step: int = 0  # steps done before this process began
     position: int = 0  # the rows of the training data that they used
@@ -190,7 +191,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 
     inputs = _inputs_as_before(settings, config.V, found) if found else open_inputs(settings, config.V)
     train, val = inputs.train, inputs.val
-    remarks = inputs.remarks + _doubts(settings, source, bool(val))
+    remarks = inputs.left_out + inputs.remarks + _doubts(settings, source, bool(val))
     vocabulary = _vocabulary(settings, source) if settings.tokenizer == "gpt2" else {}
     if settings.keep_best and not settings.inference_only and not (val and settings.val_loss_every):
         raise UserError(
@@ -210,6 +211,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         stored = Stored(**found.fills(config.V), updates=found.state["updates"])
         return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
     if source:
+        if isinstance(source, CheckedSource) and Path(source.repo).parent == Path(asked.model):
+            job = replace(job, weights=f"{source.repo}, the newest checkpoint of that run")
         return replace(job, stored=Stored(source.open_weights()))  # last, as it may be a long download
     return job
 
@@ -221,14 +224,17 @@ def read_hellaswag(settings: Settings, config: Config) -> inference.HellaSwag | 
 
 
 def _doubts(settings: Settings, source: Source | None, scoring: bool) -> list[str]:
-    """Ways in which the model may not be the one that its user has in mind."""
+    """Ways in which the model, or its score, may not be what its user has in mind."""
     found, T, trained = [], settings.sequence_length, trained_positions(source)
     if settings.inference_only and not source:
         found.append(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
     elif settings.inference_only and scoring and trained < T:
         found.append(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
-    if isinstance(source, CheckedSource) and (blow_up := source.blow_up()):
-        found.append(blow_up)
+    if isinstance(source, CheckedSource):
+        found += filter(None, [source.blow_up()])
+        for flag in ("input_text", "input_bin") if settings.inference_only and not settings.input_val_bin else ():
+            if (path := getattr(settings, flag)) and os.path.abspath(path) == source.trained_on(flag):
+                found.append(f"the model was trained on {path}, so this score is not a validation loss")
     return found
 
 
@@ -252,16 +258,19 @@ def _inputs_as_before(settings: Settings, V: int, found: Checkpoint) -> Inputs:
     inputs, state = open_inputs(settings, V), found.state
     if inputs.train and inputs.train.fingerprint == state["data"]:
         return inputs
-    if inputs.remarks:
+    if inputs.left_out:
         with suppress(UserError):
             whole = open_inputs(settings, V, sifting=False)
             if whole.train and whole.train.fingerprint == state["data"]:
-                kept = f"this run goes on with all the files that it began with; in a new one, {inputs.remarks[0]}"
+                kept = f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}"
                 return replace(whole, remarks=[kept, *whole.remarks])
     was = state["settings"]["input_bin"] or state["settings"]["input_text"] or "the standard library"
+    latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
+    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
     raise UserError(
         f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
-        f"then); restore it, or start a new run from these weights with --model {found.path} and another --output_dir"
+        f"then); restore it{hint}, or start a new run from these weights with --model {found.path} and another "
+        "--output_dir"
     )
 
 

@@ -57,19 +57,19 @@ class _Run(train_gpt2.Run):
                 self.validate(model, start)  # whatever of it a stop has cut short
             metrics = train_gpt2.train(model, self, schedule, start)
             self._log.say("\n".join(metrics.report()))
-            stopped = metrics.step < schedule.num_iterations and metrics.stop
-            late = any(self._ranks.collect(bool(self.signals)))  # too late to cut anything short, but still a request
+            cut_short = metrics.stop and metrics.step < schedule.num_iterations
         except _Interrupted:
-            stopped = late = True
+            cut_short = True
         except UserError as error:
             if keeper:
                 raise UserError(f"{error}. {keeper.last_good()}") from error
             raise
         if keeper:
             keeper.sum_up()
-        if stopped and not self._settings.inference_only:
+        if cut_short and not self._settings.inference_only:
             self._log.stopped(self._step)
-        return self._step if stopped or late else None
+        asked = cut_short or any(self._ranks.collect(bool(self.signals)))  # perhaps as late as the last save
+        return self._step if asked else None
 
     def _pause(self, model: Model) -> None:
         """Between the batches of a validation, and the tokens of a sample. Neither may keep a stop waiting."""
@@ -103,7 +103,7 @@ class _Run(train_gpt2.Run):
         assert self._job.train
         self._step = step
         if _console.reader_has_left():
-            self.signals = [signal.SIGPIPE]
+            self.signals = [signal.SIGPIPE]  # which Python ignores, where other programs get it. The loop then stops
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
@@ -133,7 +133,7 @@ class _Run(train_gpt2.Run):
             elif val and ("val_loss", step) not in done:
                 self._log.validation(step, loss := inference.validation_loss(model, val, tokens, B, pause))
                 finite(loss, "the validation loss", step)
-                if keeper and keeper.is_best(step, loss):
+                if keeper and keeper.validated(model, step, loss):
                     self.save(model, step)
             if hellaswag and ("hellaswag", step) not in done:
                 accuracy = hellaswag.accuracy(model, B, hellaswag_tokens(s, model.config), pause)
@@ -178,6 +178,8 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
             cleanup.enter_context(device.tidying(model.store.close))
             machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
         log.introduce(model, job.train, job.val, job.step)
+        if job.weights:
+            log.say(f"{'weights':9}{job.weights}")
         for change in changes(job):
             log.say(f"{'changed':9}{change}")
         for remark in job.remarks:

@@ -140,6 +140,11 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path)
 
 
+def _set_aside(path: Path, ending: str) -> Path:
+    names = (f"{path}.{ending}{n or ''}" for n in itertools.count())
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
 def _rewind(folder: Path, step: int) -> None:
     later, metrics = [path for path in in_folder(folder) if _step(path) > step], folder / "metrics.jsonl"
     if whole := [path for path in later if isinstance(examine(path), Checkpoint)]:
@@ -150,14 +155,19 @@ def _rewind(folder: Path, step: int) -> None:
     for path in later:  # found damaged; it may still be of use, so it is only moved aside, with its history
         if metrics.exists() and not path.is_symlink():
             shutil.copy(metrics, path)
-        names = (f"{path}.damaged{n or ''}" for n in itertools.count())
-        path.rename(next(name for name in names if not os.path.lexists(name)))
+        _set_aside(path, "damaged")
+    if step == 0 and metrics.exists():  # it died before its first save, or its checkpoints have been taken away
+        kept = _set_aside(metrics, "old")
+        print(
+            f"warning: the run in {folder} has no checkpoint, and starts again; its metrics are in {kept}",
+            file=sys.stderr,
+        )
     if metrics.exists():
         with open(metrics, "r+b") as file:
             size = 0
             for line in file:
                 with suppress(ValueError, KeyError, TypeError):  # a line that is not ours stays
-                    if step == 0 or not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
                         break
                 size += len(line)
             file.truncate(size)

@@ -119,12 +119,13 @@ class Source:
         folder = Path(os.path.expanduser(name))
         self.repo = f"openai-community/{name}" if is_openais(name) else str(folder) if folder.is_dir() else name
         choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
-        if not folder.is_dir() and not _HUB_ID.fullmatch(name):
+        if not folder.is_dir() and (folder.is_symlink() or not _HUB_ID.fullmatch(name)):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
         try:
             path = hub.fetch(self.repo, "config.json")
         except UserError as error:
-            raise UserError(f"--model {name}: {error}. For another model, {choices}") from error
+            nothing_here = "" if folder.is_dir() or name in PRETRAINED else "no such file or folder here, and "
+            raise UserError(f"--model {name}: {nothing_here}{error}. For another model, {choices}") from error
         stored = read_json(path)
         self.edits: dict[str, str] = stored.get("edits", {})  # that it was made under
         if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):

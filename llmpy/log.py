@@ -28,8 +28,10 @@ class RunLog:
         tokens = settings.total_batch_size / ranks.world
         self._step_flops = tokens * machine.flops_per_token(config, settings.sequence_length)
         folder = Path(settings.output_dir)
-        only_visiting = settings.inference_only and checkpoints.holds_a_run(folder)
+        only_visiting = settings.inference_only and settings.output_dir and checkpoints.holds_a_run(folder)
         self._file = folder / "metrics.jsonl" if settings.output_dir and self._speaks and not only_visiting else None
+        if only_visiting and not settings.resume:
+            self.warn(f"{folder} already holds metrics, so nothing is written to it; for that, give a new --output_dir")
         self._recent_ms: deque[float] = deque(maxlen=20)
 
     def say(self, text: str) -> None:
@@ -51,7 +53,7 @@ class RunLog:
             with open(self._file, "a", encoding="utf-8") as file:
                 file.write(json.dumps(row | {"version": METRICS_VERSION}) + "\n")
         except OSError as error:
-            raise UserError(f"cannot write {self._file}: {error.strerror}; make room, then resume") from error
+            raise UserError(f"cannot write {self._file}: {error.strerror}; put that right, then resume") from error
 
     def prediction(self, prediction: Prediction) -> None:
         line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"

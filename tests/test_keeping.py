@@ -74,9 +74,27 @@ def test_it_survives_a_recovery_and_a_slow_slide(tokens, tmp_path, monkeypatch, 
     assert losses[kept] < losses[0] + 0.4
 
 
+def test_a_blow_up_that_leaves_the_weights_better_than_at_the_start_is_seen(tokens, tmp_path, monkeypatch, capsys):
+    scaling_wte(monkeypatch, {40: 0.25})
+    train(f"{tokens} --num_iterations 40 --learning_rate 0.02 --val_loss_every 10", tmp_path / "run")
+    first, *_, lowest, last = metrics(tmp_path / "run", "val_loss")
+    assert lowest + 0.5 < last < first and "has blown up by step 40" in capsys.readouterr().err
+
+
+def test_a_damaged_checkpoint_is_not_called_good(tokens, tmp_path, capsys):
+    train(f"{tokens} {GOOD}", tmp_path / "run")
+    train("--resume 1 --device cpu --num_iterations 24 --learning_rate 30", tmp_path / "run")
+    (tmp_path / "run/step_000020/model.safetensors").write_bytes(b"")
+    capsys.readouterr()
+    train("--resume 1 --device cpu", tmp_path / "run")
+    error = capsys.readouterr().err
+    assert "is not whole" in error and "There is no good checkpoint" in error
+
+
 def test_a_run_that_blows_up_at_once_calls_no_checkpoint_good(tokens, tmp_path, capsys):
-    train(f"{tokens} {GOOD} --learning_rate 3 --num_iterations 4", tmp_path / "run")
-    assert "There is no good checkpoint" in capsys.readouterr().err
+    train(f"{tokens} --learning_rate 3 --num_iterations 4 --keep_best 1", tmp_path / "run")
+    out, err = capsys.readouterr()
+    assert "There is no good checkpoint" in err and "; but the run began at 5." in out
 
 
 @pytest.mark.parametrize("validation", [0, 1])
@@ -103,11 +121,17 @@ def test_keep_best(tokens, tmp_path, monkeypatch, capsys):
     options = f"{tokens} --checkpoint_every 4 --val_loss_every 2 --keep_checkpoints 1"
     train(f"{options} --num_iterations 12 --keep_best 1", tmp_path / "run")
     assert names(tmp_path / "run") == ["step_000006", "step_000012"]
+    (tmp_path / "run/metrics.jsonl").unlink()
     train("--resume 1 --device cpu --num_iterations 20", tmp_path / "run")
     assert names(tmp_path / "run") == ["step_000006", "step_000020"]
     assert capsys.readouterr().out.count(f"best     {tmp_path / 'run/step_000006'}, with val loss 1.0") == 2
     train("--resume 1 --device cpu --num_iterations 28 --val_max_steps 1", tmp_path / "run")  # no longer comparable
-    assert names(tmp_path / "run") == ["step_000022", "step_000028"] and "starts afresh" in capsys.readouterr().out
+    assert names(tmp_path / "run") == ["step_000006", "step_000022", "step_000028"]
+    assert "step_000006, the best by an earlier validation" in capsys.readouterr().out
+    (tmp_path / "run/step_000022/model.safetensors").write_bytes(b"")
+    train("--resume 1 --device cpu --num_iterations 32", tmp_path / "run")
+    out, err = capsys.readouterr()
+    assert "step_000022, kept as the best" in err and f"best     {tmp_path / 'run/step_000030'}" in out
 
     train(f"{options} --num_iterations 8", tmp_path / "later")
     train("--resume 1 --device cpu --num_iterations 16 --keep_best 1", tmp_path / "later")
@@ -178,6 +202,11 @@ def test_a_resume_never_starts_afresh_over_a_run(tokens, tmp_path, capsys):
     (tmp_path / "step_1").mkdir()
     assert len(train(f"{tokens} {STEPS} --resume 1", tmp_path / "step_1")) == 8
 
+    for path in folder.glob("step_*"):
+        shutil.rmtree(path)
+    assert len(train(f"{tokens} --num_iterations 1 --resume 1", folder)) == 1
+    assert (folder / "metrics.jsonl.old").read_bytes() == before[folder / "metrics.jsonl"]
+
 
 def test_model_holds_weights_to_their_checksum(tokens, tmp_path, capsys):
     train(f"{tokens} {STEPS}", tmp_path / "run")
@@ -190,6 +219,10 @@ def test_model_holds_weights_to_their_checksum(tokens, tmp_path, capsys):
         llmpy.load(weights.parent, device="cpu")
     (weights.parent / "state.json").unlink()  # as the message advises
     assert run(f"{tokens} --model {weights.parent} --inference_only 1") == 0
+    assert "its weights cannot be checked" in capsys.readouterr().err
+    config = tmp_path / "run/step_000006/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"n_head": 4}))
+    assert "that of another model" in refusal(f"--model {config.parent} --inference_only 1", capsys)
 
 
 def test_pruning_removes_a_link_and_leaves_what_it_leads_to(tokens, tmp_path):

@@ -75,7 +75,11 @@ def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_p
     error = capsys.readouterr().err
     assert "tiny is an untrained model" in error and "only --input_val_bin is scored" in error
     assert run(f"{tokens} --inference_only 1 --model {tmp_path / 'run'} --sequence_length 16") == 0
-    assert "trained on sequences of 8" in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in out
+    scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
+    assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
+    assert run(scoring) == 0 and "all 2 shards are scored as one" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -114,7 +118,7 @@ def test_a_run_that_began_on_its_validation_shard_resumes_along_its_curve(tokens
 
 
 @pytest.mark.parametrize("output", ["texts/runs/a", "texts", "."])
-def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path):
+def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path, capsys):
     (tmp_path / "texts/guide/step_1").mkdir(parents=True)
     (tmp_path / "texts/guide/step_1/book.txt").write_text(BOOK, "utf-8")
     (tmp_path / "texts/plan.txt").write_text(BOOK[:999], "utf-8")
@@ -126,6 +130,8 @@ def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path):
         assert train(f"{options} --num_iterations 4", tmp_path / "texts/runs/b") == expected
         (tmp_path / "texts/runs/b/log.txt").write_text("step 1 | loss 5.5")
         assert train(f"{options} --num_iterations 5", tmp_path / "texts/runs/b")[:4] == expected
+        (tmp_path / "texts/tee.log").write_text("step 1 | loss 5.5")
+        assert "tee.log: if it is not data" in refusal(f"{options} --output_dir {tmp_path / 'texts/runs/b'}", capsys)
 
 
 def test_a_resume_says_what_changes(tokens, tmp_path, capsys):
