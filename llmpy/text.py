@@ -170,7 +170,7 @@ def tokenize_once(files: list[Path], tokenizer: Tokenizer, encoding: str, field:
                 try:
                     with open(partial, "wb") as out, progress(files) as bar:
                         source = (piece for path in files for piece in pieces(path, encoding, field, bar))
-                        out.writelines(tokens.astype("<u2").tobytes() for tokens in tokenize(source, tokenizer))
+                        out.writelines(tokens.astype("<u2", copy=False).data for tokens in tokenize(source, tokenizer))
                         out.flush()
                         os.fsync(out.fileno())
                     partial.replace(cached)
