@@ -142,6 +142,8 @@ class _Run(train_gpt2.Run):
     def _score(self, model: Model, data: Dataset, limit: int | None) -> None:
         s = self._settings
         tokenizer = Tokenizer(s.tokenizer) if s.input_text and not s.input_val_bin else None
+        if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
+            limit = limit or data.tokens
         found = inference._score(model, data, limit, s.batch_size, tokenizer, partial(self._pause, model))
         finite(found["val_loss"], "the loss", 0)
         self._log.score(found, data._targets)

@@ -69,6 +69,13 @@ def test_all_of_uneven_shards_is_scored_on_any_ranks(tokens, tmp_path):
     assert row["tokens"] == 6025 and row["val_loss"] == pytest.approx(total / 6025) and "bits_per_byte" not in row
 
 
+def test_all_the_whole_rows_of_a_validation_shard_are_scored(tokens, tmp_path, capsys):
+    options = f"{tokens} --input_val_bin {write_shard(tmp_path / 'long.bin', patterned(3004))}"
+    train(f"{options} --num_iterations 2 --val_max_steps 99", tmp_path / "run")
+    expected = [3000, 3003, 8, metrics(tmp_path / "run", "val_loss")[-1]]
+    assert scored(f"{options} --model {tmp_path / 'run'}", capsys)[:4] == pytest.approx(expected, abs=1e-6)
+
+
 def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_path, capsys):
     train(f"{tokens} --num_iterations 1", tmp_path / "run")
     assert run(f"{tokens} --inference_only 1 --output_dir {tmp_path / 'run'}") == 0

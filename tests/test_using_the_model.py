@@ -158,7 +158,7 @@ def test_the_debug_state_holds_autograds_gradients(tokens, tmp_path, capsys):
 
     start = metrics(tmp_path / "run", "val_loss")[0]
     for name, tolerance in ("gpt2_tiny.bin", 0), ("gpt2_tiny_bf16.bin", 1e-3):
-        train(f"{tokens} --model {tmp_path / 'run' / name} --inference_only 1 --val_max_steps 20", tmp_path / name)
+        train(f"{tokens} --model {tmp_path / 'run' / name} --inference_only 1", tmp_path / name)
         assert metrics(tmp_path / name, "val_loss") == pytest.approx([start], abs=tolerance)
     whole = (tmp_path / "run/gpt2_tiny.bin").read_bytes()
     for content, message in (whole[:-4], "truncated"), (whole[:16] + b"\xff\xff\xff\x7f" + whole[20:], "outside 1 to"):
