@@ -37,8 +37,7 @@ class _Finder:
 
     def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
         """If nothing would be left, they were meant."""
-        kept = sorted(set(files) - set(unwanted), key=str)
-        if not (self._sifting and unwanted and kept):
+        if not (self._sifting and unwanted and (kept := sorted(set(files) - set(unwanted), key=str))):
             return files
         more = f" and {len(unwanted) - 1} more" if len(unwanted) > 1 else ""
         self.left_out.append(f"left out of {why}: {unwanted[0]}{more}")
@@ -57,7 +56,9 @@ class _Finder:
 
         ours = [path for path in files if written_by_a_run(path) or written_by_a_run(path.parent)]
         files = self._without(files, ours, f"--{flag}, as the output of a run")
-        below = [path for path in files if output and path.parent.resolve().is_relative_to(output)]
+        folders = {path.parent for path in files}
+        in_output = {folder for folder in folders if output and folder.resolve().is_relative_to(output)}
+        below = [path for path in files if path.parent in in_output]
         return self._without(files, below, f"--{flag}, for being in --output_dir")
 
     def shard_files(self) -> tuple[list[Path], list[Path]]:

@@ -36,7 +36,7 @@ class _Health:
 
     def after(self, loss: float, saved_as: int = 0) -> "_Health":
         if loss <= self.lowest + _GOOD:
-            return _Health(min(self.lowest, loss), saved_as or self.last_good, False, self.before_blow_up)
+            return replace(self, lowest=min(self.lowest, loss), last_good=saved_as or self.last_good, blown_up=False)
         if loss > self.lowest + _BLOWN_UP:
             return replace(self, blown_up=True, before_blow_up=self.last_good)
         return self
@@ -67,6 +67,7 @@ class Keeper:
     def __init__(self, job: Job, model: Model, log: RunLog) -> None:
         self._job, self._settings, self._log, ranks = job, job.settings, log, model.ranks
         self._saved = job.step
+        self._judged = (-1, math.nan)  # the latest step whose weights were scored, and their loss
         state = job.resumed.state if job.resumed else {}
         if "health" in state:
             self._health = _Health(**state["health"])
@@ -86,7 +87,8 @@ class Keeper:
         older = sorted(step for step in self._spared(self._health) if step < job.step)
         self._damaged = checkpoints._in_output_dir(Path(self._settings.output_dir), ranks, partial(self._check, older))
         if job.validation_changed or self._best_step in self._damaged:
-            self._former_best = self._former_best + [self._best_step] * self._settings.keep_best
+            if self._settings.keep_best:
+                self._former_best = [*self._former_best, self._best_step]
             self._best_loss, self._best_step = math.inf, 0
             self._comparable_after = job.step
 
@@ -118,11 +120,17 @@ class Keeper:
             total = sum(train_gpt2.token_losses(model, batch).sum().item() for batch in rows.split(at_a_time))
         return model.ranks.collect(total / rows[:, 1:].numel())[0]
 
+    def _judge(self, model: Model, step: int) -> float:
+        """Once for a step, though it both validates and saves."""
+        if self._judged[0] != step:
+            self._judged = step, finite(self._loss(model), "the loss", step)
+        return self._judged[1]
+
     def validated(self, model: Model, step: int, val_loss: float) -> bool:
         """Takes note of a validation, and returns whether these weights should be saved as the best."""
         self.results["val_loss", step] = val_loss
         if step > self._saved:
-            loss = finite(self._loss(model), "the loss", step)
+            loss = self._judge(model, step)
             self._become(self._health.after(loss), step, loss)
         best = self._settings.keep_best == 1 and step > self._comparable_after and val_loss < self._best_loss
         if best:
@@ -132,7 +140,7 @@ class Keeper:
     def save(self, model: Model, step: int, position: int) -> None:
         if step == self._saved:
             return
-        job, loss = self._job, finite(self._loss(model), "the loss", step)
+        job, loss = self._job, self._judge(model, step)
         health = self._health.after(loss, saved_as=step)
         assert job.train
         state = {"position": position, "data": job.train.fingerprint, "health": asdict(health), "machine": job.machine}

@@ -36,9 +36,8 @@ class RunLog:
 
     def say(self, text: str) -> None:
         if self._speaks and text:
-            encoding = (
-                getattr(sys.stdout, "encoding", None) or "utf-8"
-            )  # a sample may hold what the terminal cannot show
+            # A sample may hold what the terminal cannot show.
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
     def warn(self, text: str) -> None:
