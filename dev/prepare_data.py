@@ -1,6 +1,6 @@
 """Writes llm.c token shards: python -m dev.prepare_data INPUT [--output_dir data/NAME]
 
-INPUT is a file, a folder or a glob of text, JSON Lines or Parquet; or one of tinyshakespeare, fineweb10B and
+INPUT is a file, a folder or a glob of whatever --input_text takes; or one of tinyshakespeare, fineweb10B and
 fineweb-edu10B, which are downloaded. The first shard is for validation.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import itertools
 import os
+import shlex
 import sys
 import urllib.request
 from collections.abc import Iterable, Iterator
@@ -18,8 +19,10 @@ import numpy as np
 from tqdm import tqdm
 
 from dist import UserError
-from llmpy import data, hub, text
-from llmpy.tokenizer import Tokenizer
+from llmpy import _tokenizer_choice, data, hub, text
+from llmpy._own_tokenizer import Own
+from llmpy._records import Reading
+from llmpy.tokenizer import BYTE_VOCAB
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
@@ -56,30 +59,6 @@ def _fineweb(repo: str) -> Iterator[Path]:
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise UserError(f"cannot list {repo} on the hub ({error}); give its Parquet files to --source") from error
     return (hub.fetch(repo, name, "dataset") for name in names)
-
-
-def _parquet(path: Path, field: str) -> Iterator[text.Piece]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"reading {path} needs pyarrow; run pip install pyarrow") from error
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        columns = [column.name for column in file.schema_arrow if "string" in str(column.type).split("<")[0]]
-        if field not in columns:
-            raise UserError(f'{path} has no text column "{field}"; give --text_field one of {columns}')
-        for group in range(file.num_row_groups):
-            for batch in file.iter_batches(1024, row_groups=[group], columns=[field]):
-                yield from ((True, document) for document in batch.column(0).to_pylist() if document)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is not a whole Parquet file ({error}); download it again") from error
-
-
-def _pieces(files: Iterable[Path], args: argparse.Namespace) -> Iterator[text.Piece]:
-    for path in files:
-        parquet = path.suffix.lower() == ".parquet"
-        yield from _parquet(path, args.text_field) if parquet else text.pieces(path, args.encoding, args.text_field)
 
 
 def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]]) -> dict[Path, int]:
@@ -124,9 +103,15 @@ def _prepare(args: argparse.Namespace) -> None:
     folder = Path(args.output_dir or f"data/{name}")
     if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
         raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
+    if args.text_template and args.text_field != "text":
+        raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
+    remarks: list[str] = []
+    tokenizer = _tokenizer_choice.named(args.tokenizer, remarks=remarks)
+    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator)
+    stream: Iterable[np.ndarray]
     shards: Any
     if args.input == "tinyshakespeare":
-        source, name = _shakespeare(args.source, folder), "tiny_shakespeare"
+        stream, name = text.tokenize(_shakespeare(args.source, folder), tokenizer, args.workers), "tiny_shakespeare"
         shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
     else:
         if known and not args.source:
@@ -137,14 +122,22 @@ def _prepare(args: argparse.Namespace) -> None:
             name, val = FINEWEB[name][1], args.shard_tokens
         else:  # about a tenth: English takes some 4 bytes a GPT-2 token
             size = sum(path.stat().st_size for path in files)
-            val = min(size // (40 if args.tokenizer == "gpt2" else 10) + 1, args.shard_tokens)
-        source = _pieces(files, args)
+            val = min(size // (10 if tokenizer.size <= BYTE_VOCAB else 40) + 1, args.shard_tokens)
+        stream = text._Tokens(files, reading, tokenizer, args.workers)
         train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
         shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
     folder.mkdir(parents=True, exist_ok=True)
-    counts = write_shards(_counted(text.tokenize(source, Tokenizer(args.tokenizer), args.workers)), shards)
+    counts = write_shards(_counted(stream), shards)
+    use = args.tokenizer
+    if isinstance(tokenizer, Own):  # so that a run finds it, and notices a model that has another
+        (use := folder / _tokenizer_choice.BESIDE_SHARDS).mkdir(exist_ok=True)
+        for file, content in tokenizer._files.items():
+            (use / file).write_bytes(content)
+    for remark in [*remarks, *reading.notes.values()]:
+        print(f"warning: {remark}", file=sys.stderr)
     print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
-    print(f"--tokenizer {args.tokenizer} --input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'")
+    patterns = f"--input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'"
+    print(f"--tokenizer {shlex.quote(str(use))} {patterns}")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -154,11 +147,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--source", type=os.path.expanduser, help="a copy of a named data set that is already on this machine"
     )
-    parser.add_argument("--tokenizer", choices=["gpt2", "bytes"], default="gpt2")
+    parser.add_argument("--tokenizer", type=os.path.expanduser, default="gpt2", help="as the trainer's (default: gpt2)")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
     parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else about a tenth)")
     parser.add_argument("--encoding", default="utf-8")
-    parser.add_argument("--text_field", default="text", help="the JSON field or Parquet column")
+    parser.add_argument("--text_field", default="text", help="the field or column that holds a record's text")
+    parser.add_argument("--text_template", default="", help="joins several fields, as in '{question}\\n{answer}'")
+    parser.add_argument("--separator", default="", help="the text between two documents of one file")
     parser.add_argument("--workers", type=int, default=0, help="tokenizing threads (default: one for each core)")
     args = parser.parse_args(argv)
     if not all(0 < n <= data.MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):

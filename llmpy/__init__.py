@@ -17,9 +17,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llmpy._api import LanguageModel, Stopped, UserError, activations, generate, gradient, load, save, train, weight
+    from llmpy._api import (
+        LanguageModel,
+        Stopped,
+        UserError,
+        activations,
+        generate,
+        gradient,
+        import_transformers,
+        load,
+        save,
+        train,
+        weight,
+    )
 
-__all__ = ["load", "train", "generate", "save", "weight", "gradient", "activations"]
+__all__ = ["load", "train", "generate", "save", "weight", "gradient", "activations", "import_transformers"]
 __all__ += ["LanguageModel", "Stopped", "UserError"]
 
 _FOUR_FILES = ("train_gpt2", "kernels", "dist", "profile_utils")

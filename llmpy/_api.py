@@ -2,11 +2,12 @@
 
 import atexit
 import copy
+import importlib
 import os
 import sys
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -34,12 +35,7 @@ class LanguageModel(Model):
 
     settings: Settings = field(repr=False)  # those that it was made with
     window: int  # how many positions have been trained, and so how far back a sample looks
-    _vocabulary: dict[str, bytes] = field(repr=False)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        _prepare.check_vocabulary(self.settings.model, self._vocabulary)
-        return Tokenizer(self.settings.tokenizer)
+    tokenizer: Tokenizer = field(repr=False)
 
 
 class Stopped(KeyboardInterrupt):
@@ -70,19 +66,21 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
         print(f"warning: llmpy.load makes no use of {', '.join(sorted(unused))}; see docs/python.md", file=sys.stderr)
     asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
-    source, config = ranks.together(lambda: _prepare.find_model(asked))
+    found = ranks.together(lambda: _prepare.find_model(asked))
+    source, config = found.source, found.config
     if source:
         _edits.compare(config, source.edits, asked.model, resuming=False, speaks=ranks.rank == 0)
     if isinstance(source, CheckedSource) and (blow_up := source.blow_up()):
         print(f"warning: {blow_up}", file=sys.stderr)
-    settings = settle(asked, config, ranks.device, ranks.world)
+    settings = settle(found.asked, config, ranks.device, ranks.world)
     _prepare.check_room(settings, MemoryPredictor(config, ranks.device, ranks.world))
-    vocabulary = ranks.together(source.vocabulary) if source and settings.tokenizer == "gpt2" else {}
     stored = Stored(ranks.together(source.open_weights)) if source else None
+    for remark in found.remarks + (source._remarks if source else []) if ranks.rank == 0 else []:
+        print(f"warning: {remark}", file=sys.stderr)
     with machine.matmul_precision("highest"):  # for checking the twins
         built = _prepare.build_model(config, settings, ranks, stored)
     window = _prepare.trained_positions(source) or settings.sequence_length
-    return LanguageModel(**vars(built), settings=settings, window=window, _vocabulary=vocabulary)
+    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=found.tokenizer)
 
 
 def train(model: str | os.PathLike[str] | None = None, **flags: object) -> LanguageModel:
@@ -98,7 +96,7 @@ def train(model: str | os.PathLike[str] | None = None, **flags: object) -> Langu
         if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
             atexit.register(dist.leave)
         job, trained, stopped_after = _run.execute(asked, ranks, own_process=False)
-    result = LanguageModel(**vars(trained), settings=job.settings, window=job.window, _vocabulary=job.vocabulary)
+    result = LanguageModel(**vars(trained), settings=job.settings, window=job.window, tokenizer=job.tokenizer)
     if stopped_after is not None:
         raise Stopped(result, stopped_after)
     return result
@@ -109,7 +107,8 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
     if not model.store.training:
         raise UserError("this model was made for inference only, and is still what it was loaded from; use that")
     if isinstance(model, LanguageModel):
-        settings, window, vocabulary = model.settings, model.window, model._vocabulary
+        settings, window = model.settings, model.window
+        vocabulary = _prepare.tokenizer_files(model.tokenizer, model.config.V)
     else:
         settings, window, vocabulary = settle(parse([]), model.config, model.ranks.device, 1), model.config.maxT, {}
     path = Path(from_keywords(output_dir=folder).output_dir)
@@ -130,6 +129,7 @@ def generate(
     top_k: int = DEFAULTS["top_k"],
     seed: int = DEFAULTS["seed"],
     window: int | None = None,
+    stop_at_end: bool = False,
 ) -> str:
     """The prompt and `count` more tokens, as text. Each is chosen from at most `window` tokens before it."""
     if isinstance(model, LanguageModel):
@@ -145,7 +145,29 @@ def generate(
         raise UserError(f"a window of {window} is outside the model's context; give 1 to {model.config.maxT}")
     how = from_keywords(temperature=temperature, top_k=top_k, seed=seed)
     inference.check_prompt(tokenizer.encode(prompt).tolist(), model.config.V, window)
-    return inference.continue_text(model, tokenizer, prompt, count, how.temperature, how.top_k, how.seed, window)
+    for remark in inference._check_sampling(tokenizer, prompt, stop_at_end):
+        print(f"warning: {remark}", file=sys.stderr)
+    ends_it = tokenizer._ends.__contains__ if stop_at_end else None
+    return inference.continue_text(
+        model, tokenizer, prompt, count, how.temperature, how.top_k, how.seed, window, ends_it=ends_it
+    )
+
+
+def import_transformers() -> ModuleType:
+    """`import transformers`, for a checkout. There our kernels.py hides a package of that name that it needs."""
+    path, ours = sys.path[:], sys.modules.get("kernels")
+    sys.path[:] = [entry for entry in path if not Path(entry, "kernels.py").is_file()]
+    if hidden := sys.path != path:
+        sys.modules.pop("kernels", None)
+        os.environ["USE_HUB_KERNELS"] = "0"  # or it would import that package again for each model
+    try:
+        importlib.import_module("transformers.models.gpt2.modeling_gpt2")
+    finally:
+        sys.path[:] = path
+        if hidden:
+            sys.modules.pop("kernels", None)
+            sys.modules.update({"kernels": ours} if ours else {})
+    return importlib.import_module("transformers")
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -10,6 +10,7 @@ from llmpy._prepare import Job
 _TOLD = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for name in flags.GROUPS[group]]
 _TOLD += ["checkpoint_every", "keep_checkpoints", "keep_best", "val_loss_every", "val_max_steps", "hellaswag"]
 _UNTOLD = {"device", "timeout", "offload_dir", "plan_ranks", "plan_measure"}  # "machine" says more than --device
+_UNTOLD |= {"tokenizer"}  # which a run cannot change
 _SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac"]
 
 

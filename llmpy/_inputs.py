@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dist import UserError
-from llmpy import checkpoints, data, text
+from llmpy import _records, checkpoints, data, text
 from llmpy.data import Dataset, Shard
 from llmpy.settings import Settings
 from llmpy.tokenizer import Tokenizer
@@ -15,7 +15,8 @@ _MAX_HELD_OUT = 1 << 24  # tokens
 # Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
 _VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
 _WRITTEN_BY_A_RUN = re.compile(
-    r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl(\.old\d*)?|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+|gpt2_.*\.bin"
+    r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl(\.old\d*)?|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+"
+    r"|gpt2_.*\.bin|tensorboard"
 )
 
 
@@ -26,13 +27,17 @@ class Inputs:
     files: list[Path]  # those that `train` comes from
     left_out: list[str]  # a line for each kind of file that a flag matched, and that is not used
     remarks: list[str]  # other things to warn of
+    note: str  # how chats or several fields have been read, if any have
+    val_bytes: int  # the size of the text that `val` is all of, or 0
+    reading: int  # the version of the way that files were read
 
 
 class _Finder:
     """Finds the files that the flags name, less those that a folder or a glob takes in by accident."""
 
-    def __init__(self, settings: Settings, sifting: bool) -> None:
-        self._settings, self._sifting = settings, sifting
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, reading: int, sifting: bool) -> None:
+        self._settings, self._tokenizer, self._reading, self._sifting = settings, tokenizer, reading, sifting
+        self.notes, self.text_bytes = dict[str, str](), 0
         self.used, self.left_out, self.remarks = list[Path](), list[str](), list[str]()
 
     def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
@@ -61,9 +66,26 @@ class _Finder:
         below = [path for path in files if path.parent in in_output]
         return self._without(files, below, f"--{flag}, for being in --output_dir")
 
+    def _shards_of(self, flag: str) -> list[Path]:
+        """A folder that has both kinds may hold the same tokens twice."""
+        folder = Path(getattr(self._settings, flag))
+        if not (getattr(self._settings, flag) and any(folder.glob("*.npy"))):
+            return self.files(flag, "*.bin")
+        if not any(folder.glob("*.bin")):
+            return self.files(flag, "*.npy")
+        self.remarks.append(f"--{flag} takes only the .bin files of {folder}; for the others, give '{folder}/*.npy'")
+        return self.files(flag, "*.bin")
+
+    def _tokens_of(self, files: list[Path], version: int) -> Shard:
+        s = self._settings
+        how = s.encoding, s.text_field, s.text_template, s.separator, version
+        shard = text.tokenize_once(files, self._tokenizer, *how)
+        self.notes, self.text_bytes = shard.notes | self.notes, shard.text_bytes
+        return shard
+
     def shard_files(self) -> tuple[list[Path], list[Path]]:
         """For training, and for validation."""
-        train, val = self.files("input_bin", "*.bin"), self.files("input_val_bin", "*.bin")
+        train, val = self._shards_of("input_bin"), self._shards_of("input_val_bin")
         if for_validation := _named(val, _VALIDATION):
             for_training = [path for path in val if path not in for_validation and "train" in path.name.lower()]
             val = self._without(val, for_training, "--input_val_bin, as training data")
@@ -74,7 +96,8 @@ class _Finder:
         identities = set(map(_identity, val))
         held = [path for path in train if _identity(path) in identities] + _named(train, _VALIDATION, _TEST)
         kept = self._without(train, list(dict.fromkeys(held)), "--input_bin, as validation or test data")
-        val = val or [path for path in _named(train, _VALIDATION) if path not in kept]
+        if not (val or self._settings.input_val_text):
+            val = [path for path in _named(train, _VALIDATION) if path not in kept]
         if both := [path for path in kept if _identity(path) in identities]:
             self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
         self.used = kept
@@ -83,14 +106,20 @@ class _Finder:
     def shards(self) -> tuple[list[Shard], list[Shard]]:
         s = self._settings
         train, val = ([data.open_shard(path) for path in files] for files in self.shard_files())
+        if val_files := self.files("input_val_text", "**/*"):
+            val = [self._tokens_of(val_files, _records.VERSION)]
         if s.inference_only and val:
             if s.input_bin or s.input_text:
-                self.remarks.append(f"only --input_val_bin is scored; drop it to score {s.data_name}")
+                flag = "--input_val_text" if val_files else "--input_val_bin"
+                self.remarks.append(f"only {flag} is scored; drop it to score {s.data_name}")
             return [], val
         if s.input_text or not (train or s.inference_only):
-            self.used = self.files("input_text", "**/*")
-            files = self.used or text.stdlib_files()
-            train = [whole := text.tokenize_once(files, Tokenizer(s.tokenizer), s.encoding, s.text_field)]
+            files, identities = self.files("input_text", "**/*"), set(map(_identity, val_files))
+            both = [path for path in files if _identity(path) in identities]
+            self.used = self._without(files, both, "--input_text, as validation data")
+            if both and self.used == files:
+                self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+            train = [whole := self._tokens_of(self.used or text.stdlib_files(), self._reading)]
             held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
             if held > s.sequence_length and not (val or s.inference_only):
                 rest = whole.count - held
@@ -108,9 +137,15 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def open_inputs(settings: Settings, V: int, sifting: bool = True) -> Inputs:
+def open_inputs(
+    settings: Settings, tokenizer: Tokenizer, V: int, reading: int = _records.VERSION, sifting: bool = True
+) -> Inputs:
     """Without `sifting`, every file that a flag matches is used, as it was in the first release."""
-    T, total, finder = settings.sequence_length, settings.total_batch_size, _Finder(settings, sifting)
+    T, total, finder = (
+        settings.sequence_length,
+        settings.total_batch_size,
+        _Finder(settings, tokenizer, reading, sifting),
+    )
     train_shards, val_shards = finder.shards()
     seed = settings.seed if settings.shuffle and not settings.overfit_single_batch else None
     train = Dataset(train_shards, T, V, seed) if train_shards else None
@@ -122,6 +157,12 @@ def open_inputs(settings: Settings, V: int, sifting: bool = True) -> Inputs:
         )
     val = Dataset(val_shards, T, V) if val_shards else None
     if val and val.rows == 0 and not (settings.inference_only and val._targets):
-        name = settings.input_val_bin or val.shards[0].path
+        name = settings.input_val_bin or settings.input_val_text or val.shards[0].path
         raise UserError(f"{name} is too short for one sequence of {T} tokens; lower --sequence_length")
-    return Inputs(train, val, finder.used, finder.left_out, finder.remarks)
+    chat, remarks = finder.notes.pop("chat", ""), finder.remarks + list(finder.notes.values())
+    if chat and any(b"chat_template" in name.encode() + content for name, content in tokenizer._files.items()):
+        remarks.append("the tokenizer's chat template is not applied; to train with it, write the text with it")
+    note = f"{chat or 'joined by --text_template'}; the loss covers every token, not just the answers"
+    note = note if chat or settings.text_template else ""
+    val_bytes = finder.text_bytes if settings.inference_only else 0
+    return Inputs(train, val, finder.used, finder.left_out, remarks, note, val_bytes, reading)

@@ -146,6 +146,7 @@ class Keeper:
         state = {"position": position, "data": job.train.fingerprint, "health": asdict(health), "machine": job.machine}
         state |= {"validation": job.validation(vars(job.settings)), "comparable_after": self._comparable_after}
         state |= {"best": self._best_step and [self._best_loss, self._best_step], "former_best": self._former_best}
+        state |= {"reading": job.inputs.reading}
         path = checkpoints.save(model, job.settings, step, job.window, job.vocabulary, self._spared(health), **state)
         self._log.say(f"saved {path}")
         self._saved = step

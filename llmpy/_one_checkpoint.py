@@ -209,14 +209,17 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
         values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
-        for name in "input_bin", "input_val_bin", "input_text", "hellaswag":  # resuming may start from another folder
-            values[name] = values[name] and os.path.abspath(values[name])
+        for name in "input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag":
+            values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
         config = self._model.config
         documents = {"config.json": hf_model.config_json(config, window, _edits.find(config, self._model.k))}
+        documents["config.json"] |= json.loads(
+            vocabulary.get("generation_config.json", b"{}")
+        )  # which token ends a text
         crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items()}
         state = json.loads(json.dumps({"version": VERSION, **state, "settings": values, "crc32": crc32}))  # as if read
         documents[_STATE] = state | {"checksum": _checksum(state)}
-        if vocabulary:
+        if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
             documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
         for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
             _write_durably(self._folder / name, content)

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import zipfile
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,22 +15,38 @@ import torch
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _edits, _probe, checkpoints, flags, hf_model, inference, llmc, memory, offload, twins
+from llmpy import (
+    _edits,
+    _nanogpt,
+    _probe,
+    _records,
+    _tensorboard,
+    _tokenizer_choice,
+    checkpoints,
+    flags,
+    hf_model,
+    inference,
+    llmc,
+    memory,
+    offload,
+    twins,
+)
 from llmpy._allowance import Examples
 from llmpy._inputs import Inputs, open_inputs
 from llmpy._one_checkpoint import CheckedSource, Checkpoint, check_savable
+from llmpy._own_tokenizer import Own, Unusable
+from llmpy._tokenizer_choice import Source
 from llmpy.data import Dataset
 from llmpy.memory import MemoryPredictor, Prediction
 from llmpy.settings import PRESETS, Settings, inherited, preset_shape, settle
-from llmpy.tokenizer import GPT2_FILES, Tokenizer, gpt2_file, is_gpt2_vocabulary
+from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Model, Store, Stored
-
-Source = hf_model.Source | llmc.Source
 
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
 _SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
 _SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
-_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens"]
+_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end"]
+_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -40,17 +57,36 @@ def open_source(name: str) -> Source:
     """A run's folder stands for its newest checkpoint."""
     path = Path(os.path.expanduser(name))
     if path.is_file():
-        return llmc.Source(path)
-    newest = [] if hf_model.is_openais(name) or (path / "config.json").exists() else checkpoints.in_folder(path)[-1:]
+        pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
+        return _nanogpt.Source(path) if pickled else llmc.Source(path)
+    if hf_model.is_openais(name) or (path / "config.json").exists():
+        return CheckedSource(name)
+    newest = checkpoints.in_folder(path)[-1:]
+    if not newest and (path / "ckpt.pt").is_file():
+        return _nanogpt.Source(path / "ckpt.pt")
     return CheckedSource(str(newest[0]) if newest else name)
 
 
-def find_model(asked: Namespace) -> tuple[Source | None, Config]:
-    """Where the weights of --model are, or None if it starts from scratch; and its shape."""
-    if asked.model in PRESETS:
-        return None, preset_shape(asked)
-    source = open_source(asked.model)
-    return source, source.config
+@dataclass(frozen=True)
+class FoundModel:
+    source: Source | None  # where its weights are, or None if it starts from scratch
+    config: Config
+    tokenizer: Tokenizer
+    asked: Namespace  # the flags, with --tokenizer filled in
+    remarks: list[str]
+
+
+def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundModel:
+    source = (
+        open_source(str(resumed.path) if resumed else asked.model) if resumed or asked.model not in PRESETS else None
+    )
+    remarks: list[str] = []
+    tokenizer = _tokenizer_choice.choose(asked, source, bool(resumed), remarks)
+    config = (
+        source.config if source else preset_shape(asked, None if isinstance(tokenizer, Unusable) else tokenizer.size)
+    )
+    asked = Namespace(**vars(asked) | {"tokenizer": asked.tokenizer or tokenizer.name})
+    return FoundModel(source, config, tokenizer, asked, remarks)
 
 
 def trained_positions(source: Source | None) -> int:
@@ -62,15 +98,6 @@ def check_room(settings: Settings, predict: MemoryPredictor) -> Prediction:
     if prediction.offloaded:
         offload.check_room(settings, prediction.offloaded, prediction.peak.total, predict.device)
     return prediction
-
-
-def check_vocabulary(model: str, own: dict[str, bytes]) -> None:
-    """`own` is its tokenizer's files. A GPT-2 of another language has the same shape, but other ids for words."""
-    if own and not is_gpt2_vocabulary(own["vocab.json"]):
-        raise UserError(
-            f"{model} has a vocabulary of its own, and only GPT-2's is built in; tokenize with its tokenizer, "
-            "and use --input_bin with --sample_every 0"
-        )
 
 
 def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
@@ -116,16 +143,24 @@ class Job:
     window: int  # how many positions have been trained, and so how far back a sample may look
     memory: Prediction
     stored: Stored | None  # None for a model that is trained from scratch
-    vocabulary: dict[str, bytes]  # the tokenizer's files
-    train: Dataset | None
-    val: Dataset | None
+    tokenizer: Tokenizer
+    vocabulary: dict[str, bytes]  # its files, if there will be checkpoints
+    inputs: Inputs
     hellaswag: inference.HellaSwag | None
     machine: str  # the device and the ranks, in words
     remarks: list[str]  # what to warn of
-    weights: str = ""  # the checkpoint that was taken, if the flags name only its run
+    notes: dict[str, str]  # more lines for the banner, by their titles
     resumed: Checkpoint | None = None
     step: int = 0  # steps done before this process began
     position: int = 0  # the rows of the training data that they used
+
+    @property
+    def train(self) -> Dataset | None:
+        return self.inputs.train
+
+    @property
+    def val(self) -> Dataset | None:
+        return self.inputs.val
 
     def validation(self, values: dict[str, Any]) -> str:
         """Says which tokens a validation scores, under these settings."""
@@ -169,14 +204,15 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
     if found:
         asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
-    source, config = find_model(Namespace(model=str(found.path)) if found else asked)
+    model = find_model(asked, found)
+    source, config, tokenizer, asked = model.source, model.config, model.tokenizer, model.asked
     if source:
         _edits.compare(config, source.edits, str(found.path) if found else asked.model, bool(found), ranks.rank == 0)
     if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
         length = min(64, trained_positions(source))  # positions that were never trained score badly
         asked = Namespace(**vars(asked) | {"sequence_length": length})
     settings = settle(asked, config, ranks.device, ranks.world)
-    hellaswag = read_hellaswag(settings, config)
+    hellaswag = read_hellaswag(settings, tokenizer, config)
     predict = MemoryPredictor(config, ranks.device, ranks.world)
     predict.examples = Examples.of(hellaswag)
     settings, _ = memory.fit(settings, predict)
@@ -185,42 +221,62 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         check_savable(config)
     if settings.write_tensors:
         llmc.check_exportable(config)
+        tokenizer._require()
+    if settings.tensorboard:
+        _tensorboard.writer_class()
     window = trained_positions(source)
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)
 
-    inputs = _inputs_as_before(settings, config.V, found) if found else open_inputs(settings, config.V)
-    train, val = inputs.train, inputs.val
-    remarks = inputs.left_out + inputs.remarks + _doubts(settings, source, bool(val))
-    vocabulary = _vocabulary(settings, source) if settings.tokenizer == "gpt2" else {}
+    inputs = (
+        _inputs_as_before(settings, tokenizer, config.V, found) if found else open_inputs(settings, tokenizer, config.V)
+    )
+    val = inputs.val
+    remarks = model.remarks + inputs.left_out + inputs.remarks + _doubts(settings, source, bool(val))
+    vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
     if settings.keep_best and not settings.inference_only and not (val and settings.val_loss_every):
         raise UserError(
-            "--keep_best 1 needs a validation loss; give --input_val_bin or a longer --input_text, with "
-            "--val_loss_every above 0. Or use --keep_best 0"
+            "--keep_best 1 needs a validation loss; give --input_val_bin, --input_val_text or a longer --input_text, "
+            "with --val_loss_every above 0. Or use --keep_best 0"
         )
     if not (val or hellaswag):
         if asked.val_loss_every:
-            remarks.append("no validation; give --input_val_bin, or a longer --input_text")
+            remarks.append("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
         settings = replace(settings, val_loss_every=0)
-    if settings.sample_every and not _can_sample(settings, config.V, window):
+    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, remarks):
         settings = replace(settings, sample_every=0)
 
     machine = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
-    job = Job(settings, config, window, prediction, None, vocabulary, train, val, hellaswag, machine, remarks)
+    notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
+    job = Job(
+        settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, machine, remarks, notes
+    )
     if found:
         stored = Stored(**found.fills(config.V), updates=found.state["updates"])
         return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
     if source:
-        if isinstance(source, CheckedSource) and Path(source.repo).parent == Path(asked.model):
-            job = replace(job, weights=f"{source.repo}, the newest checkpoint of that run")
-        return replace(job, stored=Stored(source.open_weights()))  # last, as it may be a long download
+        stored = Stored(source.open_weights())  # last, as it may be a long download
+        return replace(job, stored=stored, remarks=source._remarks + remarks)
     return job
 
 
-def read_hellaswag(settings: Settings, config: Config) -> inference.HellaSwag | None:
+def _notes(
+    settings: Settings, source: Source | None, tokenizer: Tokenizer, inputs: Inputs, resuming: bool
+) -> dict[str, str]:
+    notes = {"records": inputs.note} if inputs.note else {}
+    if isinstance(source, CheckedSource) and Path(source.repo).parent == Path(settings.model) and not resuming:
+        notes["weights"] = f"{source.repo}, the newest checkpoint of that run"
+    if isinstance(tokenizer, Own):
+        notes["tokens"] = tokenizer.description()
+    if source and source._dropout and settings.num_iterations:
+        notes["dropout"] = f"none, where the model's files ask for {source._dropout}"
+    return notes
+
+
+def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> inference.HellaSwag | None:
     if not settings.hellaswag:
         return None
-    return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, Tokenizer(settings.tokenizer), config)
+    return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, tokenizer, config)
 
 
 def _doubts(settings: Settings, source: Source | None, scoring: bool) -> list[str]:
@@ -232,55 +288,65 @@ def _doubts(settings: Settings, source: Source | None, scoring: bool) -> list[st
         found.append(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
     if isinstance(source, CheckedSource):
         found += filter(None, [source.blow_up()])
-        for flag in ("input_text", "input_bin") if settings.inference_only and not settings.input_val_bin else ():
+        has_validation = settings.input_val_bin or settings.input_val_text
+        for flag in ("input_text", "input_bin") if settings.inference_only and not has_validation else ():
             if (path := getattr(settings, flag)) and os.path.abspath(path) == source.trained_on(flag):
                 found.append(f"the model was trained on {path}, so this score is not a validation loss")
     return found
 
 
-def _vocabulary(settings: Settings, source: Source | None) -> dict[str, bytes]:
-    """The tokenizer files for checkpoints."""
-    own = source.vocabulary() if source else {}
-    default_text = not (settings.input_bin or settings.inference_only)
-    if settings.sample_every or settings.hellaswag or settings.input_text or default_text:
-        check_vocabulary(settings.model, own)
-    if own.keys() == GPT2_FILES.keys() or not settings.output_dir:
-        return own
+def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
+    """For checkpoints."""
     try:
-        return {name: gpt2_file(name).read_bytes() for name in GPT2_FILES}
+        return tokenizer._for_checkpoints() if tokenizer._files or tokenizer.size <= V else {}
     except UserError as error:  # a run on shards needs no network
         print(f"warning: checkpoints will have no tokenizer files: {error}", file=sys.stderr)
         return {}
 
 
-def _inputs_as_before(settings: Settings, V: int, found: Checkpoint) -> Inputs:
-    """The data of a run that is resumed. One from the first release goes on with files that would now be left out."""
-    inputs, state = open_inputs(settings, V), found.state
+def _inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
+    """The data of a run that is resumed, read as it was when the run began.
+
+    One from the first release also goes on with files that would now be left out.
+    """
+    state = found.state
+    if (reading := state.get("reading", 1)) > _records.VERSION:
+        raise UserError(
+            f"{found.path} read its data in way {reading}, and {_records.VERSION} is the newest known; upgrade"
+        )
+    inputs = open_inputs(settings, tokenizer, V, reading)
     if inputs.train and inputs.train.fingerprint == state["data"]:
         return inputs
     if inputs.left_out:
         with suppress(UserError):
-            whole = open_inputs(settings, V, sifting=False)
+            whole = open_inputs(settings, tokenizer, V, reading, sifting=False)
             if whole.train and whole.train.fingerprint == state["data"]:
                 kept = f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}"
                 return replace(whole, remarks=[kept, *whole.remarks])
-    was = state["settings"]["input_bin"] or state["settings"]["input_text"] or "the standard library"
+    before = flags.DEFAULTS | state["settings"]
+    was = before["input_bin"] or before["input_text"] or "the standard library"
     latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
     hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
+    changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
+    if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
+        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(settings, name)]
     raise UserError(
         f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
-        f"then); restore it{hint}, or start a new run from these weights with --model {found.path} and another "
-        "--output_dir"
+        f"then); {f'drop --{changed[0]}, which changes it' if changed else f'restore it{hint}'}, or start a new run "
+        f"from these weights with --model {found.path} and another --output_dir"
     )
 
 
-def _can_sample(settings: Settings, V: int, window: int) -> bool:
+def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, remarks: list[str]) -> bool:
     try:
-        prompt = Tokenizer(settings.tokenizer).encode(settings.prompt)
+        prompt = tokenizer.encode(settings.prompt)
     except UserError as error:
-        if settings.given & {"sample_every", "prompt", "inference_only"}:
+        if settings.given & {"sample_every", "prompt", "inference_only", "num_samples"}:
             raise
         print(f"warning: no sample will be written: {error}", file=sys.stderr)  # training on shards needs no network
         return False
     inference.check_prompt(prompt.tolist(), V, window)
+    remarks += inference._check_sampling(tokenizer, settings.prompt, bool(settings.stop_at_end))
+    if "\\n" in settings.prompt and "\n" not in settings.prompt:
+        remarks.append("the \\n in --prompt is a backslash and an n; for a line break, write $'one\\ntwo' in the shell")
     return True

@@ -4,6 +4,8 @@ This file is loaded only when such a name is asked for. The table at its foot sa
 arguments have changed, it leads to an adapter here, which turns the old ones into the new.
 """
 
+import hashlib
+import json
 import math
 import sys
 import threading
@@ -26,7 +28,9 @@ from llmpy import (
     _cases,
     _one_checkpoint,
     _prepare,
+    _records,
     _run,
+    _tokenizer_choice,
     checkpoints,
     flags,
     inference,
@@ -285,6 +289,16 @@ class HellaSwag:
         return inference.HellaSwag.accuracy(scored, _scorer(ranks), B)
 
 
+def is_gpt2_vocabulary(vocab_json: bytes) -> bool:
+    """Whether it gives each of GPT-2's tokens the same id. It may be formatted differently, or have more."""
+    if hashlib.sha256(vocab_json).hexdigest() == tokenizers.GPT2_FILES["vocab.json"]:
+        return True
+    try:
+        return json.loads(tokenizers.gpt2_file("vocab.json").read_bytes()).items() <= json.loads(vocab_json).items()
+    except (ValueError, AttributeError):
+        return False
+
+
 def read_hellaswag(path: Path, encoding: str, tokenizer: tokenizers.Tokenizer, config: Config) -> HellaSwag:
     return HellaSwag(**vars(inference.read_hellaswag(path, encoding, tokenizer, config)))
 
@@ -316,7 +330,7 @@ def continue_prompt(model: Model, forward: Function, job: "Job", args: Namespace
 
 def write_tensors(model: Model, batch: Tensor, args: Namespace, forward: Function, forward_backward: Function) -> None:
     with _calling(llmc, forward=forward, forward_backward=forward_backward):
-        llmc.export(model, batch, args.model, tokenizers.Tokenizer(args.tokenizer), Path(args.output_dir))
+        llmc.export(model, batch, args.model, _tokenizer_choice.named(args.tokenizer), Path(args.output_dir))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -354,6 +368,7 @@ class Job:
     step: int = 0
     updates: int = 0
     position: int = 0
+    _reading = _records.VERSION
 
     def next_batches(self, args: Namespace, ranks: Ranks) -> list[Tensor]:
         rows, position = args.total_batch_size // args.sequence_length, self.position
@@ -361,17 +376,17 @@ class Job:
         return self.train.micro_batches(position, rows, args.batch_size, ranks.rank, ranks.world)
 
     def save(self, model: Model, args: Namespace, step: int) -> Path:
-        return save(
-            model, args, step, self.window, self.vocabulary, position=self.position, data=self.train.fingerprint
-        )
+        state = {"position": self.position, "data": self.train.fingerprint, "reading": self._reading}
+        return save(model, args, step, self.window, self.vocabulary, **state)
 
 
 def prepare(args: Namespace, ranks: Ranks, predictor: Function) -> Job:
     with _swapped(_prepare, MemoryPredictor=predictor):
         new = _prepare.prepare(args, ranks)
     _write_back(args, new.settings)
-    job = Job(new.config, tokenizers.Tokenizer(args.tokenizer), new.window, new.memory, {}, new.vocabulary)
+    job = Job(new.config, new.tokenizer, new.window, new.memory, {}, new.vocabulary)
     job.train, job.val, job.step, job.position = new.train, new.val, new.step, new.position
+    job._reading = new.inputs.reading
     job.hellaswag = HellaSwag(**vars(new.hellaswag)) if new.hellaswag else None
     if new.stored:
         job.fills = {name: fill for name in ("master", "m", "v") if (fill := getattr(new.stored, name))}
@@ -454,6 +469,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
     "llmpy.sample": {_HERE: "Forward=Function generate continue_prompt"},
     "llmpy.settings": {_HERE: "default preset_config inherit resolve"},
     "llmpy.signals": {dist: "stop_requests"},
+    "llmpy.tokenizer": {_HERE: "is_gpt2_vocabulary"},
     "llmpy.tiers": {offload: "Pinned Files", _HERE: "check_room"},
 }
 

@@ -22,13 +22,14 @@ from llmpy._changes import changes
 from llmpy._dice import seeded
 from llmpy._keeper import Keeper, finite
 from llmpy._kernel_times import KernelTimes
+from llmpy._own_tokenizer import Own
 from llmpy._prepare import Job, build_model, prepare
 from llmpy.data import Dataset
 from llmpy.log import RunLog
-from llmpy.tokenizer import Tokenizer
 from profile_utils import Record
 from train_gpt2 import Model, Schedule
 
+_SEED_STRIDE = 0x9E3779B1  # between samples: large, so that the second of one --seed is not the first of the next
 _LESS_MEMORY = (
     "lower --batch_size (and keep --total_batch_size), raise --recompute, lower --loss_chunk, use --zero_stage 1 on "
     "several ranks, or --offload; or let --memory_budget choose. --plan 1 shows what each would save"
@@ -141,18 +142,29 @@ class _Run(train_gpt2.Run):
 
     def _score(self, model: Model, data: Dataset, limit: int | None) -> None:
         s = self._settings
-        tokenizer = Tokenizer(s.tokenizer) if s.input_text and not s.input_val_bin else None
+        tokenizer, text_bytes = self._job.tokenizer, self._job.inputs.val_bytes
+        by_token = text_bytes and not isinstance(tokenizer, Own)  # only the built-in ones spell a text byte for byte
         if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
             limit = limit or data.tokens
-        found = inference._score(model, data, limit, s.batch_size, tokenizer, partial(self._pause, model))
+        found = inference._score(
+            model, data, limit, s.batch_size, tokenizer if by_token else None, partial(self._pause, model)
+        )
+        if text_bytes and not by_token and found["tokens"] == data._targets:
+            found |= inference._per_byte(found["val_loss"] * found["tokens"], text_bytes)
         finite(found["val_loss"], "the loss", 0)
         self._log.score(found, data._targets)
 
     def sample(self, model: Model) -> None:
-        s, window = self._settings, self._job.window
-        how = s.prompt, s.sample_tokens, s.temperature, s.top_k, s.seed, window, partial(self._pause, model)
+        s, job = self._settings, self._job
+
+        def ends_it(token: int) -> bool:
+            return s.stop_at_end == 1 and self._ranks.collect(token in job.tokenizer._ends)[0]  # all stop together
+
         with self._evaluating(model):
-            self._log.sample(inference.continue_text(model, Tokenizer(s.tokenizer), *how))
+            for i in range(s.num_samples):
+                seed = (s.seed + i * _SEED_STRIDE) % 2**32
+                how = s.sample_tokens, s.temperature, s.top_k, seed, job.window, partial(self._pause, model), ends_it
+                self._log.sample(inference.continue_text(model, job.tokenizer, s.prompt, *how))
 
     def save(self, model: Model, step: int) -> None:
         if self._keeper:
@@ -174,21 +186,22 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
         cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
         peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
         log = RunLog(settings, job.config, ranks, peak)
+        cleanup.callback(log._close)
         log.prediction(job.memory)
         model = build_model(job.config, settings, ranks, job.stored)
         if own_process:
             cleanup.enter_context(device.tidying(model.store.close))
             machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
         log.introduce(model, job.train, job.val, job.step)
-        if job.weights:
-            log.say(f"{'weights':9}{job.weights}")
+        for title, note in job.notes.items():
+            log.say(f"{title:9}{note}")
         for change in changes(job):
             log.say(f"{'changed':9}{change}")
         for remark in job.remarks:
             log.warn(remark)
         if settings.write_tensors and job.train and job.step == 0:
             batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
-            llmc.export(model, batch, settings.model, Tokenizer(settings.tokenizer), folder)
+            llmc.export(model, batch, settings.model, job.tokenizer, folder)
 
         stopped_after = _Run(job, model, log).train(model)
 

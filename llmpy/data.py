@@ -14,6 +14,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ _OTHER_MAGICS = {
     20240327: "an llm.c debug state",
     20240328: "an llm.c tokenizer",
 }
-_SIGNATURES = {b"PK\x03\x04": "a zip", b"\x1f\x8b\x08": "a gzip", b"PAR1": "a Parquet", b"\x93NUMPY": "a NumPy"}
+_SIGNATURES = {b"PK\x03\x04": "a zip", b"\x1f\x8b\x08": "a gzip", b"PAR1": "a Parquet"}
 _MAKE_SHARDS = "make GPT-2 shards with python -m dev.prepare_data, or give text to --input_text"
 _BLOCK, _READ_WHOLE = 1 << 16, 1 << 25  # tokens
 
@@ -45,36 +46,44 @@ def shard_header(count: int) -> bytes:
 
 @dataclass(frozen=True)
 class Shard:
-    """`count` uint16 tokens, from byte `offset` of a file."""
+    """`count` tokens, from byte `offset` of a file."""
 
     path: Path
     offset: int
     count: int
+    dtype: str = "<u2"
 
     def read(self, start: int, count: int, V: int) -> np.ndarray:
+        """As uint16, however they are stored."""
+        width = np.dtype(self.dtype).itemsize
         try:
             with open(self.path, "rb", buffering=0) as file:
-                file.seek(self.offset + 2 * start)
-                raw = file.read(2 * count)
+                file.seek(self.offset + width * start)
+                raw = file.read(width * count)
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}; put the file back and resume") from error
-        if len(raw) < 2 * count:
+        if len(raw) < width * count:
             raise UserError(f"{self.path} has been cut short since the run began; put the whole file back and resume")
-        tokens = np.frombuffer(raw, "<u2")
+        tokens = np.frombuffer(raw, self.dtype)
+        if count and tokens.dtype.kind == "i" and tokens.min() < 0:
+            raise UserError(f"{self.path} holds {tokens.min()}, which is no token id; give tokens without padding")
         if count and tokens.max() >= V:
             fix = "for GPT-2 tokens use --tokenizer gpt2" if V < 50257 and tokens.max() < 50257 else _MAKE_SHARDS
+            fix += "; for another vocabulary, give --tokenizer the one that made them"
             raise UserError(f"{self.path} holds token id {tokens.max()}, beyond the vocabulary of {V}; {fix}")
-        return tokens
+        return tokens.astype("<u2", copy=False)
 
 
 def open_shard(path: Path) -> Shard:
-    """An llm.c shard, or nanoGPT's bare uint16. The magics begin with a uint16 above any GPT-2 token."""
+    """An llm.c shard, a .npy file, or nanoGPT's bare uint16. The magics begin with a uint16 above any GPT-2 token."""
     try:
         size = path.stat().st_size
         with open(path, "rb") as file:
             start = file.read(4096)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; give a token file that you may read") from error
+    if start.startswith(b"\x93NUMPY"):
+        return _open_npy(path)
     magic, version, count = np.frombuffer(start[:12].ljust(12, b"\0"), "<i4").tolist()
     if magic == _TOKENS_MAGIC:
         if size >= HEADER_BYTES and version != 1:
@@ -88,6 +97,19 @@ def open_shard(path: Path) -> Shard:
     if what := _OTHER_MAGICS.get(magic) or _not_tokens(start, size):
         raise UserError(f"{path} is {what}, not a file of uint16 tokens; {_MAKE_SHARDS}")
     return Shard(path, 0, size // 2)
+
+
+def _open_npy(path: Path) -> Shard:
+    try:
+        array = np.load(path, mmap_mode="r")  # reads only the header, and never a pickle
+    except (ValueError, OSError, EOFError, OverflowError, SyntaxError, TokenError) as error:
+        raise UserError(f"{path} is not a whole .npy file of numbers ({error}); download or make it again") from error
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise UserError(
+            f"{path} holds {array.dtype} of shape {array.shape}, and not one row of token ids; save them with "
+            "np.save(path, tokens.reshape(-1).astype(np.uint16))"
+        )
+    return Shard(path, array.offset, len(array), array.dtype.str)
 
 
 def _not_tokens(start: bytes, size: int) -> str | None:

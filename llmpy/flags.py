@@ -86,7 +86,7 @@ def _flag(kind: object, default: object, text: str) -> Any:
 @dataclass(frozen=True)
 class ModelFlags:
     model: str = _flag(_path, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
-        "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin")
+        "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin; nanoGPT's ckpt.pt")
     n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
     n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")
     n_embd: int = _flag(_whole(1, LIMITS["C"]), None, "channels of a from-scratch model (default: the preset's)")
@@ -95,13 +95,18 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class DataFlags:
-    input_bin: str = _flag(_path, "", "token shards to train on: a path or a glob")
-    input_val_bin: str = _flag(_path, "", "token shards to validate on: a path or a glob")
-    input_text: str = _flag(_path, "", "text or JSON Lines to train on: a file, a folder or a glob. With no input at "
-        "all, the source of Python's standard library")
+    input_bin: str = _flag(_path, "", "token shards (.bin or .npy) to train on: a file, a folder or a glob")
+    input_val_bin: str = _flag(_path, "", "token shards to validate on")
+    input_text: str = _flag(_path, "", "text, tables, JSON or Parquet to train on: a file, a folder or a glob. With "
+        "no input at all, the source of Python's standard library")
+    input_val_text: str = _flag(_path, "", "the same, to validate on, in place of the last tenth of --input_text")
     encoding: str = _flag(str, "utf-8", "of text files that have no byte-order mark")
-    text_field: str = _flag(str, "text", "the field of a JSON Lines record that holds its text")
-    tokenizer: str = _flag(["gpt2", "bytes"], None, "of the text (default: bytes for tiny, else the model's own)")
+    text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
+    text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. The loss covers "
+        "every token, the question's too")
+    separator: str = _flag(str, "", "the text between two documents of one file, which becomes the end-of-text token")
+    tokenizer: str = _flag(_path, None, "gpt2, bytes, a tokenizer.json, nanoGPT's meta.pkl, or a folder or a Hugging "
+        "Face id that has one (default: the model's own, or the shards'; else bytes for tiny, and gpt2)")
     shuffle: int = _flag(_SWITCH, 1, "a new order of sequences in each epoch")
     overfit_single_batch: int = _flag(_SWITCH, 0, "train on the first batch, unshuffled, at every step")
 
@@ -180,6 +185,7 @@ class OutputFlags:
     checkpoint_every: int = _flag(_COUNT, 1000, "steps between checkpoints; 0 for only the one at the end")
     keep_checkpoints: int = _flag(_COUNT, 2, "how many of the newest to keep; 0 for all")
     keep_best: int = _flag(_SWITCH, 0, "also save at each new lowest validation loss, and keep that checkpoint")
+    tensorboard: int = _flag(_SWITCH, 0, "also write the metrics for TensorBoard, in --output_dir")
     resume: int = _flag(_SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
@@ -193,8 +199,12 @@ class OutputFlags:
     val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation. Unless it is "
         "given, --inference_only 1 scores all the data")
     sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
-    prompt: str = _flag(str, "", "the text that a sample continues")
-    sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample (default: 256 bytes, or 64 GPT-2 tokens)")
+    prompt: str = _flag(str, "", "the text that a sample continues. For a line break, write $'one\\ntwo' in the "
+        "shell")
+    sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample (default: 256 bytes or "
+        "characters, else 64 tokens)")
+    num_samples: int = _flag(_whole(1, 10**6), 1, "samples at a time, each from a seed of its own")
+    stop_at_end: int = _flag(_SWITCH, 0, "end a sample early, at the end-of-text token")
     temperature: float = _flag(_AMOUNT, 0.8, "of sampling; 0 always takes the likeliest token")
     top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
 # fmt: on

@@ -1,4 +1,4 @@
-"""GPT-2 as Hugging Face stores it: config.json, and safetensors under its own names."""
+"""GPT-2 as Hugging Face stores it: config.json, and the weights under its own names."""
 
 import json
 import os
@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+import train_gpt2
 from dist import UserError
 from llmpy import hub
 from llmpy._edits import Edits, with_saved_fields
+from llmpy._weights import Weights
 from llmpy.settings import PRESETS, PRETRAINED
 from llmpy.tokenizer import GPT2_FILES
 from train_gpt2 import GPT2_VOCAB, Config, Fill
@@ -31,6 +32,9 @@ _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{,95}(/[\w.-]{1,96})?")
 _EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
+_ALIASES = {"num_hidden_layers": "n_layer", "num_attention_heads": "n_head", "hidden_size": "n_embd"}
+_ALIASES |= {"max_position_embeddings": "n_positions"}  # transformers lets each overrule GPT-2's own name
+_WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 # Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "model_type": ("gpt2",),
@@ -79,32 +83,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is not a whole safetensors file ({error}); copy or download it again") from error
-
-
 def reader(paths: list[Path], V: int, prefix: str = "") -> Fill:
     """Fills chunks from the tensors whose names begin with `prefix`."""
-    keys = {key.removeprefix("transformer."): (path, key) for path in paths for key in _open(path).keys()}  # noqa: SIM118
+    return _filler(Weights(paths), V, prefix)
 
+
+def _filler(weights: Weights, V: int, prefix: str = "") -> Fill:
     def fill(l: int, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            wanted, ours = prefix + stored_name(l, name), as_stored(name, tensor, V)
-            if wanted not in keys:
-                raise UserError(f"{paths[0]} has no tensor {wanted}; give a GPT-2 that matches its config.json")
-            path, key = keys[wanted]
-            theirs = _open(path).get_tensor(key)  # opened for each tensor, so that mapped pages do not pile up
-            if theirs.shape != ours.shape:
-                raise UserError(
-                    f"{key} in {path} is {tuple(theirs.shape)}, and config.json implies {tuple(ours.shape)}; "
-                    "use the config.json that was saved with it"
-                )
-            ours.copy_(theirs)
+            ours = as_stored(name, tensor, V)
+            ours.copy_(weights.get(prefix + stored_name(l, name), ours.shape))
+        weights.let_go(for_good="wte" in tensors)  # whose chunk comes last
 
     return fill
+
+
+def _stored_names(config: Config) -> set[str]:
+    return {stored_name(l, name) for l, table in enumerate(train_gpt2.parameter_shapes(config)) for name in table}
 
 
 def is_openais(name: str) -> bool:
@@ -121,17 +116,24 @@ class Source:
         choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
         if not folder.is_dir() and (folder.is_symlink() or not _HUB_ID.fullmatch(name)):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
+        if (folder / "adapter_config.json").exists():
+            fix = "merge it into its model with peft's merge_and_unload, and save that in a folder of its own"
+            raise UserError(f"--model {name} holds an adapter, such as LoRA (adapter_config.json); {fix}")
         try:
             path = hub.fetch(self.repo, "config.json")
         except UserError as error:
             nothing_here = "" if folder.is_dir() or name in PRETRAINED else "no such file or folder here, and "
             raise UserError(f"--model {name}: {nothing_here}{error}. For another model, {choices}") from error
         stored = read_json(path)
+        stored = self._stored = stored | {ours: stored[alias] for alias, ours in _ALIASES.items() if alias in stored}
+        self._remarks: list[str] = []  # on the parts of its files that go unused
+        self._dropout = next(filter(None, (stored.get(f"{part}_pdrop", 0.1) for part in ("resid", "embd", "attn"))), 0)
         self.edits: dict[str, str] = stored.get("edits", {})  # that it was made under
         if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):
             raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
         C = stored.get("n_embd", 768)
         fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
+        fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # code of its own; packed weights
         for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
                 raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {choices}")
@@ -144,20 +146,28 @@ class Source:
             raise UserError(f'"trained_positions" in {path} is {self.window!r}; make it 1 to {self.config.maxT}')
 
     def vocabulary(self) -> dict[str, bytes]:
-        """The model's own tokenizer files: none, vocab.json alone, or both."""
+        """Those of GPT-2's two tokenizer files that it has: none, vocab.json alone, or both."""
         files = {}
         with suppress(UserError):
             for name in GPT2_FILES:
                 files[name] = hub.fetch(self.repo, name).read_bytes()
         return files
 
+    def _weight_files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            found, failure = hub._fetch_any(self.repo, [name])
+            if found and name.endswith(".json"):
+                parts = read_json(found[name]).get("weight_map", {}).values()
+                return [hub.fetch(self.repo, part) for part in sorted(set(parts))]
+            if found:
+                return [found[name]]
+        raise UserError(
+            failure
+            or f"{self.repo} has no model.safetensors and no pytorch_model.bin; if its weights are in another form, "
+            "such as TensorFlow's, Flax's or GGUF, write them out with transformers' save_pretrained"
+        )
+
     def open_weights(self) -> Fill:
-        try:
-            paths = [hub.fetch(self.repo, "model.safetensors")]
-        except UserError as error:
-            try:
-                index = read_json(hub.fetch(self.repo, "model.safetensors.index.json"))
-            except UserError:
-                raise error from None
-            paths = [hub.fetch(self.repo, name) for name in sorted(set(index.get("weight_map", {}).values()))]
-        return reader(paths, self.config.V)
+        weights = Weights(self._weight_files())
+        self._remarks += weights.left_over(_stored_names(self.config))
+        return _filler(weights, self.config.V)

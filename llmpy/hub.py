@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub or from a local folder, with failures put into words."""
 
+import os
 from pathlib import Path
 
 from dist import UserError
@@ -9,7 +10,7 @@ def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
     """A local path to file `name` of `repo`, which is a folder or a hub id. The hub is asked only once for a file."""
     if Path(repo).is_dir():
         if not (Path(repo) / name).is_file():
-            raise UserError(f"the folder {repo} has no {name}; give a folder with config.json and model.safetensors")
+            raise UserError(f"the folder {repo} has no {name}; give a folder with config.json and the weights")
         return Path(repo) / name
 
     import huggingface_hub  # slow to import, and most runs never need it
@@ -24,3 +25,27 @@ def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
         raise UserError(
             f"cannot download {name} of {repo} from the Hugging Face hub ({reason}); check the name and the network"
         ) from error
+
+
+def _fetch_any(repo: str, names: list[str]) -> tuple[dict[str, Path], str]:
+    """Those of the files that exist. If the hub does not answer: those that it has sent before, and what went wrong."""
+    if Path(repo).is_dir():
+        return {name: Path(repo) / name for name in names if os.path.lexists(Path(repo) / name)}, ""
+
+    import huggingface_hub
+
+    found, failure = dict[str, Path](), ""
+    for name in names:
+        cached = huggingface_hub.try_to_load_from_cache(repo, name)  # None if the hub has never been asked
+        if isinstance(cached, str) or (cached is None and not failure):
+            try:
+                found[name] = fetch(repo, name)
+            except UserError as error:
+                failure = "" if _is_absent(error) else str(error)
+    return found, failure
+
+
+def _is_absent(error: BaseException | None) -> bool:
+    """The client reports a mirror's "not found" as it does a dead network, with the answer as the cause."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return error is not None and (status == 404 or _is_absent(error.__cause__))

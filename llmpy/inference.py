@@ -70,14 +70,20 @@ def _score(
     ranks, rows = model.ranks, min(data.rows, limit // data.T) if limit else data.rows
     tails = [] if limit and rows else data._tails()
     count = rows * data.T + sum(tail.shape[1] - 1 for tail in tails)
-    sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.eot)] + [0]) if tokenizer else None
+    sizes = (
+        torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0]) if tokenizer else None
+    )
     ours = _row_batches(data, rows, B, ranks, pause)
     quiet = True if ranks.rank > 0 else None  # None: unless it is to a terminal
     shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
     with without_cudnn():
         loss, size = _totals(model, itertools.chain(shown, _our_share(tails, ranks, pause)), sizes)
     found = {"val_loss": loss / count, "tokens": count, "perplexity": torch.tensor(loss / count).double().exp().item()}
-    return found | ({"bytes": size, "bits_per_byte": loss / math.log(2) / size} if size else {})
+    return found | (_per_byte(loss, size) if size else {})
+
+
+def _per_byte(summed_loss: float, size: int) -> dict[str, float]:
+    return {"bytes": size, "bits_per_byte": summed_loss / math.log(2) / size}
 
 
 @dataclass
@@ -129,9 +135,9 @@ def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Conf
                 f'{path}, line {number} needs "ctx", four "endings" and a "label" from 0 to 3; '
                 "give hellaswag_val.jsonl, as the test split has no labels"
             )
-        start = tokenizer.encode(texts[0]).tolist() or [tokenizer.eot]
+        start = tokenizer._prompt(texts[0])
         for ending in texts[1:]:
-            end = tokenizer.encode(" " + ending).tolist()
+            end = tokenizer.encode(" " + ending).tolist() or tokenizer._prompt("")
             if max(start + end) >= config.V:
                 raise UserError(f"{path}, line {number} has tokens beyond the model's {config.V}; see --tokenizer")
             found.rows.append((torch.tensor((start + end)[-config.maxT - 1 :]), len(end)))
@@ -205,8 +211,12 @@ def next_tokens(
     window: int | None = None,
     vocab: int | None = None,
     pause: _Pause = _carry_on,
+    ends_it: Callable[[int], bool] | None = None,
 ) -> list[int]:
-    """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it."""
+    """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it.
+
+    There are fewer if `ends_it` is true of one, which is then left out.
+    """
     window, vocab = window or model.config.maxT, vocab or model.config.V
     edited = _edits.find(model.config, model.k).of_the_model
     if "classifier" in edited:
@@ -229,7 +239,10 @@ def next_tokens(
         known = cache.length if cache else 0
         with without_cudnn():
             logits = _last_logits(model, tokens[first + known :], known)
-        tokens.append(_pick(logits[:vocab].cpu().double(), temperature, top_k, generator))
+        token = _pick(logits[:vocab].cpu().double(), temperature, top_k, generator)
+        if ends_it and ends_it(token):
+            break
+        tokens.append(token)
     return tokens[len(prompt) :]
 
 
@@ -238,6 +251,15 @@ def check_prompt(tokens: list[int], V: int, window: int) -> None:
         raise UserError(f"--prompt holds token id {highest}, beyond the vocabulary of {V}; see --tokenizer")
     if len(tokens) > window:
         print(f"warning: the model sees the last {window} of the prompt's {len(tokens)} tokens", file=sys.stderr)
+
+
+def _check_sampling(tokenizer: Tokenizer, prompt: str, stop_at_end: bool) -> list[str]:
+    """Returns what to warn of."""
+    if stop_at_end and not tokenizer._ends:
+        raise UserError(f"{tokenizer} has no end-of-text token to stop at; drop --stop_at_end")
+    tokens = tokenizer.encode(prompt)
+    loss = tokenizer._loss(set(prompt), tokenizer._count_unknown(tokens), len(tokens))
+    return [f"of the prompt, {loss}"] if loss else []
 
 
 def continue_text(
@@ -250,11 +272,21 @@ def continue_text(
     seed: int,
     window: int,
     pause: _Pause = _carry_on,
+    ends_it: Callable[[int], bool] | None = None,
 ) -> str:
     """The prompt, and what the model writes after it. Every rank does the same work, so that none is left waiting."""
     vocab = min(model.config.V, tokenizer.size)
-    start = tokenizer.encode(prompt).tolist() or [min(tokenizer.eot, vocab - 1)]
+    start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in tokenizer._prompt(prompt)]
     new = next_tokens(
-        model, start, count, temperature=temperature, top_k=top_k, seed=seed, window=window, vocab=vocab, pause=pause
+        model,
+        start,
+        count,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
+        window=window,
+        vocab=vocab,
+        pause=pause,
+        ends_it=ends_it,
     )
-    return prompt + tokenizer.decode(new)
+    return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]  # alone, they may lose a first space

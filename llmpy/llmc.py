@@ -38,7 +38,7 @@ class Source:
     window = None
 
     def __init__(self, path: Path) -> None:
-        self._path, self.edits = path, dict[str, str]()
+        self._path, self.edits, self._remarks, self._dropout = path, dict[str, str](), list[str](), 0
         try:
             with open(path, "rb") as file:
                 magic, version, maxT, V, L, NH, C, Vp = np.frombuffer(file.read(32).ljust(32, b"\0"), "<i4").tolist()
@@ -108,8 +108,9 @@ def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder:
         raise UserError(f"--write_tensors would overwrite {name}; give another --output_dir")
 
     def write_tokenizer() -> None:
-        words = b"".join(bytes([len(word)]) + word for word in map(tokenizer.token_bytes, range(tokenizer.size)))
-        (folder / "gpt2_tokenizer.bin").write_bytes(header(_TOKENIZER, 2, tokenizer.size, tokenizer.eot) + words)
+        spellings = (tokenizer.token_bytes(token)[:255] for token in range(tokenizer.size))  # a length is one byte
+        words, start = b"".join(bytes([len(word)]) + word for word in spellings), tokenizer._prompt("")[0]
+        (folder / "gpt2_tokenizer.bin").write_bytes(header(_TOKENIZER, 2, tokenizer.size, start) + words)
 
     do(write_tokenizer)
     for version, path in models.items():

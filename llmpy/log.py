@@ -8,10 +8,11 @@ from collections import deque
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
+from typing import TextIO
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import _console, _edits, _moved_from, checkpoints, flags, machine
+from llmpy import _console, _edits, _moved_from, _tensorboard, checkpoints, flags, machine
 from llmpy.data import Dataset
 from llmpy.memory import Prediction, size
 from llmpy.settings import Settings
@@ -19,6 +20,7 @@ from profile_utils import Record
 from train_gpt2 import Config, Model
 
 METRICS_VERSION = 1
+_FREE_TEXT = ("text_template", "separator")
 
 
 class RunLog:
@@ -33,12 +35,27 @@ class RunLog:
         if only_visiting and not settings.resume:
             self.warn(f"{folder} already holds metrics, so nothing is written to it; for that, give a new --output_dir")
         self._recent_ms: deque[float] = deque(maxlen=20)
+        self._mirror = _tensorboard.Mirror(self._file) if self._file and settings.tensorboard else None
+
+    def _close(self) -> None:
+        if self._mirror:
+            self._mirror.close()
 
     def say(self, text: str) -> None:
+        """With --inference_only 1, stdout is kept for the results."""
+        self._print(text, sys.stderr if self._settings.inference_only else sys.stdout)
+
+    def _result(self, text: str) -> None:
+        if self._settings.inference_only:
+            self._print(text, sys.stdout)
+        else:
+            self.say(text)
+
+    def _print(self, text: str, stream: TextIO) -> None:
         if self._speaks and text:
             # A sample may hold what the terminal cannot show.
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), flush=True)
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
     def warn(self, text: str) -> None:
         if self._speaks:
@@ -53,6 +70,8 @@ class RunLog:
                 file.write(json.dumps(row | {"version": METRICS_VERSION}) + "\n")
         except OSError as error:
             raise UserError(f"cannot write {self._file}: {error.strerror}; put that right, then resume") from error
+        if self._mirror:
+            self._mirror.add(row)
 
     def prediction(self, prediction: Prediction) -> None:
         line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"
@@ -117,7 +136,9 @@ class RunLog:
             lines["resume"] = f"from step {start}" if start else "no checkpoint, so from the start"
         shown = {name: value for name in flags.DEFAULTS if (value := getattr(settings, name)) not in (None, "")}
         lines["settings"] = " ".join(
-            f"{name}={value}" for name, value in shown.items() if name not in ("prompt", "profile_steps")
+            f"{name}={value!r}" if name in _FREE_TEXT else f"{name}={value}"
+            for name, value in shown.items()
+            if name not in ("prompt", "profile_steps")
         )
         for title, line in lines.items():
             wrapped = textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False)
@@ -148,24 +169,24 @@ class RunLog:
 
     def validation(self, step: int, loss: float) -> None:
         self._append(step=step, val_loss=loss)
-        self.say(f"val loss {loss:.6f} at step {step}")
+        self._result(f"val loss {loss:.6f} at step {step}")
 
     def score(self, found: dict[str, float], available: int) -> None:
         """Of --inference_only 1."""
         self._append(step=0, **found)
-        self.say(f"val loss {found['val_loss']:.6f} at step 0")
+        self._result(f"val loss {found['val_loss']:.6f} at step 0")
         share = f" of {available:,}" if found["tokens"] < available else ""
         line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self._settings.sequence_length}"
         line += f" | loss {found['val_loss']:.6f} | perplexity {found['perplexity']:.6g}"
-        self.say(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
+        self._result(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
 
     def hellaswag(self, step: int, accuracy: float) -> None:
         self._append(step=step, hellaswag=accuracy)
-        self.say(f"HellaSwag accuracy {accuracy:.4f} at step {step}")
+        self._result(f"HellaSwag accuracy {accuracy:.4f} at step {step}")
 
     def sample(self, text: str) -> None:
         printable = "".join(c if c >= " " or c in "\n\t" else "\ufffd" for c in text)  # no escape codes
-        self.say(f"--- sample ---\n{printable}\n--------------")
+        self._result(f"--- sample ---\n{printable}\n--------------")
 
 
 __getattr__ = _moved_from(__name__)

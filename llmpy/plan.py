@@ -20,6 +20,7 @@ from llmpy._prepare import build_model, find_model, read_hellaswag
 from llmpy._tracker import Tracker
 from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
 from llmpy.settings import PRESETS, PRETRAINED, Settings, settle
+from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Stored
 
 VERSION = 1
@@ -38,10 +39,14 @@ def explain(asked: Namespace) -> Settings | None:
     if int(os.environ.get("RANK", 0)) > 0:
         return None
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
-    config = Config(*PRESETS[PRETRAINED[asked.model]]) if hf_model.is_openais(asked.model) else find_model(asked)[1]
+    if hf_model.is_openais(asked.model):  # whose shape is known without the hub
+        config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
+    else:
+        found = find_model(asked)
+        config, tokenizer, asked = found.config, found.tokenizer, found.asked
     predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
     with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
-        predict.examples = Examples.of(read_hellaswag(settings, config))
+        predict.examples = Examples.of(read_hellaswag(settings, tokenizer, config))
     settings, ranked = memory.fit(settings, predict)
     prediction = predict(settings)
     print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")

@@ -7,8 +7,9 @@ from typing import Any
 
 from dist import Device, UserError
 from llmpy import _moved_from, flags
+from llmpy._records import template_parts
 from llmpy.flags import DataFlags, MemoryFlags, ModelFlags, OptimizerFlags, OutputFlags, SpeedFlags, StepFlags
-from llmpy.tokenizer import Tokenizer, tokenizer_for
+from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
 from train_gpt2 import Config, Schedule
 
 # (L, NH, C) of the models that start from random weights
@@ -29,9 +30,11 @@ _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
-_INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best"}
+_INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
-_NEWER_THAN_SOME_CHECKPOINTS = {"keep_best"}
+_NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
+# On resuming, one of these that is given takes the place of the other
+_ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,15 @@ class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, Mem
         return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule)})
 
 
-def preset_shape(asked: Namespace) -> Config:
-    """The shape of a from-scratch model."""
+def preset_shape(asked: Namespace, V: int | None = None) -> Config:
+    """The shape of a from-scratch model. `V` is needed only for a tokenizer that is not built in."""
     L, NH, C = PRESETS[asked.model]
     L, NH, C = asked.n_layer or L, asked.n_head or NH, asked.n_embd or C
     if C % NH:
         heads = [n for n in range(1, 65) if C % n == 0]
         nearest = min(heads, key=lambda n: abs(n - NH))
         raise UserError(f"--n_embd {C} does not divide among --n_head {NH}; use --n_head {nearest}")
-    return Config(L, NH, C, Tokenizer(asked.tokenizer or ("bytes" if asked.model == "tiny" else "gpt2")).size)
+    return Config(L, NH, C, V or Tokenizer(asked.tokenizer or ("bytes" if asked.model == "tiny" else "gpt2")).size)
 
 
 def check_saved(saved: dict[str, Any]) -> None:
@@ -75,7 +78,7 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
                 f"--{name} is {getattr(asked, name)}, and {source} was trained with {saved[name]}; "
                 "drop the flag to resume, or give another --output_dir"
             )
-    new_data = {"input_bin", "input_text"} if asked.given & {"input_bin", "input_text"} else set()
+    new_data = {name for pair in _ALTERNATIVES if asked.given & pair for name in pair}
     kept = (_INHERITED & set(saved)) - asked.given - new_data
     both = Namespace(**vars(asked) | {name: saved[name] for name in kept})
     if "batch_size" not in asked.given:  # the global batch stays, whatever the number of ranks
@@ -94,8 +97,8 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     tiny = draft.model == "tiny"
     if draft.inference_only:
         draft.num_iterations = 0
-        scoring = draft.hellaswag or draft.input_val_bin or draft.input_bin or draft.input_text
-        default(sample_every=int(bool(draft.prompt) or not scoring))
+        scoring = draft.hellaswag or draft.input_val_bin or draft.input_val_text or draft.input_bin or draft.input_text
+        default(sample_every=int(bool(draft.prompt) or draft.num_samples > 1 or not scoring))
     default(n_layer=config.L, n_head=config.NH, n_embd=config.C)
     default(tokenizer=tokenizer_for(config.V))
     default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
@@ -110,7 +113,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
     default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # beside a CPU's matmuls it is cheap
     default(log_every=min(max(draft.num_iterations // 25, 1), 20), sample_every=max(draft.num_iterations, 1))
-    default(sample_tokens=256 if draft.tokenizer == "bytes" else 64)
+    default(sample_tokens=256 if draft.tokenizer == "bytes" or config.V <= BYTE_VOCAB else 64)
     default(offload_dir=draft.output_dir or ".", val_loss_every=250)
     if draft.memory_budget and "batch_size" not in draft.given:
         draft.batch_size = 1  # divides any batch, until the planner has chosen
@@ -134,7 +137,16 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
             raise UserError(f"--{name} cannot change {settings.model}, which has {config}; drop it, or use --model d12")
     if settings.input_text and settings.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
-    for name in "resume", "write_tensors", "checkpoint_every", "keep_best":
+    if settings.input_val_text and settings.input_val_bin:
+        raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
+    if settings.text_template and template_parts(settings.text_template) and settings.text_field != "text":
+        raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
+    for name in "text_template", "separator":
+        if name in settings.given and getattr(settings, name) and not (settings.input_text or settings.input_val_text):
+            raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")
+    if settings.num_samples > 1 and (settings.temperature == 0 or settings.top_k == 1):
+        raise UserError("--num_samples would all be the same, each token the likeliest; raise --temperature or --top_k")
+    for name in "resume", "write_tensors", "checkpoint_every", "keep_best", "tensorboard":
         if name in settings.given and getattr(settings, name) and not settings.output_dir:
             raise UserError(f"--{name} needs a folder; give --output_dir")
     if settings.write_tensors and settings.inference_only:

@@ -1,6 +1,7 @@
-"""Text files and JSON Lines, as people save them, into tokens. Everything streams: no file is ever held whole."""
+"""Files of text or of records, as people save them, into tokens. Everything streams: no file is ever held whole."""
 
 import codecs
+import dataclasses
 import gzip
 import hashlib
 import io
@@ -21,17 +22,21 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from dist import UserError
+from llmpy import _formats
+from llmpy._records import VERSION, Reading, unescaped
 from llmpy.data import Shard
-from llmpy.tokenizer import Tokenizer
+from llmpy.tokenizer import _MARKER, Tokenizer
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _BLOCK = 1 << 18  # characters
 _IN_HAND = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
-MAX_LINE = 1 << 28  # characters in one JSON Lines record
+MAX_LINE = _formats.MAX_RECORD  # characters in one JSON Lines record
+_TABLES, _JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 _BOMS = [(b"\xff\xfe\0\0", "utf-32"), (b"\0\0\xfe\xff", "utf-32"), (b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16")]
 _BOMS += [(b"\xef\xbb\xbf", "utf-8")]
+_XLS = b"\xd0\xcf\x11\xe0"
 _ONLY_TEXT = "move it away, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
@@ -51,10 +56,10 @@ def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any
         with open(path, "rb") as raw:
             binary: Any = gzip.open(raw) if raw.peek(3)[:3] == b"\x1f\x8b\x08" else raw  # noqa: SIM115
             start = binary.peek(4)
-            if start.startswith((b"PAR1\x15", b"\x88\xd8\x34\x01", b"%PDF-", b"PK\x03\x04")):
+            if start.startswith((b"PAR1\x15", b"\x88\xd8\x34\x01", b"%PDF-", b"PK\x03\x04", b"\x93NUMPY", _XLS)):
                 raise UserError(
-                    f"{path} is not text; give token shards to --input_bin and Parquet to python -m dev.prepare_data, "
-                    f"and save documents as plain text; or {_ONLY_TEXT}"
+                    f"{path} is not text; give token shards to --input_bin, let a Parquet file's name end in .parquet, "
+                    f"and save a spreadsheet as CSV and a document as plain text; or {_ONLY_TEXT}"
                 )
             encoding = next((name for mark, name in _BOMS if start.startswith(mark)), encoding)
             file, done = io.TextIOWrapper(binary, encoding), 0
@@ -100,55 +105,127 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             yield number, record
 
 
-def _records(file: IO[str], path: Path, field: str) -> Iterator[Piece]:
-    for number, record in json_lines(file, path):
-        text = record.get(field) if isinstance(record, dict) else record
-        if not isinstance(text, str) and not (text is None and isinstance(record, dict) and field in record):
-            has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not an object"
-            raise UserError(f'{path}, line {number} has no text in "{field}" ({has}); name the field with --text_field')
-        if text:
-            yield True, text
+def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
+    """A plain text is one document. Any other file has one in each record."""
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    start = _no_nuls(file.read(4096)).lstrip("\ufeff")
+    file.seek(0)
+    delimiter = _formats.delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
+    current = reading.version > 1
+    if current and (kind in _TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
+        return _documents(_formats.table_rows(file, path, reading), reading)
+    if current and kind in _JSON and (kind == ".json" or start.lstrip()[:1] == "["):
+        return _documents(_formats.json_values(file, path), reading)
+    if kind in _JSON:
+        return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
+    if kind in _TABLES or delimiter == "\t":
+        now = "a new run would take a document from each row"
+        reading.notes.setdefault("old", f"this run goes on reading {path} as plain text, as it began to; {now}")
+    elif reading.template:
+        raise UserError(
+            f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
+            "that end in .csv, .tsv, .json, .jsonl or .parquet"
+        )
+    elif delimiter in (",", ";", "|") or re.match(r'[\s[]*\{\s*"[^"]*"\s*:', start):
+        fix = f"if it holds records, let its name end in {'.csv' if delimiter else '.json'}"
+        reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
+    return _blocks(file, unescaped(reading.separator))
 
 
-def _blocks(file: IO[str]) -> Iterator[Piece]:
-    """One document, cut only where a word ends, as there the tokenizer would cut too."""
+def _documents(records: Iterable[_formats.Record], reading: Reading) -> Iterator[Piece]:
+    separator = unescaped(reading.separator)
+    for where, record in records:
+        text = reading.document(record, where)
+        yield from ((True, x) for x in (filter(str.strip, text.split(separator)) if separator else [text]) if x)
+
+
+def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
+    """A long document is cut only where a word ends, as there the tokenizer would cut too."""
     first, text = True, file.read(_BLOCK).lstrip("\ufeff")
     while text:
         more = file.read(_BLOCK)
-        word_end = _LAST_WORD_END.match(text) if more else None
-        cut = word_end.end() if word_end else len(text)
-        yield first, _no_nuls(text[:cut])
-        first, text = False, text[cut:] + more
+        if separator:
+            *ended, text = _no_nuls(text).split(separator) if more else [*_no_nuls(text).split(separator), ""]
+            for document in ended:
+                if document.strip() or (document and not first):
+                    yield first, document
+                first = True
+        sure = max(len(text) - len(separator), 0) if more else len(text)  # the rest may be the start of a separator
+        word_end = _LAST_WORD_END.match(text, 0, sure) if more else None
+        cut = word_end.end() if word_end else sure if sure >= _BLOCK // 2 or not separator else 0
+        if cut:
+            yield first, _no_nuls(text[:cut])
+            first = False
+        text = text[cut:] + more
+
+
+def _read(path: Path, reading: Reading, bar: Any = None) -> Iterator[Piece]:
+    if path.suffix.lower() != ".parquet":
+        yield from read_file(path, reading.encoding, lambda file: _parsed(file, path, reading), bar)
+        return
+    yield from _documents(_formats.parquet_rows(path, reading), reading)
+    if bar is not None:
+        bar.update(path.stat().st_size)
 
 
 def pieces(path: Path, encoding: str, field: str, bar: Any = None) -> Iterator[Piece]:
-    """A text file is one document. A JSON Lines file has one on each line."""
-    is_json = Path(path.name.lower().removesuffix(".gz")).suffix in (".jsonl", ".ndjson", ".json")
-    return read_file(path, encoding, (lambda file: _records(file, path, field)) if is_json else _blocks, bar)
+    """A text file is one document. A table, a JSON file and a Parquet file have one in each record."""
+    return _read(path, Reading(encoding, field), bar)
 
 
 def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) -> Iterator[np.ndarray]:
-    """The tokens in order, with end-of-text before each document. Threads do: tiktoken works outside the GIL."""
+    """The tokens in order, with end-of-text before each document. Threads do: tokenizers work outside the GIL."""
     workers = workers or min(os.cpu_count() or 1, 16)
-    eot = np.array([tokenizer.eot], np.uint16)
     tokenizer.encode("")  # loads the vocabulary once, before the threads need it
-
-    def encode(group: list[Piece]) -> np.ndarray:
-        return np.concatenate([part for begins, text in group for part in (eot[: int(begins)], tokenizer.encode(text))])
-
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[tuple[Future[np.ndarray], int]] = deque()
         group, size = [], 0
-        for piece in source:
-            group.append(piece)
-            if (size := size + len(piece[1])) >= _BLOCK:
-                pending.append((pool.submit(encode, group), size))
+        for part in tokenizer._parts(source):
+            group.append(part)
+            if (size := size + len(part.text)) >= _BLOCK:
+                pending.append((pool.submit(tokenizer._encode_parts, group), size))
                 group, size = [], 0
                 while len(pending) > 2 * workers or sum(size for _, size in pending) > _IN_HAND:
                     yield pending.popleft()[0].result()
         yield from (future.result() for future, _ in pending)
         if group:
-            yield encode(group)
+            yield tokenizer._encode_parts(group)
+
+
+class _Tokens:
+    """The tokens of some files, as they are iterated. What has gone amiss on the way ends up in reading.notes."""
+
+    def __init__(
+        self, files: Iterable[Path], reading: Reading, tokenizer: Tokenizer, workers: int = 0, bar: Any = None
+    ) -> None:
+        self._files, self._reading, self._tokenizer, self._workers, self._bar = files, reading, tokenizer, workers, bar
+        self.text_bytes, self._documents, self._characters = 0, 0, set[str]()
+
+    def _pieces(self) -> Iterator[Piece]:
+        reading, tokenizer = self._reading, self._tokenizer
+        spells_the_marker = not tokenizer._reads_the_marker
+        for path in self._files:
+            for begins, text in _read(path, reading, self._bar):
+                self._documents += begins
+                self.text_bytes += len(text) if text.isascii() else len(text.encode(errors="replace"))
+                if tokenizer._drops_characters:
+                    self._characters.update(text)
+                if spells_the_marker and _MARKER in text:
+                    fix = f"if it divides documents, add --separator '{_MARKER}'"
+                    reading.notes.setdefault("marker", f"{path} holds {_MARKER}, which is spelt out as text; {fix}")
+                yield begins, text
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        notes, tokenizer, count, unknown = self._reading.notes, self._tokenizer, 0, 0
+        for tokens in tokenize(self._pieces(), tokenizer, self._workers):
+            count, unknown = count + len(tokens), unknown + tokenizer._count_unknown(tokens)
+            yield tokens
+        if loss := tokenizer._loss(self._characters, unknown, count):
+            notes["lost"] = f"of the text, {loss}"
+        if self._documents > 1 and tokenizer.eot is None:
+            notes["end"] = f"{tokenizer} has no end-of-text token, so each document runs straight into the next"
+        if self._reading.separator and self._documents == 1:
+            notes["separator"] = f"--separator {self._reading.separator} divides nothing: the text is one document"
 
 
 def progress(files: list[Path]) -> tqdm:
@@ -156,28 +233,50 @@ def progress(files: list[Path]) -> tqdm:
     return tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1)
 
 
-def tokenize_once(files: list[Path], tokenizer: Tokenizer, encoding: str, field: str) -> Shard:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Cached(Shard):
+    """The notes are kept with the tokens, so that every run gets its warnings and not just the first."""
+
+    text_bytes: int
+    notes: dict[str, str] = dataclasses.field(compare=False)
+
+
+def tokenize_once(
+    files: list[Path],
+    tokenizer: Tokenizer,
+    encoding: str,
+    field: str,
+    template: str = "",
+    separator: str = "",
+    version: int = VERSION,
+) -> _Cached:
     """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
+    reading = Reading(encoding, field, template, separator, version)
+    tokenizer._require()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    key = json.dumps([_CACHE_VERSION, tokenizer.name, encoding, field, stamps])
+    stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    key = json.dumps([_CACHE_VERSION, tokenizer._key, dataclasses.astuple(reading), stamps])
     cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
-    partial = cached.with_suffix(".partial")
+    partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(cached.with_suffix(".lock")):
-            if not cached.exists():
+            if not (cached.exists() and about.exists()):
                 try:
-                    with open(partial, "wb") as out, progress(files) as bar:
-                        source = (piece for path in files for piece in pieces(path, encoding, field, bar))
-                        out.writelines(tokens.astype("<u2", copy=False).data for tokens in tokenize(source, tokenizer))
-                        out.flush()
-                        os.fsync(out.fileno())
+                    with open(partial, "wb") as out, open(about, "w") as facts, progress(files) as bar:
+                        cached.unlink(missing_ok=True)
+                        stream = _Tokens(files, reading, tokenizer, bar=bar)
+                        out.writelines(tokens.astype("<u2", copy=False).data for tokens in stream)
+                        json.dump([stream.text_bytes, reading.notes], facts)
+                        for file in out, facts:
+                            file.flush()
+                            os.fsync(file.fileno())
                     partial.replace(cached)
                 finally:
                     partial.unlink(missing_ok=True)
+            text_bytes, notes = json.loads(about.read_bytes())
     except OSError as error:
         raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
     if cached.stat().st_size == 0:
         raise UserError(f"{files[0]} is empty{', and so are the rest' * (len(files) > 1)}; give a file with text in it")
-    return Shard(cached, 0, cached.stat().st_size // 2)
+    return _Cached(cached, 0, cached.stat().st_size // 2, text_bytes=text_bytes, notes=notes)

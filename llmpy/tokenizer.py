@@ -1,20 +1,21 @@
-"""Text to token ids and back: GPT-2's byte-pair encoding, or plain bytes."""
+"""Text to token ids and back: GPT-2's byte-pair encoding, or plain bytes. Any other is in _own_tokenizer.py."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dist import UserError
-from llmpy import hub
+from llmpy import _moved_from, hub
 from train_gpt2 import GPT2_VOCAB
 
 BYTE_VOCAB = 257  # the 256 bytes, and end-of-text
+_MARKER = "<|endoftext|>"
 
 # tiktoken's own "gpt2" is built from these same bytes, but fetches them from a host that many networks block.
 GPT2_FILES = {
@@ -27,30 +28,93 @@ _WINDOW, _UNSURE = 1 << 19, 256  # characters at a time; and how many of their l
 _NO_PLACE_TO_START = re.compile(rb"[\x80-\xbf]|'[a-z]")  # inside a character, or at what would become a contraction
 
 
+# A byte-level vocabulary spells each byte as a printable character: itself if it is one, else the next from U+0100 on.
+_PRINTABLE = [b for b in range(256) if chr(b).isprintable() and b != 32]
+_BYTE_OF = {chr(b): b for b in _PRINTABLE}
+_BYTE_OF |= {chr(256 + i): b for i, b in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class _Part(NamedTuple):
+    """Some text that can be tokenized by itself."""
+
+    marks: list[int]  # the tokens that go before it, where a document ends or begins
+    text: str
+    context: str = ""  # the text before it, for a tokenizer that treats a beginning in a way of its own
+
+
 class Tokenizer:
     """`name` is "gpt2" or "bytes". Nothing is downloaded until GPT-2's vocabulary is first needed."""
 
+    _reads_the_marker = False  # whether a literal <|endoftext|> in the data becomes one token
+    _drops_characters = False
+
     def __init__(self, name: str) -> None:
         self.name = name
+        self._key = name  # the same for tokenizers that give the same ids
+        self._files: dict[str, bytes] = {}  # those that came with a model, for its checkpoints
         self.size = GPT2_VOCAB if name == "gpt2" else BYTE_VOCAB
-        self.eot = self.size - 1  # end-of-text, which goes before each document
+        self.eot: int | None = self.size - 1  # end-of-text, which goes before each document
+
+    def __str__(self) -> str:
+        return f"the tokenizer {self.name}"
+
+    @cached_property
+    def _encoding(self) -> Any:
+        if "tokenizer.json" in self._files:  # a model that has brought the vocabulary needs no download
+            return _tiktoken(json.loads(self._files["tokenizer.json"])["model"]["vocab"])
+        return _tiktoken(json.loads(self._files["vocab.json"])) if "vocab.json" in self._files else _gpt2()
 
     def encode(self, text: str) -> np.ndarray:
         """uint16 ids. A literal "<|endoftext|>" is ordinary text."""
         if self.name == "bytes":
             return np.frombuffer(text.encode("utf-8", "replace"), np.uint8).astype(np.uint16)
-        return np.concatenate([np.array(ids, np.uint16) for ids in _in_windows(text)])
+        return np.concatenate([np.array(ids, np.uint16) for ids in _in_windows(text, self._encoding)])
 
     def token_bytes(self, token: int) -> bytes:
         if token == self.eot:
-            return b"<|endoftext|>"
-        return bytes([token]) if self.name == "bytes" else _gpt2().decode_single_token_bytes(token)
+            return _MARKER.encode()
+        return bytes([token]) if self.name == "bytes" else self._encoding.decode_single_token_bytes(token)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode("utf-8", "replace")
 
+    def _require(self) -> None:
+        """Raises if there is no way to turn text into this model's tokens."""
 
-def _in_windows(text: str) -> Iterator[list[int]]:
+    @property
+    def _ends(self) -> list[int]:
+        """The tokens that say that a document is over."""
+        return [] if self.eot is None else [self.eot]
+
+    def _prompt(self, text: str) -> list[int]:
+        """Never empty. A sample shows end-of-text as <|endoftext|>, so in a prompt that is the token."""
+        tokens = [token for part in text.split(_MARKER) for token in self._ends + self.encode(part).tolist()]
+        return tokens[1:] or tokens
+
+    def _parts(self, pieces: Iterable[tuple[bool, str]]) -> Iterator[_Part]:
+        return (_Part(self._ends if begins else [], text) for begins, text in pieces)
+
+    def _encode_parts(self, parts: list[_Part]) -> np.ndarray:
+        return np.concatenate([x for part in parts for x in (np.array(part.marks, np.uint16), self.encode(part.text))])
+
+    def _count_unknown(self, tokens: np.ndarray) -> int:
+        return 0
+
+    def _loss(self, characters: set[str], unknown: int, count: int) -> str:
+        """What a text has lost, if anything. It had these characters, and `unknown` of its `count` tokens are that."""
+        return ""
+
+    def _for_checkpoints(self) -> dict[str, bytes]:
+        """The files that transformers opens it from."""
+        if self._files:
+            return self._files
+        if self.name == "gpt2":
+            return {name: gpt2_file(name).read_bytes() for name in GPT2_FILES}
+        vocab = dict(sorted(_BYTE_OF.items(), key=lambda item: item[1])) | {_MARKER: self.eot}
+        return {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
+
+
+def _in_windows(text: str, encoding: Any) -> Iterator[list[int]]:
     """GPT-2's ids, a window of text at a time: tiktoken takes 50 bytes a character, and panics at a million spaces.
 
     A window's last tokens may be wrong for want of what follows. So they are dropped, and the next window starts where
@@ -58,14 +122,14 @@ def _in_windows(text: str) -> Iterator[list[int]]:
     """
     start = 0
     while len(text) - start > _WINDOW:
-        ids = _gpt2().encode_ordinary(text[start : start + _WINDOW])
+        ids = encoding.encode_ordinary(text[start : start + _WINDOW])
         start += _WINDOW
         for dropped in range(_UNSURE, 2 * _UNSURE):
-            if not _NO_PLACE_TO_START.match(tail := _gpt2().decode_bytes(ids[-dropped:])):
+            if not _NO_PLACE_TO_START.match(tail := encoding.decode_bytes(ids[-dropped:])):
                 ids, start = ids[:-dropped], start - len(tail.decode())
                 break
         yield ids
-    yield _gpt2().encode_ordinary(text[start:])
+    yield encoding.encode_ordinary(text[start:])
 
 
 def tokenizer_for(V: int) -> str:
@@ -80,25 +144,18 @@ def gpt2_file(name: str) -> Path:
     return path
 
 
-def is_gpt2_vocabulary(vocab_json: bytes) -> bool:
-    """Whether it gives each of GPT-2's tokens the same id. It may be formatted differently, or have more."""
-    if hashlib.sha256(vocab_json).hexdigest() == GPT2_FILES["vocab.json"]:
-        return True
-    try:
-        return json.loads(gpt2_file("vocab.json").read_bytes()).items() <= json.loads(vocab_json).items()
-    except (ValueError, AttributeError):
-        return False
-
-
 @cache
 def _gpt2() -> Any:
+    return _tiktoken(json.loads(gpt2_file("vocab.json").read_bytes()))
+
+
+def _tiktoken(vocab: dict[str, int]) -> Any:
+    """From GPT-2's vocabulary, whose ids are in the order of its merges."""
     import tiktoken  # only here, so that byte tokens and shards work without it
 
-    # vocab.json spells each byte as a printable character: itself if it is one, else the next from U+0100 on.
-    printable = [b for b in range(256) if chr(b).isprintable() and b != 32]
-    others = [b for b in range(256) if b not in printable]
-    byte = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-    vocab = json.loads(gpt2_file("vocab.json").read_bytes())
-    special = {"<|endoftext|>": vocab.pop("<|endoftext|>")}
-    ranks = {bytes(byte[c] for c in token): rank for token, rank in vocab.items()}  # ids are in merge order
+    ranks = {bytes(_BYTE_OF[c] for c in token): rank for token, rank in vocab.items() if token != _MARKER}
+    special = {_MARKER: GPT2_VOCAB - 1}
     return tiktoken.Encoding("gpt2", pat_str=_GPT2_PATTERN, mergeable_ranks=ranks, special_tokens=special)
+
+
+__getattr__ = _moved_from(__name__)

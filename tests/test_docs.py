@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_TOOLS = {"help", "standalone", "nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "nodes"}
 OTHER_TOOLS |= {"node-rank", "master-addr", "master-port", "ntasks-per-node", "gpus-per-node", "requeue", "nvtx", "set"}
-OTHER_TOOLS |= {"capture-range", "capture-range-end", "profile-from-start", "target-processes"}
+OTHER_TOOLS |= {"capture-range", "capture-range-end", "profile-from-start", "target-processes", "logdir"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

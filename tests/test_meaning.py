@@ -82,8 +82,8 @@ def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_p
     error = capsys.readouterr().err
     assert "tiny is an untrained model" in error and "only --input_val_bin is scored" in error
     assert run(f"{tokens} --inference_only 1 --model {tmp_path / 'run'} --sequence_length 16") == 0
-    out, err = capsys.readouterr()
-    assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in out
+    err = capsys.readouterr().err
+    assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in err
     scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
     assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
     assert run(scoring) == 0 and "all 2 shards are scored as one" in capsys.readouterr().err

@@ -1,0 +1,186 @@
+"""Any vocabulary but the two built in, run by the `tokenizers` library; and a stand-in for one that cannot be had."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dist import UserError
+from llmpy.tokenizer import _BYTE_OF, _MARKER, Tokenizer, _Part
+
+# The library takes over 100 bytes for each character that it is given, so a long document is cut into parts.
+_PART, _CONTEXT, _MAX_UNCUT = 1 << 16, 1024, 1 << 22  # characters
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+class Own(Tokenizer):
+    """`V` is the model's: a tokenizer may have a few added tokens that its model has no row for."""
+
+    def __init__(self, name: str, backend: Any, eot: int | None, V: int | None) -> None:
+        super().__init__(name)
+        self._backend, self.eot = backend, eot
+        self.size = max(backend.get_vocab().values()) + 1
+        self._V = V or self.size
+        self._lead, self._trail = added_around(backend)
+        self._key = hashlib.sha256(f"{backend.to_str()} {backend.encode_special_tokens} {eot}".encode()).hexdigest()
+        self._model, self._unknown = backend.model, unknown_id(backend)
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        self._reads_the_marker = _MARKER in added and not backend.encode_special_tokens
+        self._drops_characters = self._unknown is None and not getattr(self._model, "byte_fallback", True)
+
+    def __str__(self) -> str:
+        return f"the tokenizer of {self.name}"
+
+    def description(self) -> str:
+        def spelt(ids: list[int]) -> str:
+            return " ".join(f"{self._backend.id_to_token(i)} ({i})" for i in ids) or "nothing"
+
+        around = f"{spelt(self._opening)} before each document" + f", {spelt(self._trail)} after" * bool(self._trail)
+        return f"{self.size:,}, from {self}; {around}"
+
+    @property
+    def _opening(self) -> list[int]:
+        """A document gets what the tokenizer puts around a text, such as [CLS] and [SEP]; or else end-of-text first."""
+        return self._lead if self._lead or self._trail else self._ends
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        try:
+            found = self._backend.encode_batch_fast([_valid(text) for text in texts], add_special_tokens=False)
+        except Exception as error:  # the only kind that the library raises
+            raise UserError(f"{self} cannot spell this text ({error}); give it an unknown token") from error
+        return [encoding.ids for encoding in found]
+
+    def _checked(self, ids: list[int]) -> np.ndarray:
+        if (highest := max(ids, default=0)) >= self._V:
+            raise UserError(
+                f"{self} gives {self._backend.id_to_token(highest)} the id {highest}, and the model has only "
+                f"{self._V} tokens; take it out of the text, or resize the model's embeddings"
+            )
+        return np.array(ids, np.uint16)
+
+    def encode(self, text: str) -> np.ndarray:
+        """uint16 ids: those of transformers with add_special_tokens=False. A literal special token is that token."""
+        return self._encode_parts([part._replace(marks=[]) for part in self._parts([(True, text)])])
+
+    def token_bytes(self, token: int) -> bytes:
+        spelling = self._backend.id_to_token(token) or ""
+        if type(self._backend.decoder).__name__ == "ByteLevel" and set(spelling) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[c] for c in spelling)
+        return self.decode([token, token])[len(self.decode([token])) :].encode()  # as it looks inside a text
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode([int(token) for token in tokens], skip_special_tokens=False)
+
+    @property
+    def _ends(self) -> list[int]:
+        return [*super()._ends, *self._trail[:1], *self._lead[:1]]
+
+    def _prompt(self, text: str) -> list[int]:
+        """With nothing to begin from, nanoGPT begins with a line break."""
+        return self._lead + self.encode(text).tolist() or self._ends[:1] or [self._model.token_to_id("\n") or 0]
+
+    def _parts(self, pieces: Iterable[tuple[bool, str]]) -> Iterator[_Part]:
+        opening, closing = self._opening, self._trail
+        held: _Part | None = None
+        for begins, text in pieces:
+            if held and not begins:
+                held = held._replace(text=held.text + text)
+            else:
+                yield from [held] if held else []
+                held = _Part(closing + opening if held else opening if begins else [], text)
+            (marks, text, context), start = held, 0
+            for near in range(_PART, len(text) - _PART, _PART):
+                if cut := self._place_to_cut(text, near):
+                    yield _Part(marks, text[start:cut], context)
+                    marks, context, start = [], text[cut - _CONTEXT : cut], cut
+                elif near - start > _MAX_UNCUT:
+                    raise UserError(
+                        f"{self} finds no place to cut in {_MAX_UNCUT:,} characters that begin {text[start:][:20]!r}; "
+                        "split that document"
+                    )
+            held = _Part(marks, text[start:], context)
+        if held:
+            yield from (held, _Part(closing, ""))
+
+    def _place_to_cut(self, text: str, near: int) -> int | None:
+        """One where a token ends, whatever comes next and wherever the text is taken to begin."""
+        first, last = near - _CONTEXT, near + _CONTEXT
+        self._encode_all([text[first:last]])  # to put a failure into words
+        offsets = self._backend.encode(_valid(text[first:last]), add_special_tokens=False).offsets
+        for cut in sorted({first + end for _, end in offsets if first + end >= near} - {last})[:16] or [near]:
+            starts, end = [cut - _CONTEXT, cut - _CONTEXT + 1], cut + _CONTEXT
+            a, b, whole_a, whole_b = self._encode_all([text[start:stop] for stop in (cut, end) for start in starts])
+            if whole_a[: len(a)] == a and whole_b[: len(b)] == b and whole_a[len(a) :] == whole_b[len(b) :]:
+                return cut
+        return None
+
+    def _encode_parts(self, parts: list[_Part]) -> np.ndarray:
+        whole = self._encode_all([part.context + part.text for part in parts])
+        contexts = iter(self._encode_all([part.context for part in parts if part.context]))
+        ids = []
+        for part, tokens in zip(parts, whole):
+            ids += part.marks + tokens[len(next(contexts)) if part.context else 0 :]
+        return self._checked(ids)
+
+    def _count_unknown(self, tokens: np.ndarray) -> int:
+        return 0 if self._unknown in (None, *self._ends) else int((tokens == self._unknown).sum())
+
+    def _lacks(self, character: str) -> bool:
+        normalizer, splitter = self._backend.normalizer, self._backend.pre_tokenizer
+        text = normalizer.normalize_str(_valid(character)) if normalizer else _valid(character)
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        return any(not self._model.tokenize(symbol) for word in words for symbol in word)
+
+    def _loss(self, characters: set[str], unknown: int, count: int) -> str:
+        if unknown:
+            spelling = self._backend.id_to_token(self._unknown)
+            return f"{unknown:,} of the {count:,} tokens are {spelling}, which stands for whatever {self} does not know"
+        lacking = sorted(filter(self._lacks, characters)) if self._drops_characters else []
+        more = f" and {len(lacking) - 10} more" if len(lacking) > 10 else ""
+        shown = ", ".join(map(repr, lacking[:10]))
+        return f"these characters are left out, as {self} has no token for them: {shown}{more}" if lacking else ""
+
+
+def _valid(text: str) -> str:
+    """JSON can spell half of a surrogate pair. tiktoken replaces it like this too."""
+    return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
+
+
+def added_around(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before a text, and after it."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers.models import WordLevel
+
+    probe = Backend(WordLevel({"a": 0}, "a"))
+    probe.post_processor = backend.post_processor
+    found = probe.encode("a")
+    place = found.special_tokens_mask.index(0)
+    return found.ids[:place], found.ids[place + 1 :]
+
+
+def unknown_id(backend: Any) -> int | None:
+    model = json.loads(backend.to_str())["model"]
+    return backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+
+class Unusable(Tokenizer):
+    """Shards can be trained on without a tokenizer. So only what needs text is refused, for this reason."""
+
+    def __init__(self, reason: str, files: dict[str, bytes] | None = None) -> None:
+        super().__init__("unknown")
+        self.reason, self._files, self.eot = reason, files or {}, None
+
+    def _require(self) -> None:
+        raise UserError(self.reason)
+
+    def encode(self, text: str) -> np.ndarray:
+        raise UserError(self.reason)
+
+    def token_bytes(self, token: int) -> bytes:
+        raise UserError(self.reason)
+
+    def _for_checkpoints(self) -> dict[str, bytes]:
+        return self._files
