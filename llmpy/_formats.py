@@ -73,7 +73,7 @@ def _places(header: list[str], name: str) -> list[int]:
 def delimiter_of(line: str, names: list[str]) -> str | None:
     """If this line is a header with these columns."""
     for delimiter in _NO_DELIMITER + _DELIMITERS:
-        if all(_places(_cells(line, delimiter), name) for name in names):
+        if all(name and _places(_cells(line, delimiter), name) for name in names):
             return delimiter
     return None
 

@@ -24,7 +24,7 @@ _SPECIAL = {  # the classes that we can follow, and the special tokens that each
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], _MARKER),
     "BertTokenizer": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
-_USUAL_ENDS = [_MARKER, "</s>", "<eos>", "[EOS]", "<|end_of_text|>"]
+_USUAL_ENDS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>"]
 # Of GPT-2's tokens in the order of their ids, and of its merges
 _GPT2_TOKENS = "ae640db5fc48332d32101df91998abf45c421979a55c96d0df9f812b7d32d806"
 _GPT2_MERGES = "980ca8f2d4b0964c87a762e901db0656ce92d3f1ecd940b25ba97463da5c68fa"
@@ -80,10 +80,10 @@ def _read(
         _put_around(backend, first, last)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
-    found = Own(name, backend, None, V)
+    found, has_marker = Own(name, backend, None, V), any(_MARKER.encode() in content for content in files.values())
     if found.size > LIMITS["V"] and not V:
         raise UserError(f"the tokenizer of {name} has ids past {LIMITS['V']:,}, which no shard holds; give another")
-    found = Own(name, backend, _end_of_text(found, settings, config, remarks), V)
+    found = Own(name, backend, _end_of_text(found, settings, config, has_marker, remarks), V)
     if _is_gpt2(found):
         gpt2 = Tokenizer("gpt2")
         gpt2._files = files
@@ -113,7 +113,9 @@ def _backend(
     import tokenizers
 
     named = (settings.get("tokenizer_class") or kind or "").removesuffix("Fast")
-    kind = named or ("BertTokenizer" if "vocab.txt" in files and lenient else "GPT2Tokenizer")
+    kind = named or "GPT2Tokenizer"
+    if lenient and not named:  # it may be of any kind of model
+        kind = _GENERIC[0] if "tokenizer.json" in files else "BertTokenizer" if "vocab.txt" in files else kind
     if "tokenizer.json" not in files:
         return _of_class(kind, *_vocabulary(name, files, kind, settings), settings), kind
     whole = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
@@ -243,14 +245,18 @@ def _add_tokens(backend: Any, name: str, files: dict[str, bytes], settings: dict
     backend.add_tokens([token(x, special=True) for x in special if _content(x) not in added])
 
 
-def _end_of_text(tokenizer: Own, settings: dict[str, Any], config: dict[str, Any], remarks: list[str]) -> int | None:
+def _end_of_text(
+    tokenizer: Own, settings: dict[str, Any], config: dict[str, Any], has_marker: bool, remarks: list[str]
+) -> int | None:
     """Many a config.json still has GPT-2's 50256, so the tokenizer's word comes first."""
     backend, stated = tokenizer._backend, config.get("eos_token_id")
     stated = stated[0] if isinstance(stated, list) and stated else stated
     named = [_content(settings["eos_token"])] if settings.get("eos_token") else []
+    if named == [_MARKER] and not has_marker:  # only its class has added it, so no model has been trained on it
+        named = []
     ids = [*map(backend.token_to_id, named), *tokenizer._trail[-1:]]
     ids += [stated] if stated != GPT2_VOCAB - 1 else []
-    ids += map(backend.token_to_id, _USUAL_ENDS)
+    ids += map(backend.token_to_id, [_MARKER, *_USUAL_ENDS] if has_marker else [*_USUAL_ENDS, _MARKER])
     eot = next((i for i in ids if isinstance(i, int) and 0 <= i < tokenizer._V and backend.id_to_token(i)), None)
     if eot is not None and isinstance(stated, int) and stated != eot and stated < tokenizer._V:
         token = f"{backend.id_to_token(eot)} ({eot})"

@@ -82,6 +82,7 @@ def build(root, transformers):
     saved.backend_tokenizer.enable_truncation(5)
     saved.save_pretrained(model("saved_by_transformers", 311))  # with no row for <pad>, as often
     byte_level(["<s>", "</s>"]).save(str(model("marker_without_a_row", 310, eos_token_id=1) / "tokenizer.json"))
+    byte_level(["<s>", "</s>"]).model.save(str(model("marker_in_the_padding", 384)))
 
     word_pieces().model.save(str(model("bert", 90, {"do_lower_case": False}, tokenizer_class="BertTokenizer")))
     transformers.AutoTokenizer.from_pretrained(root / "bert").save_pretrained(model("bert_saved", 90))

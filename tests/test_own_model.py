@@ -28,7 +28,7 @@ from tests.test_dist import job
 # Each with its end-of-text token
 TOKENIZERS = {"only_tokenizer_json": 0, "vocab_and_merges": 0, "prefix_space": 0, "prefix_space_overruled": 0, "bos": 0}
 TOKENIZERS |= {"older_added_tokens": 311, "saved_by_transformers": 0, "marker_without_a_row": 1}
-TOKENIZERS |= {"bert": 3, "bert_saved": 3, "unigram": 2, "llama_like": 1, "words": 1}
+TOKENIZERS |= {"marker_in_the_padding": 1, "bert": 3, "bert_saved": 3, "unigram": 2, "llama_like": 1, "words": 1}
 WEIGHTS = dict.fromkeys(["pickle", "pickle_before_1_6", "pickles", "only_the_head", "other_name_for_heads"], 0)
 STEP = f"--device cpu --batch_size 2 --sequence_length {T} --sample_tokens 3"
 

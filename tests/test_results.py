@@ -18,10 +18,8 @@ def reciter(tmp_path_factory):
     """A run that knows one document by heart."""
     folder = tmp_path_factory.mktemp("reciter")
     (folder / "a.jsonl").write_text('{"text": "Q:\\nabcdef"}\n' * 99)
-    train(
-        f"{SMALL} --n_embd 32 --sequence_length 7 --input_text {folder / 'a.jsonl'} --num_iterations 80 --learning_rate 0.01",
-        folder / "run",
-    )
+    options = f"{SMALL} --n_embd 32 --sequence_length 7 --num_iterations 80 --learning_rate 0.01"
+    train(f"{options} --input_text {folder / 'a.jsonl'}", folder / "run")
     return folder
 
 
