@@ -136,7 +136,10 @@ def _documents(records: Iterable[_formats.Record], reading: Reading) -> Iterator
     separator = unescaped(reading.separator)
     for where, record in records:
         text = reading.document(record, where)
-        yield from ((True, x) for x in (filter(str.strip, text.split(separator)) if separator else [text]) if x)
+        if separator and separator in text:
+            yield from ((True, document) for document in text.split(separator) if document.strip())
+        elif text:
+            yield True, text
 
 
 def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:

@@ -92,10 +92,16 @@ class Tokenizer:
         return tokens[1:] or tokens
 
     def _parts(self, pieces: Iterable[tuple[bool, str]]) -> Iterator[_Part]:
-        return (_Part(self._ends if begins else [], text) for begins, text in pieces)
+        eot = self._ends
+        return (_Part(eot if begins else [], text) for begins, text in pieces)
 
     def _encode_parts(self, parts: list[_Part]) -> np.ndarray:
-        return np.concatenate([x for part in parts for x in (np.array(part.marks, np.uint16), self.encode(part.text))])
+        if self.name == "bytes" or any(len(part.text) > _WINDOW for part in parts):
+            return np.concatenate([x for p in parts for x in (np.array(p.marks, np.uint16), self.encode(p.text))])
+        ids = []  # an array for each short record would take longer than its tokens do
+        for marks, text, _ in parts:
+            ids += marks + self._encoding.encode_ordinary(text)
+        return np.array(ids, np.uint16)
 
     def _count_unknown(self, tokens: np.ndarray) -> int:
         return 0
