@@ -18,6 +18,7 @@ import train_gpt2
 from dist import Ranks, UserError
 from llmpy import _console, _edits, _prepare, _run, checkpoints, inference, machine
 from llmpy._one_checkpoint import CheckedSource, check_savable
+from llmpy._sources import find_model
 from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
 from llmpy.settings import Settings, settle
@@ -66,7 +67,7 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
         print(f"warning: llmpy.load makes no use of {', '.join(sorted(unused))}; see docs/python.md", file=sys.stderr)
     asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
-    found = ranks.together(lambda: _prepare.find_model(asked))
+    found = ranks.together(lambda: find_model(asked))
     source, config = found.source, found.config
     if source:
         _edits.compare(config, source.edits, asked.model, resuming=False, speaks=ranks.rank == 0)

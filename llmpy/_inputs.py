@@ -2,16 +2,19 @@
 
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dist import UserError
-from llmpy import _records, checkpoints, data, text
+from llmpy import _records, checkpoints, data, flags, text
+from llmpy._one_checkpoint import Checkpoint
 from llmpy.data import Dataset, Shard
 from llmpy.settings import Settings
 from llmpy.tokenizer import Tokenizer
 
 _MAX_HELD_OUT = 1 << 24  # tokens
+_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
 # Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
 _VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
 _WRITTEN_BY_A_RUN = re.compile(
@@ -166,3 +169,36 @@ def open_inputs(
     note = note if chat or settings.text_template else ""
     val_bytes = finder.text_bytes if settings.inference_only else 0
     return Inputs(train, val, finder.used, finder.left_out, remarks, note, val_bytes, reading)
+
+
+def inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
+    """The data of a run that is resumed, read as it was when the run began.
+
+    One from the first release also goes on with files that would now be left out.
+    """
+    state = found.state
+    if (reading := state.get("reading", 1)) > _records.VERSION:
+        raise UserError(
+            f"{found.path} read its data in way {reading}, and {_records.VERSION} is the newest known; upgrade"
+        )
+    inputs = open_inputs(settings, tokenizer, V, reading)
+    if inputs.train and inputs.train.fingerprint == state["data"]:
+        return inputs
+    if inputs.left_out:
+        with suppress(UserError):
+            whole = open_inputs(settings, tokenizer, V, reading, sifting=False)
+            if whole.train and whole.train.fingerprint == state["data"]:
+                kept = f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}"
+                return replace(whole, remarks=[kept, *whole.remarks])
+    before = flags.DEFAULTS | state["settings"]
+    was = before["input_bin"] or before["input_text"] or "the standard library"
+    latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
+    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
+    changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
+    if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
+        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(settings, name)]
+    raise UserError(
+        f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
+        f"then); {f'drop --{changed[0]}, which changes it' if changed else f'restore it{hint}'}, or start a new run "
+        f"from these weights with --model {found.path} and another --output_dir"
+    )

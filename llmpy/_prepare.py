@@ -3,9 +3,7 @@
 import gc
 import os
 import sys
-import zipfile
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,14 +15,10 @@ import train_gpt2
 from dist import Ranks, UserError
 from llmpy import (
     _edits,
-    _nanogpt,
     _probe,
-    _records,
     _tensorboard,
-    _tokenizer_choice,
     checkpoints,
     flags,
-    hf_model,
     inference,
     llmc,
     memory,
@@ -32,13 +26,14 @@ from llmpy import (
     twins,
 )
 from llmpy._allowance import Examples
-from llmpy._inputs import Inputs, open_inputs
+from llmpy._inputs import Inputs, inputs_as_before, open_inputs
 from llmpy._one_checkpoint import CheckedSource, Checkpoint, check_savable
-from llmpy._own_tokenizer import Own, Unusable
+from llmpy._own_tokenizer import Own
+from llmpy._sources import find_model
 from llmpy._tokenizer_choice import Source
 from llmpy.data import Dataset
 from llmpy.memory import MemoryPredictor, Prediction
-from llmpy.settings import PRESETS, Settings, inherited, preset_shape, settle
+from llmpy.settings import Settings, inherited, settle
 from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Model, Store, Stored
 
@@ -46,47 +41,10 @@ _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed",
 _SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
 _SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
 _SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end"]
-_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The model
-
-
-def open_source(name: str) -> Source:
-    """A run's folder stands for its newest checkpoint."""
-    path = Path(os.path.expanduser(name))
-    if path.is_file():
-        pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
-        return _nanogpt.Source(path) if pickled else llmc.Source(path)
-    if hf_model.is_openais(name) or (path / "config.json").exists():
-        return CheckedSource(name)
-    newest = checkpoints.in_folder(path)[-1:]
-    if not newest and (path / "ckpt.pt").is_file():
-        return _nanogpt.Source(path / "ckpt.pt")
-    return CheckedSource(str(newest[0]) if newest else name)
-
-
-@dataclass(frozen=True)
-class FoundModel:
-    source: Source | None  # where its weights are, or None if it starts from scratch
-    config: Config
-    tokenizer: Tokenizer
-    asked: Namespace  # the flags, with --tokenizer filled in
-    remarks: list[str]
-
-
-def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundModel:
-    source = (
-        open_source(str(resumed.path) if resumed else asked.model) if resumed or asked.model not in PRESETS else None
-    )
-    remarks: list[str] = []
-    tokenizer = _tokenizer_choice.choose(asked, source, bool(resumed), remarks)
-    config = (
-        source.config if source else preset_shape(asked, None if isinstance(tokenizer, Unusable) else tokenizer.size)
-    )
-    asked = Namespace(**vars(asked) | {"tokenizer": asked.tokenizer or tokenizer.name})
-    return FoundModel(source, config, tokenizer, asked, remarks)
 
 
 def trained_positions(source: Source | None) -> int:
@@ -228,9 +186,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)
 
-    inputs = (
-        _inputs_as_before(settings, tokenizer, config.V, found) if found else open_inputs(settings, tokenizer, config.V)
-    )
+    wanted = settings, tokenizer, config.V
+    inputs = inputs_as_before(*wanted, found) if found else open_inputs(*wanted)
     val = inputs.val
     remarks = model.remarks + inputs.left_out + inputs.remarks + _doubts(settings, source, bool(val))
     vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
@@ -243,7 +200,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         if asked.val_loss_every:
             remarks.append("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
         settings = replace(settings, val_loss_every=0)
-    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, remarks):
+    insists = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
+    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, insists, remarks):
         settings = replace(settings, sample_every=0)
 
     machine = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
@@ -304,44 +262,14 @@ def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
         return {}
 
 
-def _inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
-    """The data of a run that is resumed, read as it was when the run began.
-
-    One from the first release also goes on with files that would now be left out.
-    """
-    state = found.state
-    if (reading := state.get("reading", 1)) > _records.VERSION:
-        raise UserError(
-            f"{found.path} read its data in way {reading}, and {_records.VERSION} is the newest known; upgrade"
-        )
-    inputs = open_inputs(settings, tokenizer, V, reading)
-    if inputs.train and inputs.train.fingerprint == state["data"]:
-        return inputs
-    if inputs.left_out:
-        with suppress(UserError):
-            whole = open_inputs(settings, tokenizer, V, reading, sifting=False)
-            if whole.train and whole.train.fingerprint == state["data"]:
-                kept = f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}"
-                return replace(whole, remarks=[kept, *whole.remarks])
-    before = flags.DEFAULTS | state["settings"]
-    was = before["input_bin"] or before["input_text"] or "the standard library"
-    latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
-    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
-    changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
-    if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
-        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(settings, name)]
-    raise UserError(
-        f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
-        f"then); {f'drop --{changed[0]}, which changes it' if changed else f'restore it{hint}'}, or start a new run "
-        f"from these weights with --model {found.path} and another --output_dir"
-    )
-
-
-def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, remarks: list[str]) -> bool:
+def _can_sample(
+    settings: Settings, tokenizer: Tokenizer, V: int, window: int, insists: bool, remarks: list[str]
+) -> bool:
+    """Unless the user `insists` on a sample, the run goes on without. A resume is never refused for want of one."""
     try:
         prompt = tokenizer.encode(settings.prompt)
     except UserError as error:
-        if settings.given & {"sample_every", "prompt", "inference_only", "num_samples"}:
+        if insists:
             raise
         print(f"warning: no sample will be written: {error}", file=sys.stderr)  # training on shards needs no network
         return False

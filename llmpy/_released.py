@@ -30,6 +30,7 @@ from llmpy import (
     _prepare,
     _records,
     _run,
+    _sources,
     _tokenizer_choice,
     checkpoints,
     flags,
@@ -446,7 +447,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
     "llmpy.evaluate": {_HERE: "TokenLosses=Function validation_loss HellaSwag read_hellaswag"},
     "llmpy.flops": {machine: "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
     "llmpy.host": {machine: "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
-    "llmpy.jobs": {_prepare: "open_source", _HERE: "Job due prepare data_name"},
+    "llmpy.jobs": {_sources: "open_source", _HERE: "Job due prepare data_name"},
     "llmpy.kernel_check": {_cases: "TOLERANCE OPS Results Case disagreement check"},
     "llmpy.kernel_set": {
         twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators",

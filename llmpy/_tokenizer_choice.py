@@ -131,10 +131,16 @@ def choose(asked: Namespace, source: Source | None, resuming: bool, remarks: lis
         chosen = own or Unusable(f"{name} has no tokenizer files; to give it some, use --model with --tokenizer")
     elif given:
         chosen = _despite(own, named(given, V, remarks), name, remarks)
+        if isinstance(chosen, Unusable) and not resuming and asked.sample_every != 0:
+            chosen._require()
     elif source:
         chosen = own or shards or _assumed(source, name, remarks)
     else:
         chosen = shards or Tokenizer("bytes" if asked.model == "tiny" else "gpt2")
+    unmarked = (asked.input_bin or asked.input_val_bin) and not (shards or given)
+    if unmarked and isinstance(chosen, Own) and not _tokenizer_files.begins_as_gpt2(chosen):
+        remake = f"if they are GPT-2's, make them again with python -m dev.prepare_data --tokenizer {chosen.name}"
+        remarks.append(f"the shards do not say whose tokens they hold, and are taken to be of {chosen}; {remake}")
     if not shards or shards._key == chosen._key or isinstance(chosen, Unusable):
         return chosen
 
@@ -157,6 +163,7 @@ def _despite(own: Tokenizer | None, given: Tokenizer, model: str, remarks: list[
     if own._key == given._key:
         return own
     if given._key == "gpt2" and isinstance(own, Own) and not _tokenizer_files.begins_as_gpt2(own):
-        return Unusable(f"{model} has a vocabulary of its own, and not GPT-2's; drop --tokenizer", own._files)
+        fix = f"drop --tokenizer, and make any shards with python -m dev.prepare_data --tokenizer {model}"
+        return Unusable(f"{model} has a vocabulary of its own, and not GPT-2's; {fix}", own._files)
     remarks.append(f"{model} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
     return given

@@ -84,14 +84,11 @@ def _read(
     if found.size > LIMITS["V"] and not V:
         raise UserError(f"the tokenizer of {name} has ids past {LIMITS['V']:,}, which no shard holds; give another")
     found = Own(name, backend, _end_of_text(found, settings, config, has_marker, remarks), V)
-    if _is_gpt2(found):
-        gpt2 = Tokenizer("gpt2")
-        gpt2._files = files
-        return gpt2
     if found.eot is not None:
         settings["eos_token"] = backend.id_to_token(found.eot)
-    found._files = files | written(found, settings)
-    return found
+    chosen = Tokenizer("gpt2") if _is_gpt2(found) else found
+    chosen._files = files if kind and chosen is not found else files | written(found, settings)
+    return chosen
 
 
 def written(tokenizer: Own, settings: dict[str, Any]) -> dict[str, bytes]:

@@ -16,7 +16,8 @@ import train_gpt2
 from dist import Device, Ranks, UserError
 from llmpy import _INSTALLED, _moved_from, flags, hf_model, machine, memory
 from llmpy._allowance import Examples
-from llmpy._prepare import build_model, find_model, read_hellaswag
+from llmpy._prepare import build_model, read_hellaswag
+from llmpy._sources import find_model
 from llmpy._tracker import Tracker
 from llmpy.memory import PARTS, Candidate, MemoryPredictor, Prediction, size
 from llmpy.settings import PRESETS, PRETRAINED, Settings, settle

@@ -220,6 +220,9 @@ def test_gpt2s_own_vocabulary_stays_on_tiktoken_in_any_form(models, tmp_path, mo
     assert tokenizer.name == "gpt2" and tokenizer.encode("Hello world<|").tolist() == [15496, 995, 27, 91]
     edit(folder / "tokenizer_config.json", add_prefix_space=True)
     assert llmpy.load(folder, device="cpu").tokenizer.encode("Hello world").tolist() == [18435, 995]
+    edit(folder / "tokenizer_config.json", tokenizer_class="AnotherTokenizer")
+    saved = llmpy.save(llmpy.load(folder, device="cpu", tokenizer=folder), tmp_path / "saved")
+    assert llmpy.load(saved, device="cpu").tokenizer.name == "gpt2"
 
 
 def test_a_model_and_a_tokenizer_on_the_hub(models, tmp_path):
@@ -266,6 +269,9 @@ def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsy
         out, err = capsys.readouterr()
         assert "--- sample" in out and "vocabulary 257" not in out and "made with" not in err
     assert "has another" in refusal(f"{options} --model {models / 'bert'}", capsys)
+    shutil.rmtree(tmp_path / "shards/tokenizer")
+    assert run(f"{options} --model {models / 'bert'}") == 0 and "do not say whose tokens" in capsys.readouterr().err
+    assert "and not GPT-2's" in refusal(f"{options} --model {models / 'only_tokenizer_json'} --tokenizer gpt2", capsys)
 
 
 def test_two_ranks_and_the_plan(models, tmp_path, capsys):
@@ -323,7 +329,7 @@ def test_character_shards_that_cannot_be_read_are_learnt_but_not_sampled(flags, 
         and not (folder / "sprung").exists()
     )
     shutil.rmtree(tmp_path / "run/step_000002")
-    assert train(f"{options} --resume 1", tmp_path / "run") == curve
+    assert train(f"{options} --resume 1 --prompt Der", tmp_path / "run") == curve
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -145,9 +145,8 @@ def test_a_model_with_another_vocabulary_loads_and_is_not_given_our_tokens(token
     vocab = json.loads(hub.fetch("openai-community/gpt2", "vocab.json").read_bytes())
     (tmp_path / "run/step_000001/vocab.json").write_text(json.dumps(vocab | {"a": vocab["b"], "b": vocab["a"]}))
     assert llmpy.load(tmp_path / "run", device="cpu").tokenizer.encode("a").tolist() == [vocab["b"]]
-    model = llmpy.load(tmp_path / "run", device="cpu", tokenizer="gpt2")
     with pytest.raises(llmpy.UserError, match="a vocabulary of its own"):
-        llmpy.generate(model, "a")
+        llmpy.load(tmp_path / "run", device="cpu", tokenizer="gpt2")
 
 
 def process_state():
