@@ -12,6 +12,7 @@ import shlex
 import sys
 import urllib.request
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from tqdm import tqdm
 
 from dist import UserError
 from llmpy import _tokenizer_choice, data, hub, text
+from llmpy._inputs import splits, template_for
 from llmpy._own_tokenizer import Own
 from llmpy._records import Reading
 from llmpy.tokenizer import BYTE_VOCAB
@@ -97,6 +99,15 @@ def _counted(stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             yield tokens
 
 
+def _apart(files: list[Path], val_files: list[Path], remarks: list[str]) -> tuple[list[Path], list[Path]]:
+    """For training, and for validation, as a run would divide them."""
+    for_validation, for_testing = splits(files)
+    held = {path.resolve() for path in val_files + for_validation + for_testing}
+    if left_out := [path for path in files if path.resolve() in held]:
+        remarks.append(f"not for training, as validation or test data: {', '.join(map(str, left_out))}")
+    return [path for path in files if path.resolve() not in held], val_files or for_validation
+
+
 def _prepare(args: argparse.Namespace) -> None:
     known = args.input == "tinyshakespeare" or args.input in FINEWEB
     name = args.input if known else "".join(c for c in Path(args.input).stem if c.isalnum()) or "text"
@@ -118,12 +129,23 @@ def _prepare(args: argparse.Namespace) -> None:
             files: Iterable[Path] = _fineweb(FINEWEB[name][0])
         else:
             files = data.find_files(args.source if known else args.input, "the input", "**/*")
+        val_files = data.find_files(args.input_val_text, "--input_val_text", "**/*") if args.input_val_text else []
         if known:
             name, val = FINEWEB[name][1], args.shard_tokens
-        else:  # about a tenth: English takes some 4 bytes a GPT-2 token
-            size = sum(path.stat().st_size for path in files)
+        else:
+            files, val_files = _apart(list(files), val_files, remarks)
+            size = sum(path.stat().st_size for path in files)  # for a tenth: English takes some 4 bytes a GPT-2 token
             val = min(size // (10 if tokenizer.size <= BYTE_VOCAB else 40) + 1, args.shard_tokens)
         stream = text._Tokens(files, reading, tokenizer, args.workers)
+        if val_files:  # read twice: first for the size of its shard
+            how = replace(reading, template=template_for(val_files, reading.template))
+            val = sum(map(len, text._Tokens(val_files, how, tokenizer, args.workers)))
+            if args.val_tokens or not 0 < val <= data.MAX_SHARD_TOKENS:
+                raise UserError(
+                    f"{val_files[0]} gives the validation shard, with {val:,} tokens; give another, or no --val_tokens"
+                )
+            remarks += how.notes.values()
+            stream = itertools.chain(text._Tokens(val_files, how, tokenizer, args.workers), stream)
         train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
         shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
     folder.mkdir(parents=True, exist_ok=True)
@@ -133,7 +155,7 @@ def _prepare(args: argparse.Namespace) -> None:
         (use := folder / _tokenizer_choice.BESIDE_SHARDS).mkdir(exist_ok=True)
         for file, content in tokenizer._files.items():
             (use / file).write_bytes(content)
-    for remark in [*remarks, *reading.notes.values()]:
+    for remark in dict.fromkeys([*remarks, *reading.notes.values()]):
         print(f"warning: {remark}", file=sys.stderr)
     print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
     patterns = f"--input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'"
@@ -148,6 +170,7 @@ def main(argv: list[str] | None = None) -> int:
         "--source", type=os.path.expanduser, help="a copy of a named data set that is already on this machine"
     )
     parser.add_argument("--tokenizer", type=os.path.expanduser, default="gpt2", help="as the trainer's (default: gpt2)")
+    parser.add_argument("--input_val_text", default="", help="for the validation shard, in place of INPUT's start")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
     parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else about a tenth)")
     parser.add_argument("--encoding", default="utf-8")

@@ -106,7 +106,14 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[Record]:
         reading.notes.setdefault("title", f"{path}: what stands above the header is passed over: {titles[0][:60]}")
     places = {name: _places(header, name)[0] for name in reading.names}
     width = max(i for i, cell in enumerate(header) if cell) + 1
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in line, strict=True)
+    how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line, "strict": True}
+    if delimiter == "\t":
+        if _never_quotes(lines, len(header)):
+            how["quoting"] = csv.QUOTE_NONE
+            reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is taken for text')
+        file.seek(0)
+        lines = itertools.islice(_lines(file, path), len(above) + 1, None)
+    rows = csv.reader(lines, **how)
     fix = f'put a cell that holds a {delimiter!r} or a line break in quotes, and write each " inside it as ""'
     fix = fix.replace(f"a {_NO_DELIMITER!r} or ", "")
     while True:
@@ -128,6 +135,17 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[Record]:
                 f"{fix}; or delete the line, if it is no record"
             )
         yield where, {name: row[place] for name, place in places.items()}
+
+
+def _never_quotes(lines: Iterator[str], width: int) -> bool:
+    """Many tab-separated files do not. It shows if every line is a whole row, and some could not be a quoted one."""
+    stray = False
+    for line in filter(str.strip, lines):
+        if line.count("\t") != width - 1:
+            return False
+        cells = line.rstrip("\n").split("\t") if '"' in line else []
+        stray |= any(x[:1] == '"' and (x[1:][-1:] != '"' or '"' in x[1:-1].replace('""', "")) for x in cells)
+    return stray
 
 
 def _no_header(lines: list[str], path: Path, reading: Reading) -> str:

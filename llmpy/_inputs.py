@@ -17,6 +17,10 @@ _MAX_HELD_OUT = 1 << 24  # tokens
 _HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
 # Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
 _VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
+# The text of a data set: wiki.valid.raw, test.csv.gz, train-00000-of-00002.parquet
+_SPLIT = re.compile(
+    r"(?:.*[_.-])?(train|val|test)(?:id|idation)?(?:[_.-]?\d+(?:-of-\d+)?)?\.(?:txt|raw|[ct]sv|jsonl?|parquet)(?:\.gz)?"
+)
 _WRITTEN_BY_A_RUN = re.compile(
     r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl(\.old\d*)?|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+"
     r"|gpt2_.*\.bin|tensorboard"
@@ -30,7 +34,7 @@ class Inputs:
     files: list[Path]  # those that `train` comes from
     left_out: list[str]  # a line for each kind of file that a flag matched, and that is not used
     remarks: list[str]  # other things to warn of
-    note: str  # how chats or several fields have been read, if any have
+    note: str  # how many documents there are, if several, and how chats or several fields have been read
     val_bytes: int  # the size of the text that `val` is all of, or 0
     reading: int  # the version of the way that files were read
 
@@ -38,9 +42,10 @@ class Inputs:
 class _Finder:
     """Finds the files that the flags name, less those that a folder or a glob takes in by accident."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, reading: int, sifting: bool) -> None:
-        self._settings, self._tokenizer, self._reading, self._sifting = settings, tokenizer, reading, sifting
-        self.notes, self.text_bytes = dict[str, str](), 0
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, V: int, reading: int, sifting: bool) -> None:
+        self._settings, self._tokenizer, self._V = settings, tokenizer, V
+        self._reading, self._sifting = reading, sifting
+        self.notes, self.text_bytes, self.documents = dict[str, str](), 0, 0
         self.used, self.left_out, self.remarks = list[Path](), list[str](), list[str]()
 
     def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
@@ -79,11 +84,29 @@ class _Finder:
         self.remarks.append(f"--{flag} takes only the .bin files of {folder}; for the others, give '{folder}/*.npy'")
         return self.files(flag, "*.bin")
 
-    def _tokens_of(self, files: list[Path], version: int) -> Shard:
-        s = self._settings
-        how = s.encoding, s.text_field, s.text_template, s.separator, version
-        shard = text.tokenize_once(files, self._tokenizer, *how)
-        self.notes, self.text_bytes = shard.notes | self.notes, shard.text_bytes
+    def _text_files(self) -> tuple[list[Path], list[Path]]:
+        """For training, and for validation."""
+        s, train, val = self._settings, self.files("input_text", "**/*"), self.files("input_val_text", "**/*")
+        if s.inference_only:
+            if not val and (held := splits(train)[0]):
+                self.remarks.append(f"all {len(train)} files are scored as one; to score only {held[0]}, name that")
+            return train, val
+        identities = set(map(_identity, val))
+        for_validation, for_testing = splits(train) if self._reading > 1 else ([], [])
+        held = [path for path in train if _identity(path) in identities] + for_validation + for_testing
+        kept = self._without(train, list(dict.fromkeys(held)), "--input_text, as validation or test data")
+        if both := [path for path in kept if _identity(path) in identities]:
+            self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+        return kept, val or [path for path in for_validation if path not in kept and not s.input_val_bin]
+
+    def _tokens_of(self, files: list[Path], template: str, version: int) -> Shard:
+        s, tokenizer = self._settings, self._tokenizer
+        tokenizer._require()
+        if tokenizer._V > self._V:
+            raise UserError(f"{tokenizer} has {tokenizer._V:,} tokens, and the model has {self._V:,}; drop --tokenizer")
+        how = s.encoding, s.text_field, template, s.separator, version
+        shard = text.tokenize_once(files, tokenizer, *how)
+        self.notes, self.text_bytes, self.documents = shard.notes | self.notes, shard.text_bytes, shard.documents
         return shard
 
     def shard_files(self) -> tuple[list[Path], list[Path]]:
@@ -109,25 +132,35 @@ class _Finder:
     def shards(self) -> tuple[list[Shard], list[Shard]]:
         s = self._settings
         train, val = ([data.open_shard(path) for path in files] for files in self.shard_files())
-        if val_files := self.files("input_val_text", "**/*"):
-            val = [self._tokens_of(val_files, _records.VERSION)]
+        text_files, val_files = self._text_files()
+        if val_files:
+            template = template_for(val_files, s.text_template) if s.input_text else s.text_template
+            val = [self._tokens_of(val_files, template, _records.VERSION)]
         if s.inference_only and val:
             if s.input_bin or s.input_text:
                 flag = "--input_val_text" if val_files else "--input_val_bin"
                 self.remarks.append(f"only {flag} is scored; drop it to score {s.data_name}")
             return [], val
         if s.input_text or not (train or s.inference_only):
-            files, identities = self.files("input_text", "**/*"), set(map(_identity, val_files))
-            both = [path for path in files if _identity(path) in identities]
-            self.used = self._without(files, both, "--input_text, as validation data")
-            if both and self.used == files:
-                self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
-            train = [whole := self._tokens_of(self.used or text.stdlib_files(), self._reading)]
+            self.used = text_files
+            train = [whole := self._tokens_of(self.used or text.stdlib_files(), s.text_template, self._reading)]
             held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
             if held > s.sequence_length and not (val or s.inference_only):
                 rest = whole.count - held
                 train, val = [Shard(whole.path, 0, rest)], [Shard(whole.path, 2 * rest, held)]
         return ([], train) if s.inference_only else (train, val)
+
+
+def splits(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The text files that are named for validation, and for testing, if others are named for training."""
+    named = {path: match[1] for path in files if (match := _SPLIT.fullmatch(path.name.lower()))}
+    named = named if "train" in named.values() else {}
+    return [path for path in named if named[path] == "val"], [path for path in named if named[path] == "test"]
+
+
+def template_for(validation: list[Path], template: str) -> str:
+    """Plain text may be validated on, though the training records need a template."""
+    return template if any(text._kind(path) in (*text._TABLES, *text._JSON, ".parquet") for path in validation) else ""
 
 
 def _named(files: list[Path], *patterns: re.Pattern[str]) -> list[Path]:
@@ -144,11 +177,8 @@ def open_inputs(
     settings: Settings, tokenizer: Tokenizer, V: int, reading: int = _records.VERSION, sifting: bool = True
 ) -> Inputs:
     """Without `sifting`, every file that a flag matches is used, as it was in the first release."""
-    T, total, finder = (
-        settings.sequence_length,
-        settings.total_batch_size,
-        _Finder(settings, tokenizer, reading, sifting),
-    )
+    T, total = settings.sequence_length, settings.total_batch_size
+    finder = _Finder(settings, tokenizer, V, reading, sifting)
     train_shards, val_shards = finder.shards()
     seed = settings.seed if settings.shuffle and not settings.overfit_single_batch else None
     train = Dataset(train_shards, T, V, seed) if train_shards else None
@@ -165,8 +195,10 @@ def open_inputs(
     chat, remarks = finder.notes.pop("chat", ""), finder.remarks + list(finder.notes.values())
     if chat and any(b"chat_template" in name.encode() + content for name, content in tokenizer._files.items()):
         remarks.append("the tokenizer's chat template is not applied; to train with it, write the text with it")
-    note = f"{chat or 'joined by --text_template'}; the loss covers every token, not just the answers"
-    note = note if chat or settings.text_template else ""
+    note = f"{finder.documents:,} documents" if finder.documents > 1 and settings.input_text else ""
+    if chat or settings.text_template:
+        how = f"{chat or 'joined by --text_template'}; the loss covers every token, not just the answers"
+        note = f"{note}: {how}" if note else how
     val_bytes = finder.text_bytes if settings.inference_only else 0
     return Inputs(train, val, finder.used, finder.left_out, remarks, note, val_bytes, reading)
 

@@ -97,5 +97,5 @@ def characters(path: Path, V: int | None) -> Tokenizer:
         return Unusable(f"{path} has {len(vocab)} characters, and the model has {V} tokens; give the model's own data")
     backend.decoder = decoders.Fuse()
     found = Own(str(path), backend, None, V)
-    found._files = _tokenizer_files.written(found, {})
+    found._files = _tokenizer_files.written(found, {}, {})
     return found

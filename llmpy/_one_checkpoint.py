@@ -27,6 +27,8 @@ from train_gpt2 import Config, Fill, Model
 
 VERSION = 1
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+_GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # For each file, the buffers that it holds and the prefix of their tensors' names
 _TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, _OPTIMIZER: {"m": "m.", "v": "v."}}
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
@@ -213,10 +215,9 @@ class Writer:
             values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
         config = self._model.config
         documents = {"config.json": hf_model.config_json(config, window, _edits.find(config, self._model.k))}
-        documents["config.json"] |= json.loads(
-            vocabulary.get("generation_config.json", b"{}")
-        )  # which token ends a text
-        crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items()}
+        generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
+        documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
+        crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
         state = json.loads(json.dumps({"version": VERSION, **state, "settings": values, "crc32": crc32}))  # as if read
         documents[_STATE] = state | {"checksum": _checksum(state)}
         if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:

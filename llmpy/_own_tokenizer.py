@@ -23,12 +23,14 @@ class Own(Tokenizer):
         super().__init__(name)
         self._backend, self.eot = backend, eot
         self.size = max(backend.get_vocab().values()) + 1
-        self._V = V or self.size
+        self._V = min(V or self.size, self.size)
         self._lead, self._trail = added_around(backend)
         self._key = hashlib.sha256(f"{backend.to_str()} {backend.encode_special_tokens} {eot}".encode()).hexdigest()
         self._model, self._unknown = backend.model, unknown_id(backend)
-        added = {token.content for token in backend.get_added_tokens_decoder().values()}
-        self._reads_the_marker = _MARKER in added and not backend.encode_special_tokens
+        self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        markers = dict.fromkeys([_MARKER] if eot is None else [_MARKER, backend.id_to_token(eot)])
+        self._spelt_out = [x for x in markers if len(x) > 2 and (x not in self._added or backend.encode_special_tokens)]
+        self._other_ends: list[int] = []  # at which its model's generation_config.json also stops
         self._drops_characters = self._unknown is None and not getattr(self._model, "byte_fallback", True)
 
     def __str__(self) -> str:
@@ -39,12 +41,12 @@ class Own(Tokenizer):
             return " ".join(f"{self._backend.id_to_token(i)} ({i})" for i in ids) or "nothing"
 
         around = f"{spelt(self._opening)} before each document" + f", {spelt(self._trail)} after" * bool(self._trail)
-        return f"{self.size:,}, from {self}; {around}"
+        return f"{self._V:,}, from {self}; {around}"
 
     @property
     def _opening(self) -> list[int]:
         """A document gets what the tokenizer puts around a text, such as [CLS] and [SEP]; or else end-of-text first."""
-        return self._lead if self._lead or self._trail else self._ends
+        return self._lead if self._lead or self._trail else self._ends[:1]
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         try:
@@ -76,7 +78,7 @@ class Own(Tokenizer):
 
     @property
     def _ends(self) -> list[int]:
-        return [*super()._ends, *self._trail[:1], *self._lead[:1]]
+        return [*super()._ends, *self._trail[:1], *self._lead[:1], *self._other_ends]
 
     def _prompt(self, text: str) -> list[int]:
         """With nothing to begin from, nanoGPT begins with a line break."""

@@ -221,7 +221,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 def _notes(
     settings: Settings, source: Source | None, tokenizer: Tokenizer, inputs: Inputs, resuming: bool
 ) -> dict[str, str]:
-    notes = {"records": inputs.note} if inputs.note else {}
+    notes = {"text": inputs.note} if inputs.note else {}
     if isinstance(source, CheckedSource) and Path(source.repo).parent == Path(settings.model) and not resuming:
         notes["weights"] = f"{source.repo}, the newest checkpoint of that run"
     if isinstance(tokenizer, Own):

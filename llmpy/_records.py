@@ -12,7 +12,7 @@ from dist import UserError
 # A checkpoint holds only a position in the tokens, so a run must go on reading its files as it began to. If a change
 # gives other tokens for a file that was accepted before, raise this, and keep the old way for the old number.
 #   1: a table is plain text, and a .json file is JSON Lines
-#   2: a table gives a document for each row
+#   2: a table gives a document for each row, and a folder's validation and test splits are not trained on
 VERSION = 2
 
 _CHATS = ["messages", "conversations"]
@@ -50,6 +50,8 @@ class Reading:
 
     def __post_init__(self) -> None:
         self.notes: dict[str, str] = {}
+        self.records = self.empty_records = 0
+        self.plain_text = ""  # a file that was read as such
 
     @cached_property
     def _parts(self) -> list[tuple[str, str | None]]:
@@ -68,12 +70,16 @@ class Reading:
 
     def columns(self, offered: list[str]) -> list[str]:
         """Of these, the ones that `document` may look at."""
-        return [name for name in offered if name in [*_CHATS, *self.names, *(x.split(".")[0] for x in self.names)]]
+        return [
+            name for name in offered if name in ["system", *_CHATS, *self.names, *(x.split(".")[0] for x in self.names)]
+        ]
 
     def document(self, record: Any, where: str) -> str:
         """Empty if the record is to be passed over."""
         if isinstance(record, str) and not self.template:
             return record
+        if isinstance(record, list) and not self.template:
+            return self._text({_CHATS[0]: record}, _CHATS[0], where)
         if not isinstance(record, dict):
             raise UserError(f'{where} is not an object with fields; save each record as one, such as {{"text": "..."}}')
         if self.template:
@@ -91,15 +97,20 @@ class Reading:
             has = f"its fields are {', '.join(record)}" if record else "it has no fields"
             raise UserError(f'{where} has no text in "{name}" ({has}); {self.advice}{inside}')
         if value is None or isinstance(value, str):
+            if value and value.startswith(("[{'role'", '[{"role"')):
+                self.notes.setdefault("quoted", f"{where} has a chat inside a text, brackets and all; save it as JSON")
             return value or ""
         if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
             self.notes["chat"] = "each turn of a chat is a line, `role: content`"
-            return "\n".join(_turn(turn, f'{where}: turn {i} of "{name}"') for i, turn in enumerate(value, 1))
+            turns = [_turn(turn, f'{where}: turn {i} of "{name}"') for i, turn in enumerate(value, 1)]
+            apart = record.get("system") if turns and "system" not in self.names else None
+            return "\n".join([f"system: {apart}", *turns] if apart and isinstance(apart, str) else turns)
         if self.template and isinstance(value, int | float):
             return json.dumps(value)
         kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "a number"
         inner = f"{name}.{next(iter(value), '') if isinstance(value, dict) else 0}"
-        fix = f"name one item of it, as in {inner}" if isinstance(value, list | dict) else self.advice
+        by_row = 'if that is a whole column, save a record for each row, as orient="records" does in pandas'
+        fix = f"{by_row}; or else name one item of it, as in {inner}" if isinstance(value, list | dict) else self.advice
         raise UserError(f'{where} has {kind} in "{name}", and not text (its fields are {", ".join(record)}); {fix}')
 
 

@@ -74,14 +74,26 @@ def _files_at(path: Path, remarks: list[str]) -> dict[str, bytes]:
 
 def _of_shards(patterns: list[str], V: int | None, remarks: list[str]) -> Tokenizer | None:
     """Shards hold only ids. But nanoGPT and dev.prepare_data leave the tokenizer beside them."""
+    found: dict[Path, Tokenizer | None] = {}
     for pattern in filter(None, patterns):
         with suppress(UserError):  # what is wrong with the flag is said when the data is opened; a plan needs none
-            for folder in dict.fromkeys(path.parent for path in data.find_files(pattern, "")):
-                if (folder / "meta.pkl").is_file():
-                    return _nanogpt.characters(folder / "meta.pkl", V)
-                if (folder / BESIDE_SHARDS / "tokenizer.json").is_file():
-                    files = _files_of(where := str(folder / BESIDE_SHARDS), remarks)
-                    return _tokenizer_files.read(where, files, {"tokenizer_class": AS_WRITTEN}, V, remarks)
+            folders = dict.fromkeys(path.parent for path in data.find_files(pattern, ""))
+            found |= {folder: _beside(folder, V, remarks) for folder in folders if folder not in found}
+    first = next(filter(None, found.values()), None)
+    for folder, other in found.items():
+        if first and not other:
+            remarks.append(f"the shards in {folder} do not say whose tokens they hold, and are taken to be of {first}")
+        elif first and other and other._key != first._key:
+            raise UserError(f"some shards were made with {first}, and some with {other}; make them all with one")
+    return first
+
+
+def _beside(folder: Path, V: int | None, remarks: list[str]) -> Tokenizer | None:
+    if (folder / "meta.pkl").is_file():
+        return _nanogpt.characters(folder / "meta.pkl", V)
+    if (folder / BESIDE_SHARDS / "tokenizer.json").is_file():
+        files = _files_of(where := str(folder / BESIDE_SHARDS), remarks)
+        return _tokenizer_files.read(where, files, {"tokenizer_class": AS_WRITTEN}, V, remarks)
     return None
 
 
@@ -135,11 +147,15 @@ def choose(asked: Namespace, source: Source | None, resuming: bool, remarks: lis
             chosen._require()
     elif source:
         chosen = own or shards or _assumed(source, name, remarks)
+        if not own and isinstance(shards, Own) and shards.size != V:
+            remarks.append(
+                f"{name} has {V:,} tokens and no tokenizer files, and is given the {shards.size:,} of {shards}"
+            )
     else:
         chosen = shards or Tokenizer("bytes" if asked.model == "tiny" else "gpt2")
     unmarked = (asked.input_bin or asked.input_val_bin) and not (shards or given)
     if unmarked and isinstance(chosen, Own) and not _tokenizer_files.begins_as_gpt2(chosen):
-        remake = f"if they are GPT-2's, make them again with python -m dev.prepare_data --tokenizer {chosen.name}"
+        remake = f"if they are not, make them again with python -m dev.prepare_data --tokenizer {chosen.name}"
         remarks.append(f"the shards do not say whose tokens they hold, and are taken to be of {chosen}; {remake}")
     if not shards or shards._key == chosen._key or isinstance(chosen, Unusable):
         return chosen
@@ -158,12 +174,13 @@ def choose(asked: Namespace, source: Source | None, resuming: bool, remarks: lis
 
 def _despite(own: Tokenizer | None, given: Tokenizer, model: str, remarks: list[str]) -> Tokenizer:
     """--tokenizer beside a model's own."""
-    if own is None or isinstance(own, Unusable):
+    if own is None or (isinstance(own, Unusable) and not own._files):
         return given
     if own._key == given._key:
         return own
     if given._key == "gpt2" and isinstance(own, Own) and not _tokenizer_files.begins_as_gpt2(own):
         fix = f"drop --tokenizer, and make any shards with python -m dev.prepare_data --tokenizer {model}"
         return Unusable(f"{model} has a vocabulary of its own, and not GPT-2's; {fix}", own._files)
-    remarks.append(f"{model} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
+    if given.name != model:  # which is how to have its own taken as it is written
+        remarks.append(f"{model} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
     return given

@@ -14,9 +14,11 @@ from llmpy._own_tokenizer import Own, Unusable
 from llmpy.tokenizer import _BYTE_OF, _MARKER, GPT2_FILES, Tokenizer
 from train_gpt2 import GPT2_VOCAB, LIMITS
 
+_GENERATION = "generation_config.json"
+_OUR_END = "llmpy_end_of_text"  # in tokenizer_config.json, for an id that cannot be its eos_token
 _SENTENCEPIECE = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model"]
 VOCABULARIES = ["tokenizer.json", *GPT2_FILES, "vocab.txt", *_SENTENCEPIECE]
-SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _GENERATION]
 
 AS_WRITTEN = "PreTrainedTokenizerFast"
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -65,7 +67,10 @@ def _read(
     settings = _json(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # which has replaced the older files
         settings |= _json(files, "special_tokens_map.json")
-    if files.keys() == {"vocab.json"} and hashlib.sha256(files["vocab.json"]).hexdigest() == GPT2_FILES["vocab.json"]:
+    if (
+        files.keys() - {_GENERATION} == {"vocab.json"}
+        and hashlib.sha256(files["vocab.json"]).hexdigest() == GPT2_FILES["vocab.json"]
+    ):
         return Tokenizer("gpt2")
     backend, kind = _backend(name, files, settings, config.get("tokenizer_class"), remarks, lenient)
     settings = _SPECIAL.get(kind, {}) | settings
@@ -84,21 +89,28 @@ def _read(
     if found.size > LIMITS["V"] and not V:
         raise UserError(f"the tokenizer of {name} has ids past {LIMITS['V']:,}, which no shard holds; give another")
     found = Own(name, backend, _end_of_text(found, settings, config, has_marker, remarks), V)
-    if found.eot is not None:
-        settings["eos_token"] = backend.id_to_token(found.eot)
+    generation = {} if lenient else _json(files, _GENERATION)  # which may be that of quite another model
+    if isinstance(ends := generation.get("eos_token_id"), list) and found.eot in ends:
+        found._other_ends = ends
     chosen = Tokenizer("gpt2") if _is_gpt2(found) else found
-    chosen._files = files if kind and chosen is not found else files | written(found, settings)
+    chosen._files = files if kind and chosen is not found else files | written(found, settings, generation)
     return chosen
 
 
-def written(tokenizer: Own, settings: dict[str, Any]) -> dict[str, bytes]:
+def written(tokenizer: Own, settings: dict[str, Any], generation: dict[str, Any]) -> dict[str, bytes]:
     """Files under which transformers does just what we do."""
     backend = tokenizer._backend
     settings = {key: x for key, x in settings.items() if key not in ("auto_map", "add_bos_token", "add_eos_token")}
     settings |= {"tokenizer_class": AS_WRITTEN, "added_tokens_decoder": {}}  # tokenizer.json has them all
     settings["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
-    ends = {"bos_token_id": tokenizer._lead[0] if tokenizer._lead else tokenizer.eot, "eos_token_id": tokenizer.eot}
-    documents = {"tokenizer_config.json": settings, "generation_config.json": ends}
+    if tokenizer.eot is not None:  # to be named eos_token would make a special token of it, and so change the ids
+        end = backend.id_to_token(tokenizer.eot)
+        settings |= {"eos_token": end} if end in tokenizer._added else {_OUR_END: tokenizer.eot}
+    starts = [*tokenizer._lead, backend.token_to_id(_content(settings.get("bos_token") or ""))]
+    starts += [generation.get("bos_token_id")]
+    start = next((i for i in starts if isinstance(i, int) and i < tokenizer._V), tokenizer.eot)
+    ends = {"bos_token_id": start, "eos_token_id": tokenizer._other_ends or tokenizer.eot}
+    documents = {"tokenizer_config.json": settings, _GENERATION: generation | ends}
     files = {file: json.dumps(content, indent=2).encode() for file, content in documents.items()}
     return files | {"tokenizer.json": backend.to_str().encode()}
 
@@ -251,7 +263,8 @@ def _end_of_text(
     named = [_content(settings["eos_token"])] if settings.get("eos_token") else []
     if named == [_MARKER] and not has_marker:  # only its class has added it, so no model has been trained on it
         named = []
-    ids = [*map(backend.token_to_id, named), *tokenizer._trail[-1:]]
+    ids = [settings.get(_OUR_END)] if named in ([], [_MARKER]) else []
+    ids += [*map(backend.token_to_id, named), *tokenizer._trail[-1:]]
     ids += [stated] if stated != GPT2_VOCAB - 1 else []
     ids += map(backend.token_to_id, [_MARKER, *_USUAL_ENDS] if has_marker else [*_USUAL_ENDS, _MARKER])
     eot = next((i for i in ids if isinstance(i, int) and 0 <= i < tokenizer._V and backend.id_to_token(i)), None)

@@ -68,7 +68,11 @@ class Shard:
         if count and tokens.dtype.kind == "i" and tokens.min() < 0:
             raise UserError(f"{self.path} holds {tokens.min()}, which is no token id; give tokens without padding")
         if count and tokens.max() >= V:
-            fix = "for GPT-2 tokens use --tokenizer gpt2" if V < 50257 and tokens.max() < 50257 else _MAKE_SHARDS
+            fix = (
+                "for GPT-2 tokens use --tokenizer gpt2, and a model that large"
+                if V < 50257 and tokens.max() < 50257
+                else _MAKE_SHARDS
+            )
             fix += "; for another vocabulary, give --tokenizer the one that made them"
             raise UserError(f"{self.path} holds token id {tokens.max()}, beyond the vocabulary of {V}; {fix}")
         return tokens.astype("<u2", copy=False)

@@ -32,6 +32,10 @@ _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{,95}(/[\w.-]{1,96})?")
 _EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
+_ALL_THE_SAME = (
+    ". To start from these weights all the same, with other maths and so another loss, copy the "
+    "model's folder and give that field GPT-2's value in its config.json"
+)
 _ALIASES = {"num_hidden_layers": "n_layer", "num_attention_heads": "n_head", "hidden_size": "n_embd"}
 _ALIASES |= {"max_position_embeddings": "n_positions"}  # transformers lets each overrule GPT-2's own name
 _WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
@@ -136,7 +140,8 @@ class Source:
         fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # code of its own; packed weights
         for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
-                raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {choices}")
+                fix = "give a plain GPT-2" + (_ALL_THE_SAME if key.startswith(("activ", "layer_norm", "scale")) else "")
+                raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {fix}")
         gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
         self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
         self.config.check(str(path))

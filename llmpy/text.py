@@ -25,12 +25,13 @@ from dist import UserError
 from llmpy import _formats
 from llmpy._records import VERSION, Reading, unescaped
 from llmpy.data import Shard
-from llmpy.tokenizer import _MARKER, Tokenizer
+from llmpy.tokenizer import Tokenizer
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text
 
 _CACHE_VERSION = 2
 _BLOCK = 1 << 18  # characters
+_PEEK = 1 << 16  # characters that show what kind of file it is
 _IN_HAND = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
 MAX_LINE = _formats.MAX_RECORD  # characters in one JSON Lines record
 _TABLES, _JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
@@ -105,16 +106,20 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             yield number, record
 
 
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
     """A plain text is one document. Any other file has one in each record."""
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    start = _no_nuls(file.read(4096)).lstrip("\ufeff")
+    kind, start = _kind(path), _no_nuls(file.read(_PEEK)).lstrip("\ufeff")
     file.seek(0)
     delimiter = _formats.delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
     current = reading.version > 1
     if current and (kind in _TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
         return _documents(_formats.table_rows(file, path, reading), reading)
-    if current and kind in _JSON and (kind == ".json" or start.lstrip()[:1] == "["):
+    one_array = start.lstrip()[:1] == "[" and not re.match(r".*\]\s*\n\s*\[", start.lstrip())
+    if current and kind in _JSON and (one_array or (kind == ".json" and start.lstrip()[:1] != "[")):
         return _documents(_formats.json_values(file, path), reading)
     if kind in _JSON:
         return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
@@ -126,16 +131,26 @@ def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
             f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
             "that end in .csv, .tsv, .json, .jsonl or .parquet"
         )
-    elif delimiter in (",", ";", "|") or re.match(r'[\s[]*\{\s*"[^"]*"\s*:', start):
-        fix = f"if it holds records, let its name end in {'.csv' if delimiter else '.json'}"
+    elif kind in ("", ".txt") and (ending := _ending_it_looks_like(start, delimiter)):
+        fix = f"if it holds records, let its name end in {ending}"
         reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
+    reading.plain_text = reading.plain_text or str(path)
     return _blocks(file, unescaped(reading.separator))
+
+
+def _ending_it_looks_like(start: str, delimiter: str | None) -> str:
+    if delimiter in (",", ";", "|"):
+        return ".csv"
+    if re.match(r'[\s[]*\{\s*"[^"]*"\s*:', start):
+        return ".json"
+    return ".tsv" if re.match(r"([^\t\n]+\t.*\n){3}", start) else ""
 
 
 def _documents(records: Iterable[_formats.Record], reading: Reading) -> Iterator[Piece]:
     separator = unescaped(reading.separator)
     for where, record in records:
         text = reading.document(record, where)
+        reading.records, reading.empty_records = reading.records + 1, reading.empty_records + (not text)
         if separator and separator in text:
             yield from ((True, document) for document in text.split(separator) if document.strip())
         elif text:
@@ -202,20 +217,24 @@ class _Tokens:
         self, files: Iterable[Path], reading: Reading, tokenizer: Tokenizer, workers: int = 0, bar: Any = None
     ) -> None:
         self._files, self._reading, self._tokenizer, self._workers, self._bar = files, reading, tokenizer, workers, bar
-        self.text_bytes, self._documents, self._characters = 0, 0, set[str]()
+        self.text_bytes, self.documents, self._characters = 0, 0, set[str]()
 
     def _pieces(self) -> Iterator[Piece]:
         reading, tokenizer = self._reading, self._tokenizer
-        spells_the_marker = not tokenizer._reads_the_marker
+        spelt_out, end = tokenizer._spelt_out, tokenizer.decode(tokenizer._ends[:1])
         for path in self._files:
             for begins, text in _read(path, reading, self._bar):
-                self._documents += begins
+                self.documents += begins
                 self.text_bytes += len(text) if text.isascii() else len(text.encode(errors="replace"))
                 if tokenizer._drops_characters:
                     self._characters.update(text)
-                if spells_the_marker and _MARKER in text:
-                    fix = f"if it divides documents, add --separator '{_MARKER}'"
-                    reading.notes.setdefault("marker", f"{path} holds {_MARKER}, which is spelt out as text; {fix}")
+                for marker in spelt_out:
+                    if marker in text:
+                        fix = f"if it divides documents, add --separator '{marker}'"
+                        reading.notes.setdefault("marker", f"{path} holds {marker}, which is spelt out as text; {fix}")
+                if end and text.endswith(end):
+                    twice = f"{path} ends a document with {end}, so that comes twice; add --separator '{end}'"
+                    reading.notes.setdefault("marker", twice)
                 yield begins, text
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -225,9 +244,15 @@ class _Tokens:
             yield tokens
         if loss := tokenizer._loss(self._characters, unknown, count):
             notes["lost"] = f"of the text, {loss}"
-        if self._documents > 1 and tokenizer.eot is None:
+        if self.documents > 1 and tokenizer.eot is None:
             notes["end"] = f"{tokenizer} has no end-of-text token, so each document runs straight into the next"
-        if self._reading.separator and self._documents == 1:
+        if empty := self._reading.empty_records:
+            notes["empty"] = f"{empty:,} of the {self._reading.records:,} records have no text, and are passed over"
+        if self._reading.records and self._reading.plain_text:
+            notes["mixed"] = (
+                f"beside the records, {self._reading.plain_text} is read as text; if it is no data, move it"
+            )
+        if self._reading.separator and self.documents == 1:
             notes["separator"] = f"--separator {self._reading.separator} divides nothing: the text is one document"
 
 
@@ -241,6 +266,7 @@ class _Cached(Shard):
     """The notes are kept with the tokens, so that every run gets its warnings and not just the first."""
 
     text_bytes: int
+    documents: int
     notes: dict[str, str] = dataclasses.field(compare=False)
 
 
@@ -258,7 +284,7 @@ def tokenize_once(
     tokenizer._require()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
     stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    key = json.dumps([_CACHE_VERSION, tokenizer._key, dataclasses.astuple(reading), stamps])
+    key = json.dumps([_CACHE_VERSION, tokenizer._key, tokenizer._V, dataclasses.astuple(reading), stamps])
     cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
     partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
     try:
@@ -270,16 +296,16 @@ def tokenize_once(
                         cached.unlink(missing_ok=True)
                         stream = _Tokens(files, reading, tokenizer, bar=bar)
                         out.writelines(tokens.astype("<u2", copy=False).data for tokens in stream)
-                        json.dump([stream.text_bytes, reading.notes], facts)
+                        json.dump([stream.text_bytes, stream.documents, reading.notes], facts)
                         for file in out, facts:
                             file.flush()
                             os.fsync(file.fileno())
                     partial.replace(cached)
                 finally:
                     partial.unlink(missing_ok=True)
-            text_bytes, notes = json.loads(about.read_bytes())
+            text_bytes, documents, notes = json.loads(about.read_bytes())
     except OSError as error:
         raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
     if cached.stat().st_size == 0:
         raise UserError(f"{files[0]} is empty{', and so are the rest' * (len(files) > 1)}; give a file with text in it")
-    return _Cached(cached, 0, cached.stat().st_size // 2, text_bytes=text_bytes, notes=notes)
+    return _Cached(cached, 0, cached.stat().st_size // 2, text_bytes=text_bytes, documents=documents, notes=notes)

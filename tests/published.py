@@ -16,6 +16,7 @@ import llmpy
 
 CORPUS = "Der Bär läuft über die Brücke, und  die Vögel singen.\nÜbermorgen regnet's 12 Stunden!\n\n东京 ist groß. " * 9
 TEXT = "\nDie Brücke ist groß, <sep> und der  Bär läuft.\n\nÜber 21 Vögel singen 东京! " * 3
+MARKED = "Der</s>Bär<|endoftext|><s>"
 T = 16
 
 
@@ -118,6 +119,7 @@ def answers(folder, transformers):
     bare, whole = (tokenizer(TEXT, add_special_tokens=add).input_ids for add in (False, True))
     rows = torch.tensor(bare).unfold(0, T + 1, T)[:2].contiguous()
     found = {"bare": bare, "whole": whole, "loss": model(rows, labels=rows).loss.item()}
+    found["marked"] = tokenizer(MARKED).input_ids
     greedy = tokenizer("Der Bär", add_special_tokens=False).input_ids
     greedy = whole[: whole.index(bare[0])] + greedy
     for _ in range(6):

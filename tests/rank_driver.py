@@ -1,5 +1,6 @@
 """One rank of a test job: python -m tests.rank_driver SCENARIO FLAGS. The scenario says what goes wrong."""
 
+import importlib
 import os
 import random
 import signal
@@ -82,6 +83,7 @@ def main(scenario, *runs):
             gpu.cuda.atomics = random.Random(RANK)  # each rank's own order, so that sums differ in their last bits
             dist.choose_device = lambda *_: gpu
         if len(runs) > 1:
+            importlib.import_module("torch.distributed.nn")  # first, as in dist.join: or the exit may abort
             c10d.init_process_group("gloo")
             stack.callback(c10d.destroy_process_group)
             stack.enter_context(mock.patch.object(dist.c10d, "destroy_process_group"))

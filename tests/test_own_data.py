@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import shlex
 import shutil
 import tracemalloc
 
@@ -115,7 +116,7 @@ def test_a_long_cell_and_spaces_after_the_commas(tmp_path):
         ("a.json", '[{"text": "a"},\n{"text": "b', "", "line 2 is not JSON"),
         ("a.json", '[\n{"text": "a"},\n{text: "b"}]', "", "line 3 is not JSON"),
         ("a.json", '{"data": [{"text": "a"}]}', "", 'those inside "data"'),
-        ("a.json", '{"text": {"0": "a"}}', "", 'an object in "text"'),
+        ("a.json", '{"text": {"0": "a"}}', "", 'orient="records"'),
         ("a.json", "[1, 2]", "", "not an object"),
         ("a.jsonl", '{"q": "a", "r": "b"}', "", "its fields are q, r); name the field with --text_field, or join"),
         ("a.jsonl", '{"q": "a"}', "--text_template {r}", "(its fields are q); use those names in --text_template"),
@@ -139,6 +140,43 @@ def test_a_record_past_the_limit_is_refused(name, start, tmp_path, monkeypatch, 
         monkeypatch.setattr(_formats, limit, value)
     (tmp_path / name).write_text(start + ("words\n" if name[0] == "a" else "word") * 999)
     assert "999" in refusal(f"{TINY} --input_text {tmp_path / name}", capsys)
+
+
+@pytest.mark.parametrize("cells", [['"Great" film, he said', "b"], ['"Opened', "between", 'closed"'], ['"', 'a "b"']])
+def test_tabs_without_quoting(cells, tmp_path):
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{cell}\t1\n" for cell in cells))
+    (tmp_path / "b.tsv").write_text(table([{"text": cell, "label": 1} for cell in cells], delimiter="\t"), newline="")
+    assert tokens_of(tmp_path / "a.tsv") == tokens_of(tmp_path / "b.tsv") == expected(cells)
+
+
+def test_a_chat_as_a_bare_list_or_with_its_system_turn_apart(tmp_path):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    (tmp_path / "a.jsonl").write_text(lines([turns, turns]))
+    (tmp_path / "b.json").write_text(json.dumps([turns, {"system": "Be brief.", "messages": turns[1:]}]))
+    assert (
+        tokens_of(tmp_path / "a.jsonl")
+        == tokens_of(tmp_path / "b.json")
+        == expected(["system: Be brief.\nuser: Hi"] * 2)
+    )
+
+
+def test_a_folder_of_splits(tmp_path, capsys):
+    (folder := tmp_path / "set").mkdir()
+    for name, records in {"train": RECORDS * 9, "validation": RECORDS[::-1], "test-00000-of-00001": RECORDS}.items():
+        (folder / f"{name}.jsonl").write_text(lines(records))
+    (tmp_path / "val.txt").write_text("##".join(DOCUMENTS[::-1]), "utf-8")
+    how, options = f"--text_template '{TEMPLATE}' --separator '##' --tokenizer bytes", f"{SMALL} --num_iterations 2"
+    train(f"{options} {how} --input_text {folder}", tmp_path / "a")
+    out, err = capsys.readouterr()
+    assert "text     27 documents" in out and "as validation or test data" in err
+    own = f"--input_val_text {tmp_path / 'val.txt'}"
+    train(f"{options} {how} --input_text {folder / 'train.jsonl'} {own}", tmp_path / "b")
+    for name, more in ("c", ""), ("d", own):
+        assert prepare_data.main(shlex.split(f"{folder} {how} {more} --output_dir {tmp_path / 'shards' / name}")) == 0
+        train(f"{options} --input_bin {tmp_path / 'shards' / name}", tmp_path / name)
+    assert len({str([metrics(tmp_path / name, key) for key in ("loss", "val_loss")]) for name in "abcd"}) == 1
+    (folder / "README.md").write_text("About this set")
+    assert run(f"{options} --input_text {folder}") == 0 and "README.md is read as text" in capsys.readouterr().err
 
 
 def test_templates_and_chats(tmp_path, capsys):
@@ -187,6 +225,9 @@ def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
         ("a.txt", lines(RECORDS), "", "let its name end in .json"),
         ("a.csv", SAVED["title.csv"], "", "passed over: My questions"),
         ("a.csv", SAVED["excel's hint.csv"], "", ""),
+        ("a.csv", SAVED["empty rows.csv"], "", "1 of the 4 records have no text"),
+        ("a.txt", "Review\tLabel\n" + "It was fine\t1\n" * 9, "", "let its name end in .tsv"),
+        ("a.csv", table([{"text": [{"role": "user", "content": "Hello"}]}]), "", "a chat inside a text"),
     ],
     ids=lambda value: value[:12],
 )
@@ -234,7 +275,7 @@ def test_validation_text_of_its_own(tmp_path, capsys):
         f"{options} --input_bin {tmp_path / 'train.bin'} --input_val_bin {tmp_path / 'val.bin'}", tmp_path / "a"
     )
     assert train(f"{options} --input_text {tmp_path / 'in'} {own}", tmp_path / "b") == curve
-    assert "left out of --input_text, as validation data" in capsys.readouterr().err
+    assert "left out of --input_text, as validation" in capsys.readouterr().err
     assert train(f"{options} --input_bin {tmp_path / 'train.bin'} {own}", tmp_path / "c") == curve
     shutil.rmtree(tmp_path / "b/step_000004")
     assert train("--resume 1 --device cpu", tmp_path / "b") == curve

@@ -85,7 +85,9 @@ def test_a_checkpoint_carries_its_tokenizer(models, tmp_path, capsys):
         theirs, model = answers(tmp_path)[f"{name}.last"], llmpy.load(tmp_path / name, device="cpu")
         assert theirs["whole"] == before[name]["whole"] and model.tokenizer.encode(TEXT).tolist() == theirs["bare"]
         assert loss_of(model, theirs["bare"]) == pytest.approx(theirs["loss"], abs=2e-5)
-        assert theirs["eos"] == [model.tokenizer.eot] * 2, name
+        assert theirs["marked"] == before[name].get("marked", theirs["marked"]), name
+        assert theirs["eos"][1] == model.tokenizer.eot == TOKENIZERS.get(name, model.tokenizer.eot), name
+        assert theirs["eos"][0] == model.tokenizer.eot or name == "marker_in_the_padding"  # whose </s> is plain text
 
 
 @pytest.mark.parametrize("name", ["prefix_space", "saved_by_transformers", "bert", "unigram", "llama_like", "words"])
@@ -172,6 +174,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(change, message, models, t
 
 def test_a_tokenizer_that_is_refused_can_be_taken_as_written_or_done_without(models, tokens, tmp_path, capsys):
     with_a_normalizer(folder := shutil.copytree(models / "vocab_and_merges", tmp_path / "model"))
+    assert "and the model has 310" in refusal(f"--model {folder} --tokenizer gpt2 --input_text {models}/*.txt", capsys)
     tokenizer = llmpy.load(folder, device="cpu", tokenizer=folder).tokenizer
     assert tokenizer.encode("BÄR").tolist() == published.byte_level().encode("bär").ids
     train(f"{tokens.replace('--sample_every 0', '')} --model {folder} --num_iterations 1", tmp_path / "run")
@@ -186,6 +189,7 @@ def test_a_tokenizer_that_is_refused_can_be_taken_as_written_or_done_without(mod
         ("vocab_and_merges", lambda f: edit(f / "config.json", n_layer=1), "", "no use for: h.1."),
         ("vocab_and_merges", lambda f: edit(f / "config.json", eos_token_id=7), "", "eos_token_id of config.json (7)"),
         ("vocab_and_merges", None, "--tokenizer bytes", "has a tokenizer of its own"),
+        ("bos", lambda f: edit(f / "tokenizer_config.json", tokenizer_class="X"), "--tokenizer bytes", "its place"),
         ("prefix_space_overruled", None, "", "add_prefix_space"),
         ("words", lambda f: (f / "tokenizer_config.json").unlink(), "", "used as it is written"),
         ("words", None, "--prompt 'Der Wolf'", "of the prompt, 1 of the 2 tokens are [UNK]"),
@@ -223,6 +227,22 @@ def test_gpt2s_own_vocabulary_stays_on_tiktoken_in_any_form(models, tmp_path, mo
     edit(folder / "tokenizer_config.json", tokenizer_class="AnotherTokenizer")
     saved = llmpy.save(llmpy.load(folder, device="cpu", tokenizer=folder), tmp_path / "saved")
     assert llmpy.load(saved, device="cpu").tokenizer.name == "gpt2"
+
+
+def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
+    folder = shutil.copytree(models / "older_added_tokens", tmp_path / "model")
+    edit(folder / "generation_config.json", temperature=0.3, eos_token_id=[311, 310], pad_token_id=5)
+    saved = llmpy.save(model := llmpy.load(folder, device="cpu"), tmp_path / "saved")
+    generation, config = (json.loads((saved / f"{x}config.json").read_text()) for x in ("generation_", ""))
+    assert [generation[key] for key in ("temperature", "eos_token_id", "bos_token_id")] == [0.3, [311, 310], 0]
+    assert config["pad_token_id"] == 5 and set(model.tokenizer._ends) == {310, 311}
+
+
+@pytest.mark.parametrize("name, warning", [("marker_in_the_padding", "spelt out"), ("unigram", "comes twice")])
+def test_a_text_that_marks_its_own_ends(name, warning, models, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(TEXT + "</s>", "utf-8")
+    options = f"{STEP} --model {models / name} --input_text {tmp_path / 'a.txt'} --num_iterations 1"
+    assert run(options) == 0 and warning in (error := capsys.readouterr().err) and "--separator '</s>'" in error
 
 
 def test_a_model_and_a_tokenizer_on_the_hub(models, tmp_path):
@@ -269,6 +289,7 @@ def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsy
         out, err = capsys.readouterr()
         assert "--- sample" in out and "vocabulary 257" not in out and "made with" not in err
     assert "has another" in refusal(f"{options} --model {models / 'bert'}", capsys)
+    assert "make them all with one" in refusal(f"{options} --input_val_bin {characters(tmp_path / 'other')}", capsys)
     shutil.rmtree(tmp_path / "shards/tokenizer")
     assert run(f"{options} --model {models / 'bert'}") == 0 and "do not say whose tokens" in capsys.readouterr().err
     assert "and not GPT-2's" in refusal(f"{options} --model {models / 'only_tokenizer_json'} --tokenizer gpt2", capsys)
