@@ -142,7 +142,7 @@ def choose(asked: Namespace, source: Source | None, resuming: bool, remarks: lis
     if resuming and given not in BUILT_IN:
         chosen = own or Unusable(f"{name} has no tokenizer files; to give it some, use --model with --tokenizer")
     elif given:
-        chosen = _despite(own, named(given, V, remarks), name, remarks)
+        chosen = _despite(own, named(given, V, remarks), name, [] if resuming else remarks)
         if isinstance(chosen, Unusable) and not resuming and asked.sample_every != 0:
             chosen._require()
     elif source:
