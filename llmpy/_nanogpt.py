@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist import UserError
 from llmpy import _tokenizer_files, hf_model
-from llmpy._own_tokenizer import Own, Unusable
+from llmpy._own_tokenizer import Own, Unusable, library_fault
 from llmpy._weights import Weights, unpickle
 from llmpy.tokenizer import Tokenizer
 from train_gpt2 import GPT2_VOCAB, LIMITS, Config, Fill
@@ -76,6 +76,8 @@ class _OnlyData(pickle.Unpickler):
 
 def characters(path: Path, V: int | None) -> Tokenizer:
     """From meta.pkl: a token for each character, and none for end-of-text."""
+    if fault := library_fault(str(path)):
+        return Unusable(fault)
     try:
         if path.stat().st_size > _MAX_META:
             raise ValueError(f"it is over the limit of {_MAX_META} bytes")

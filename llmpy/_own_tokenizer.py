@@ -1,9 +1,11 @@
 """Any vocabulary but the two built in, run by the `tokenizers` library; and a stand-in for one that cannot be had."""
 
 import hashlib
+import importlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,14 @@ from llmpy.tokenizer import _BYTE_OF, _MARKER, Tokenizer, _Part
 # The library takes over 100 bytes for each character that it is given, so a long document is cut into parts.
 _PART, _CONTEXT, _MAX_UNCUT = 1 << 16, 1024, 1 << 22  # characters
 _SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def library_fault(name: str) -> str:
+    """What keeps the library from running this tokenizer, if anything."""
+    with suppress(ImportError):
+        if importlib.import_module("tokenizers").__version__.startswith("0."):
+            return ""
+    return f"the tokenizer of {name} needs the tokenizers library, from before 1.0; run pip install 'tokenizers<1'"
 
 
 class Own(Tokenizer):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dist import UserError
-from llmpy._own_tokenizer import Own, Unusable
+from llmpy._own_tokenizer import Own, Unusable, library_fault
 from llmpy.tokenizer import _BYTE_OF, _MARKER, GPT2_FILES, Tokenizer
 from train_gpt2 import GPT2_VOCAB, LIMITS
 
@@ -41,12 +41,12 @@ def read(
         settings = files.get("tokenizer_config.json", b"")
         if b"add" not in settings and files.keys() <= {*GPT2_FILES, "tokenizer_config.json"}:
             return plain
+    if fault := library_fault(name):
+        return Unusable(fault, files)
     try:
         return _read(name, files, config, V, remarks, lenient)
     except UserError as error:
         return Unusable(str(error), files)
-    except ImportError:
-        return Unusable(f"the tokenizer of {name} needs a library; run pip install tokenizers", files)
     except Exception as error:  # the library raises no narrower kind, and a file may hold any JSON
         which = ", ".join(files)
         return Unusable(

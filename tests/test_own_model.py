@@ -295,6 +295,11 @@ def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsy
     assert "and not GPT-2's" in refusal(f"{options} --model {models / 'only_tokenizer_json'} --tokenizer gpt2", capsys)
 
 
+def test_a_library_with_another_interface_is_named(models, monkeypatch, capsys):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    assert "pip install 'tokenizers<1'" in refusal(f"--model {models / 'bert'} --inference_only 1", capsys)
+
+
 def test_two_ranks_and_the_plan(models, tmp_path, capsys):
     options = f"{SMALL} --tokenizer {models / 'words'} --input_text {models / 'text.txt'} --batch_size 2"
     options += " --total_batch_size 32 --num_iterations 3 --sample_every 3 --stop_at_end 1 --num_samples 2"
