@@ -114,11 +114,9 @@ def _prepare(args: argparse.Namespace) -> None:
     folder = Path(args.output_dir or f"data/{name}")
     if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
         raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
-    if args.text_template and args.text_field != "text":
-        raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
+    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator)
     remarks: list[str] = []
     tokenizer = _tokenizer_choice.named(args.tokenizer, remarks=remarks)
-    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator)
     stream: Iterable[np.ndarray]
     shards: Any
     if args.input == "tinyshakespeare":

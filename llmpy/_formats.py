@@ -22,6 +22,12 @@ _NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of the o
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 
 
+def no_nuls(text: str) -> str:
+    if "\0" in text:  # binary data and unmarked UTF-16 both decode as UTF-8 often enough
+        raise UnicodeError("it holds NUL characters")
+    return text
+
+
 def json_values(file: IO[str], path: Path) -> Iterator[Record]:
     """The items of an array, or else values that follow one another, however they are spread over lines."""
     decoder, text, at, line = json.JSONDecoder(strict=False), "", 0, 1
@@ -31,9 +37,7 @@ def json_values(file: IO[str], path: Path) -> Iterator[Record]:
         nonlocal text, at
         if len(text) - at >= MAX_RECORD:
             raise UserError(f"{path}, line {line} begins a record over the limit of {MAX_RECORD} characters; split it")
-        more = file.read(max(_BLOCK, min(len(text) - at, MAX_RECORD - len(text) + at)))
-        if "\0" in more:
-            raise UnicodeError("it holds NUL characters")
+        more = no_nuls(file.read(max(_BLOCK, min(len(text) - at, MAX_RECORD - len(text) + at))))
         text, at = text[at:] + more, 0
         return bool(more)
 
@@ -82,9 +86,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
     for line in iter(lambda: file.readline(MAX_CELL), ""):
         if len(line) == MAX_CELL:
             raise UserError(f"{path} has a line over the limit of {MAX_CELL} characters; save it as JSON Lines")
-        if "\0" in line:
-            raise UnicodeError("it holds NUL characters")
-        yield line.rstrip("\x1a")
+        yield no_nuls(line).rstrip("\x1a")
 
 
 def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[Record]:

@@ -74,6 +74,15 @@ class _Finder:
         below = [path for path in files if path.parent in in_output]
         return self._without(files, below, f"--{flag}, for being in --output_dir")
 
+    def _for_training(self, flag: str, files: list[Path], val: list[Path], named: list[Path]) -> list[Path]:
+        """Less those that are in `val`, and those `named` for validation or testing."""
+        identities = set(map(_identity, val))
+        held = [path for path in files if _identity(path) in identities] + named
+        kept = self._without(files, list(dict.fromkeys(held)), f"--{flag}, as validation or test data")
+        if both := [path for path in kept if _identity(path) in identities]:
+            self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+        return kept
+
     def _shards_of(self, flag: str) -> list[Path]:
         """A folder that has both kinds may hold the same tokens twice."""
         folder = Path(getattr(self._settings, flag))
@@ -91,12 +100,8 @@ class _Finder:
             if not val and (held := splits(train)[0]):
                 self.remarks.append(f"all {len(train)} files are scored as one; to score only {held[0]}, name that")
             return train, val
-        identities = set(map(_identity, val))
         for_validation, for_testing = splits(train) if self._reading > 1 else ([], [])
-        held = [path for path in train if _identity(path) in identities] + for_validation + for_testing
-        kept = self._without(train, list(dict.fromkeys(held)), "--input_text, as validation or test data")
-        if both := [path for path in kept if _identity(path) in identities]:
-            self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+        kept = self._for_training("input_text", train, val, for_validation + for_testing)
         return kept, val or [path for path in for_validation if path not in kept and not s.input_val_bin]
 
     def _tokens_of(self, files: list[Path], template: str, version: int) -> Shard:
@@ -119,13 +124,9 @@ class _Finder:
             if not val and 0 < len(held := _named(train, _VALIDATION, _TEST)) < len(train):
                 self.remarks.append(f"all {len(train)} shards are scored as one; to score only {held[0]}, name that")
             return train, val
-        identities = set(map(_identity, val))
-        held = [path for path in train if _identity(path) in identities] + _named(train, _VALIDATION, _TEST)
-        kept = self._without(train, list(dict.fromkeys(held)), "--input_bin, as validation or test data")
+        kept = self._for_training("input_bin", train, val, _named(train, _VALIDATION, _TEST))
         if not (val or self._settings.input_val_text):
             val = [path for path in _named(train, _VALIDATION) if path not in kept]
-        if both := [path for path in kept if _identity(path) in identities]:
-            self.remarks.append(f"{both[0]} is trained on, so its validation loss says nothing about new text")
         self.used = kept
         return kept, val
 

@@ -18,7 +18,7 @@ _SHAPE = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "max
 
 
 class Source:
-    """A ckpt.pt, with the same face as hf_model.Source."""
+    """A ckpt.pt, with all of hf_model.Source that a run uses."""
 
     window = None
 
@@ -47,9 +47,6 @@ class Source:
         """Where its characters may be: beside it, or where nanoGPT keeps them if the run is in out*/ of a checkout."""
         folder = self.path.absolute().parent
         return [folder / "meta.pkl", folder.parent / "data" / self._dataset / "meta.pkl"]
-
-    def vocabulary(self) -> dict[str, bytes]:
-        return {}
 
     def open_weights(self) -> Fill:
         weights = Weights([self.path], inside="model")
@@ -98,6 +95,6 @@ def characters(path: Path, V: int | None) -> Tokenizer:
     if len(vocab) > (V or len(vocab)):
         return Unusable(f"{path} has {len(vocab)} characters, and the model has {V} tokens; give the model's own data")
     backend.decoder = decoders.Fuse()
-    found = Own(str(path), backend, None, V)
+    found = Own(str(path), backend, V)
     found._files = _tokenizer_files.written(found, {}, {})
     return found

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from dist import UserError
 from llmpy.tokenizer import _BYTE_OF, _MARKER, Tokenizer, _Part
 
-# The library takes over 100 bytes for each character that it is given, so a long document is cut into parts.
+# The library's memory grows with the text that it is given, so a long document is cut into parts.
 _PART, _CONTEXT, _MAX_UNCUT = 1 << 16, 1024, 1 << 22  # characters
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
@@ -27,24 +28,34 @@ def library_fault(name: str) -> str:
 
 
 class Own(Tokenizer):
-    """`V` is the model's: a tokenizer may have a few added tokens that its model has no row for."""
+    """`V` is the model's: a tokenizer may have a few added tokens that its model has no row for.
 
-    def __init__(self, name: str, backend: Any, eot: int | None, V: int | None) -> None:
+    It has no end-of-text token until whoever makes it sets `eot`.
+    """
+
+    def __init__(self, name: str, backend: Any, V: int | None) -> None:
         super().__init__(name)
-        self._backend, self.eot = backend, eot
+        self._backend, self.eot = backend, None
         self.size = max(backend.get_vocab().values()) + 1
         self._V = min(V or self.size, self.size)
         self._lead, self._trail = added_around(backend)
-        self._key = hashlib.sha256(f"{backend.to_str()} {backend.encode_special_tokens} {eot}".encode()).hexdigest()
         self._model, self._unknown = backend.model, unknown_id(backend)
         self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
-        markers = dict.fromkeys([_MARKER] if eot is None else [_MARKER, backend.id_to_token(eot)])
-        self._spelt_out = [x for x in markers if len(x) > 2 and (x not in self._added or backend.encode_special_tokens)]
         self._other_ends: list[int] = []  # at which its model's generation_config.json also stops
         self._drops_characters = self._unknown is None and not getattr(self._model, "byte_fallback", True)
 
     def __str__(self) -> str:
         return f"the tokenizer of {self.name}"
+
+    @cached_property
+    def _key(self) -> str:
+        whole = f"{self._backend.to_str()} {self._backend.encode_special_tokens} {self.eot}"
+        return hashlib.sha256(whole.encode()).hexdigest()
+
+    @property
+    def _spelt_out(self) -> list[str]:
+        markers = dict.fromkeys([_MARKER] if self.eot is None else [_MARKER, self._backend.id_to_token(self.eot)])
+        return [x for x in markers if len(x) > 2 and (x not in self._added or self._backend.encode_special_tokens)]
 
     def description(self) -> str:
         def spelt(ids: list[int]) -> str:
@@ -58,12 +69,14 @@ class Own(Tokenizer):
         """A document gets what the tokenizer puts around a text, such as [CLS] and [SEP]; or else end-of-text first."""
         return self._lead if self._lead or self._trail else self._ends[:1]
 
-    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+    def _run(self, encode_batch: Any, texts: list[str]) -> list[Any]:
         try:
-            found = self._backend.encode_batch_fast([_valid(text) for text in texts], add_special_tokens=False)
+            return encode_batch([_valid(text) for text in texts], add_special_tokens=False)
         except Exception as error:  # the only kind that the library raises
             raise UserError(f"{self} cannot spell this text ({error}); give it an unknown token") from error
-        return [encoding.ids for encoding in found]
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._run(self._backend.encode_batch_fast, texts)]
 
     def _checked(self, ids: list[int]) -> np.ndarray:
         if (highest := max(ids, default=0)) >= self._V:
@@ -120,8 +133,7 @@ class Own(Tokenizer):
     def _place_to_cut(self, text: str, near: int) -> int | None:
         """One where a token ends, whatever comes next and wherever the text is taken to begin."""
         first, last = near - _CONTEXT, near + _CONTEXT
-        self._encode_all([text[first:last]])  # to put a failure into words
-        offsets = self._backend.encode(_valid(text[first:last]), add_special_tokens=False).offsets
+        offsets = self._run(self._backend.encode_batch, [text[first:last]])[0].offsets
         for cut in sorted({first + end for _, end in offsets if first + end >= near} - {last})[:16] or [near]:
             starts, end = [cut - _CONTEXT, cut - _CONTEXT + 1], cut + _CONTEXT
             a, b, whole_a, whole_b = self._encode_all([text[start:stop] for stop in (cut, end) for start in starts])

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from string import Formatter
 from typing import Any
 
@@ -49,18 +48,14 @@ class Reading:
     version: int = VERSION
 
     def __post_init__(self) -> None:
+        self._parts = template_parts(self.template) if self.template else []
+        if self.template and self.field != "text":
+            raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
+        # Of the fields that a record must have
+        self.names = list(dict.fromkeys(name for _, name in self._parts if name)) or [self.field]
         self.notes: dict[str, str] = {}
         self.records = self.empty_records = 0
         self.plain_text = ""  # a file that was read as such
-
-    @cached_property
-    def _parts(self) -> list[tuple[str, str | None]]:
-        return template_parts(self.template)
-
-    @property
-    def names(self) -> list[str]:
-        """Of the fields that a record must have."""
-        return list(dict.fromkeys(name for _, name in self._parts if name)) if self.template else [self.field]
 
     @property
     def advice(self) -> str:

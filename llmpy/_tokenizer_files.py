@@ -85,10 +85,10 @@ def _read(
         _put_around(backend, first, last)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
-    found, has_marker = Own(name, backend, None, V), any(_MARKER.encode() in content for content in files.values())
+    found, has_marker = Own(name, backend, V), any(_MARKER.encode() in content for content in files.values())
     if found.size > LIMITS["V"] and not V:
         raise UserError(f"the tokenizer of {name} has ids past {LIMITS['V']:,}, which no shard holds; give another")
-    found = Own(name, backend, _end_of_text(found, settings, config, has_marker, remarks), V)
+    found.eot = _end_of_text(found, settings, config, has_marker, remarks)
     generation = {} if lenient else _json(files, _GENERATION)  # which may be that of quite another model
     if isinstance(ends := generation.get("eos_token_id"), list) and found.eot in ends:
         found._other_ends = ends

@@ -91,7 +91,8 @@ class Weights:
                 "give a model with tied embeddings"
             )
         self.let_go(for_good=False)
-        extra = [name for name in self.places if name not in {*used, "lm_head.weight"} and not _MASK.fullmatch(name)]
+        known = used | {"lm_head.weight"}
+        extra = [name for name in self.places if name not in known and not _MASK.fullmatch(name)]
         more = f" and {len(extra) - 4} more" if len(extra) > 4 else ""
         names = ", ".join(extra[:4]) + more
         return [f"{self.paths[0]} has tensors that this model has no use for: {names}"] if extra else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from dist import Device, UserError
 from llmpy import _moved_from, flags
-from llmpy._records import template_parts
+from llmpy._records import Reading
 from llmpy.flags import DataFlags, MemoryFlags, ModelFlags, OptimizerFlags, OutputFlags, SpeedFlags, StepFlags
 from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
 from train_gpt2 import Config, Schedule
@@ -139,8 +139,7 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     if settings.input_val_text and settings.input_val_bin:
         raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
-    if settings.text_template and template_parts(settings.text_template) and settings.text_field != "text":
-        raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
+    Reading(field=settings.text_field, template=settings.text_template)  # which checks the two
     for name in "text_template", "separator":
         if name in settings.given and getattr(settings, name) and not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")

@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 from dist import UserError
 from llmpy import _formats
+from llmpy._formats import no_nuls
 from llmpy._records import VERSION, Reading, unescaped
 from llmpy.data import Shard
 from llmpy.tokenizer import Tokenizer
@@ -85,18 +86,12 @@ def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any
         raise UserError(f"cannot read {path}: {error}; give a whole file that you may read") from error
 
 
-def _no_nuls(text: str) -> str:
-    if "\0" in text:  # binary data and unmarked UTF-16 both decode as UTF-8 often enough
-        raise UnicodeError("it holds NUL characters")
-    return text
-
-
 def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
     """Each record with its line number. Blank lines are passed over."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(line) == MAX_LINE:
             raise UserError(f"{path}, line {number} is over the limit of {MAX_LINE} characters; split the record")
-        if line := _no_nuls(line).lstrip("\ufeff").rstrip("\x1a").strip():
+        if line := no_nuls(line).lstrip("\ufeff").rstrip("\x1a").strip():
             try:
                 record = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
@@ -112,14 +107,13 @@ def _kind(path: Path) -> str:
 
 def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
     """A plain text is one document. Any other file has one in each record."""
-    kind, start = _kind(path), _no_nuls(file.read(_PEEK)).lstrip("\ufeff")
+    kind, start = _kind(path), no_nuls(file.read(_PEEK)).lstrip("\ufeff")
     file.seek(0)
     delimiter = _formats.delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
     current = reading.version > 1
     if current and (kind in _TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
         return _documents(_formats.table_rows(file, path, reading), reading)
-    one_array = start.lstrip()[:1] == "[" and not re.match(r".*\]\s*\n\s*\[", start.lstrip())
-    if current and kind in _JSON and (one_array or (kind == ".json" and start.lstrip()[:1] != "[")):
+    if current and kind in _JSON and not _has_a_record_a_line(kind, start.lstrip()):
         return _documents(_formats.json_values(file, path), reading)
     if kind in _JSON:
         return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
@@ -136,6 +130,11 @@ def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
         reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
     reading.plain_text = reading.plain_text or str(path)
     return _blocks(file, unescaped(reading.separator))
+
+
+def _has_a_record_a_line(kind: str, start: str) -> bool:
+    """A [ opens one array of all the records, unless each line is a list of its own, as a chat may be."""
+    return bool(re.match(r".*\]\s*\n\s*\[", start)) if start.startswith("[") else kind != ".json"
 
 
 def _ending_it_looks_like(start: str, delimiter: str | None) -> str:
@@ -163,16 +162,18 @@ def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
     while text:
         more = file.read(_BLOCK)
         if separator:
-            *ended, text = _no_nuls(text).split(separator) if more else [*_no_nuls(text).split(separator), ""]
+            ended = no_nuls(text).split(separator)
+            text = ended.pop() if more else ""
             for document in ended:
                 if document.strip() or (document and not first):
                     yield first, document
                 first = True
         sure = max(len(text) - len(separator), 0) if more else len(text)  # the rest may be the start of a separator
         word_end = _LAST_WORD_END.match(text, 0, sure) if more else None
-        cut = word_end.end() if word_end else sure if sure >= _BLOCK // 2 or not separator else 0
+        may_wait = separator and sure < _BLOCK // 2  # what a separator has left over is too short to cut inside a word
+        cut = word_end.end() if word_end else 0 if may_wait else sure
         if cut:
-            yield first, _no_nuls(text[:cut])
+            yield first, no_nuls(text[:cut])
             first = False
         text = text[cut:] + more
 
@@ -281,7 +282,6 @@ def tokenize_once(
 ) -> _Cached:
     """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
     reading = Reading(encoding, field, template, separator, version)
-    tokenizer._require()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
     stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = json.dumps([_CACHE_VERSION, tokenizer._key, tokenizer._V, dataclasses.astuple(reading), stamps])

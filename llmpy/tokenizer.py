@@ -45,18 +45,26 @@ class _Part(NamedTuple):
 class Tokenizer:
     """`name` is "gpt2" or "bytes". Nothing is downloaded until GPT-2's vocabulary is first needed."""
 
-    _spelt_out: Sequence[str] = (_MARKER,)  # spellings of end-of-text that are ordinary text in the data
     _drops_characters = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._key = name  # the same for tokenizers that give the same ids
         self._files: dict[str, bytes] = {}  # those that came with a model, for its checkpoints
         self.size = self._V = GPT2_VOCAB if name == "gpt2" else BYTE_VOCAB
         self.eot: int | None = self.size - 1  # end-of-text, which goes before each document
 
     def __str__(self) -> str:
         return f"the tokenizer {self.name}"
+
+    @cached_property
+    def _key(self) -> str:
+        """The same for tokenizers that give the same ids."""
+        return self.name
+
+    @property
+    def _spelt_out(self) -> list[str]:
+        """The spellings of end-of-text that are ordinary text in the data."""
+        return [_MARKER]
 
     @cached_property
     def _encoding(self) -> Any:
