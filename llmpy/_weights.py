@@ -54,10 +54,14 @@ class Weights:
         self.places = {
             re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # the first is torch.compile's
             for path in paths
-            for key in (_open(path).keys() if path.suffix == ".safetensors" else self._pickle(path))
+            for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
         }
         if "wte.weight" not in self.places and "lm_head.weight" in self.places:  # tied, so either may be left out
             self.places["wte.weight"] = self.places.pop("lm_head.weight")
+
+    def _is_pickle(self, path: Path) -> bool:
+        """A safetensors file may have any other name, or none, as in the hub's cache."""
+        return bool(self._inside) or str(path).endswith((".bin", ".pt", ".pth"))
 
     def _pickle(self, path: Path) -> dict[str, Any]:
         if path not in self._pickles:
@@ -68,7 +72,7 @@ class Weights:
         if name not in self.places:
             raise UserError(f"{self.paths[0]} has no tensor {name}; give a GPT-2 that matches its config.json")
         path, key = self.places[name]
-        found = _open(path).get_tensor(key) if path.suffix == ".safetensors" else self._pickle(path)[key]
+        found = self._pickle(path)[key] if self._is_pickle(path) else _open(path).get_tensor(key)
         if not (isinstance(found, Tensor) and found.is_floating_point() and found.itemsize > 1):
             kind = found.dtype if isinstance(found, Tensor) else type(found).__name__
             raise UserError(f"{key} in {path} is {kind}; give a model that is not quantized")

@@ -111,6 +111,16 @@ def test_flags_that_were_never_resolved_and_objects_as_they_were():
     assert train_gpt2.flags is flags and train_gpt2.dist is dist and not hasattr(train_gpt2, "no_such_name")
 
 
+def test_the_reader_takes_safetensors_under_any_name(tmp_path):
+    from safetensors.torch import save_file
+
+    from llmpy import hf_model
+
+    save_file({"wpe.weight": torch.ones(3, 2)}, tmp_path / "blob")
+    hf_model.reader([tmp_path / "blob"], 5)(0, {"wpe": (wpe := torch.zeros(3, 2))})
+    assert wpe.eq(1).all()
+
+
 def test_threads_keep_their_own_functions():
     from llmpy.evaluate import HellaSwag
 
