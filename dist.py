@@ -237,6 +237,7 @@ class Ranks:
         device.has_peers = self.world > 1
         self.configure(overlap, zero_stage)
         self.may_split = True  # see splits_embedding. It is not safe for every edited backward pass
+        self.may_scatter = True  # see reduce. Muon needs the whole of each sum, even under ZeRO
         self._side = device.new_stream(priority=-1)  # high priority: a collective must not queue behind matmuls
         self._waiter = futures.ThreadPoolExecutor(1)  # for gloo
         self._running: list[Done | None] = []
@@ -280,7 +281,7 @@ class Ranks:
         """Starts summing one chunk's gradient over the ranks, in place. Under ZeRO only our shard gets the sum."""
         if not self.connected:
             return self.device.event()  # it is its own sum, as soon as it has been computed
-        if self.zero:
+        if self.zero and self.may_scatter:
             move = self.device.move("reduce-scatter", grad.nbytes)
             return self._start(partial(_reduce_scatter, self._shard(grad), grad), move)
         move = self.device.move("all-reduce", grad.nbytes)
@@ -293,6 +294,13 @@ class Ranks:
         move = self.device.move("all-gather of weights", weights.nbytes)
         return self._start(partial(_all_gather, weights, self._shard(weights)), move)
 
+    def share_block(self, weights: Tensor, owner: int) -> Done | None:
+        """The same, where one rank has updated the whole chunk."""
+        if not self.zero:
+            return None
+        move = self.device.move("broadcast of weights", weights.nbytes)
+        return self._start(partial(c10d.broadcast, weights, owner), move)
+
     def _shard(self, flat: Tensor) -> Tensor:
         return flat.chunk(self.world)[self.rank]
 
@@ -304,7 +312,7 @@ class Ranks:
         every rank can gather those rows and add them itself. That wins if they are fewer bytes than the reduction,
         which moves the gradient twice (once under ZeRO).
         """
-        reduced_bytes = grad_bytes if self.zero else 2 * grad_bytes
+        reduced_bytes = grad_bytes if self.zero and self.may_scatter else 2 * grad_bytes
         return self.may_split and self.world > 1 and self.overlap and self.world * dx_bytes < reduced_bytes
 
     # -----------------------------------------------------------------------------------------------------------------

@@ -241,6 +241,52 @@ def adamw(
         weights.copy_(master)
 
 
+def _orthogonalize(x: Tensor) -> Tensor:
+    """x: (..., rows, columns). Where x = U S V.T, with its singular values in S, returns nearly U V.T.
+
+    A matrix's gradient is mostly a few strong directions, so a plain step hardly moves along the rest. Setting every
+    singular value to 1 moves as far along each. An SVD would do that exactly, but slowly; this, the Newton-Schulz
+    iteration, needs only matmuls. Each round leaves U and V alone, and turns a singular value s into as + bs^3 + cs^5.
+    That more than triples a small one, so after five rounds all from 0.002 to 1 lie between 0.68 and 1.21.
+    """
+    if x.shape[-2] > x.shape[-1]:  # the same result, with a smaller `square`
+        return _orthogonalize(x.mT).mT
+    a, b, c = 3.4445, -4.7750, 2.0315
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)  # now no singular value is above 1
+    for _ in range(5):
+        square = x @ x.mT  # U S^2 U.T
+        x = a * x + (b * square + c * square @ square) @ x
+    return x
+
+
+def muon(
+    master: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    m: Tensor,
+    shapes: list[tuple[int, ...]],
+    *,
+    divisor: Tensor,
+    skip: Tensor,
+    lr: float,
+    beta: float,
+    weight_decay: float,
+) -> None:
+    """As adamw, for whole matrices of these shapes, which lie end to end. It has one moment, and no v."""
+    keep = skip.bool()
+    g = grad / divisor
+    torch.where(keep, m, beta * m + (1 - beta) * g, out=m)
+    ahead = beta * m + (1 - beta) * g  # Nesterov's momentum: what m would be, were the next gradient the same
+    sizes = [math.prod(shape) for shape in shapes]
+    for shape, w, direction in zip(shapes, master.split(sizes), ahead.split(sizes)):
+        rows, columns = shape[-2:]
+        scale = math.sqrt(max(1, rows / columns))  # so that each row moves as far in a tall matrix as in a square one
+        change = scale * _orthogonalize(direction.view(shape)).flatten() + weight_decay * w
+        torch.where(keep, w, w - lr * change, out=w)
+    if weights is not None:
+        weights.copy_(master)
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The trainer's `k`
 
@@ -260,7 +306,7 @@ class Kernels:
             self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward
             self.attention_forward, self.attention_backward = attention_forward, attention_backward
             self.gelu_forward, self.gelu_backward = gelu_forward, gelu_backward
-            self.classifier, self.sum_of_squares, self.adamw = classifier, sum_of_squares, adamw
+            self.classifier, self.sum_of_squares, self.adamw, self.muon = classifier, sum_of_squares, adamw, muon
 
     def replace(self, **functions: object) -> "Kernels":
         """A copy, with these functions in place of those of the same names."""

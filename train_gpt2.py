@@ -14,7 +14,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, cast
 
@@ -205,6 +205,7 @@ class Layout:
         self.shard_size = self.shard.stop - self.shard.start
         end_of_matrices = sum(math.prod(shape) for shape in matrices.values())
         self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # those within the shard
+        self.n_muon = 0  # values at the start of the shard that Muon updates, in place of AdamW
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """The named tensors. They share their memory with `flat`."""
@@ -212,8 +213,12 @@ class Layout:
         return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces)}
 
 
-def chunk_layouts(config: Config, ranks: Ranks) -> list[Layout]:
-    return [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+def chunk_layouts(config: Config, ranks: Ranks, optimizer: str = "adamw") -> list[Layout]:
+    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+    if optimizer == "muon":
+        for l in range(config.L):
+            layouts[l] = MuonLayout(layouts[l].shapes, l, ranks.rank, ranks.world, ranks.zero)
+    return layouts
 
 
 _ABSENT = cast(Tensor, None)  # in place of a buffer that is not needed just now
@@ -286,7 +291,7 @@ class Store:
             else:
                 chunk.master = self._zeros(layout.shard_size, self.wide)
             chunk.m = self._zeros(layout.shard_size, self.wide)
-            chunk.v = self._zeros(layout.shard_size, self.wide)
+            chunk.v = self._zeros(layout.shard_size - layout.n_muon, self.wide)
         return chunk
 
     def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
@@ -321,10 +326,10 @@ class Store:
             chunk = self.fetch(l, "load")
             self._fill(l, fills.get("master"), shard=chunk.master, whole=chunk.weights)
             self._fill(l, fills.get("m"), shard=chunk.m)
-            self._fill(l, fills.get("v"), shard=chunk.v)
+            self._fill(l, fills.get("v"), shard=chunk.v, first=chunk.layout.n_muon)
             self.release(l)
 
-    def _fill(self, l: int, fill: Fill | None, shard: Tensor, whole: Tensor = _ABSENT) -> None:
+    def _fill(self, l: int, fill: Fill | None, shard: Tensor, whole: Tensor = _ABSENT, first: int = 0) -> None:
         layout = self.layouts[l]
         if fill is None:
             for buffer in shard, whole:
@@ -336,7 +341,7 @@ class Store:
         if whole is not _ABSENT:
             whole.copy_(values)
         if shard is not _ABSENT:
-            shard.copy_(values[layout.shard])
+            shard.copy_(values[layout.shard][first:])
 
     def close(self) -> None:
         """Gives back threads and files, where the store has any."""
@@ -356,6 +361,7 @@ class Model:
     t: Tensor  # updates so far. It is on the device, where an update may be skipped
     loss_chunk: int  # rows of logits that exist at a time; 0 for all
     recompute: int  # 0 to 3: how much the backward pass computes again, to save memory
+    muon_lr_factor: float = field(default=5, kw_only=True)  # Muon's learning rate, as a multiple of AdamW's
 
 
 @dataclass(frozen=True)
@@ -376,6 +382,7 @@ def new_model(
     dtype: torch.dtype = torch.float32,
     loss_chunk: int = 512,
     recompute: int = 0,
+    optimizer: str = "adamw",
     k: Kernels | None = None,
     store: Store | None = None,
     stored: Stored | None = None,
@@ -387,14 +394,18 @@ def new_model(
     """
     if config.C % config.NH != 0:
         raise UserError(f"{config.C} channels do not divide among {config.NH} heads; change C or NH")
+    if optimizer not in ("adamw", "muon"):
+        raise UserError(f"there is no optimizer called {optimizer!r}; use adamw or muon")
     if ranks is None:
         ranks = Ranks(Device(torch.device("cpu")), alone=True)
     if k is None:
         k = Kernels()
     if store is None:
-        store = Store(chunk_layouts(config, ranks), ranks.device, dtype, k, training=True)
+        store = Store(chunk_layouts(config, ranks, optimizer), ranks.device, dtype, k, training=True)
     if stored is None:
         stored = Stored(master=partial(initialize, config, seed))
+    if isinstance(store.layouts[0], MuonLayout):
+        ranks.may_scatter = False
 
     store.load(master=stored.master, m=stored.m, v=stored.v)
     t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
@@ -559,9 +570,12 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
 
     for l in range(model.config.L + 1):
         chunk = model.store.fetch(l, "update")
-        master, weights, grad, m, v, n_decay = chunk.state
-        model.k.adamw(master, weights, grad, m, v, n_decay, t=model.t, divisor=divisor, skip=skip, **hyper)
-        done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
+        if isinstance(chunk.layout, MuonLayout):
+            done = update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)
+        else:
+            master, weights, grad, m, v, n_decay = chunk.state
+            model.k.adamw(master, weights, grad, m, v, n_decay, t=model.t, divisor=divisor, skip=skip, **hyper)
+            done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
         model.store.release(l, after=done)
     model.clock.mark("reduce")
     model.ranks.wait()
@@ -595,6 +609,44 @@ def train_step(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# --optimizer muon, which a first reading can skip. Muon takes the blocks' matrices, and AdamW keeps all the rest
+
+
+class MuonLayout(Layout):
+    """Of block l. Muon needs each matrix whole, so under ZeRO the ranks take turns to own a whole block."""
+
+    def __init__(self, shapes: Shapes, l: int, rank: int = 0, world: int = 1, zero: bool = False) -> None:
+        super().__init__(shapes, rank, world)
+        self.owner = l % world
+        if zero and rank != self.owner:
+            self.shard, self.shard_size, self.n_decay = slice(0, 0), 0, 0
+        self.n_muon = self.n_decay
+        self.matrices: list[tuple[int, ...]] = []
+        for name, shape in self.shapes.items():
+            if name == "qkvw" and shape[0] == 3 * shape[1]:  # three matrices, which are joined only to save matmuls
+                self.matrices.append((3, shape[1], shape[1]))
+            elif len(shape) >= 2:
+                self.matrices.append(shape)
+
+
+def update_with_muon(
+    model: Model, chunk: Chunk, layout: MuonLayout, divisor: Tensor, skip: Tensor, hyper: dict[str, float]
+) -> Done | None:
+    """One block's part of `update`. Under ZeRO its owner does it all, while the other ranks do their own blocks."""
+    k, n = model.k, layout.n_muon
+    master, weights, grad, m, v, _ = chunk.state
+    if n > 0:
+        lr, decay = model.muon_lr_factor * hyper["lr"], hyper["weight_decay"]
+        rounded = None if weights is None else weights[:n]
+        k.muon(master[:n], rounded, grad[:n], m[:n], layout.matrices,
+               divisor=divisor, skip=skip, lr=lr, beta=0.95, weight_decay=decay)  # fmt: skip
+    if n < layout.shard_size:  # the biases and LayerNorms
+        rounded = None if weights is None else weights[n:]
+        k.adamw(master[n:], rounded, grad[n:], m[n:], v, 0, t=model.t, divisor=divisor, skip=skip, **hyper)
+    return model.ranks.share_block(chunk.weights, layout.owner)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # The loop
 
 MAX_SKIPPED = 10  # updates in a row, before a run is given up
@@ -606,6 +658,14 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
         return peak * (step + 1) / warmup
     cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     return peak * (decay_frac + (1 - decay_frac) * cosine)
+
+
+def linear_learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: float, cooldown: float) -> float:
+    """The same way up; then flat, and a straight line down over the last share, `cooldown`, of the steps that remain."""
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    height = min(1, (steps - step) / (cooldown * (steps - warmup)))
+    return peak * (decay_frac + (1 - decay_frac) * height)
 
 
 @dataclass(frozen=True)
@@ -624,6 +684,15 @@ class Schedule:
     sample_every: int = 0  # 0 for never
     profile_steps: range | None = None
     output_dir: str = ""  # for the profile
+    schedule: Literal["cosine", "linear"] = "cosine"
+    cooldown_frac: float = 0.6
+
+    def lr(self, step: int) -> float:
+        """For a step counted from 1."""
+        peak, warmup, decay_frac = self.learning_rate, self.warmup_iters, self.learning_rate_decay_frac
+        if self.schedule == "linear":
+            return linear_learning_rate(step - 1, peak, warmup, self.num_iterations, decay_frac, self.cooldown_frac)
+        return learning_rate(step - 1, peak, warmup, self.num_iterations, decay_frac)
 
     def is_due(self, step: int, every: int) -> bool:
         """What is done every so many steps is also done after the last."""
@@ -668,8 +737,7 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
 
     with stop_requests() as run.signals, profiler:
         for step in range(start + 1, steps + 1):
-            peak, warmup = schedule.learning_rate, schedule.warmup_iters
-            lr = learning_rate(step - 1, peak, warmup, steps, schedule.learning_rate_decay_frac)
+            lr = schedule.lr(step)
             with profiler.step(step):
                 numbers = run.step(model, run.batches(step), lr, schedule)
                 metrics.push(step, lr, numbers, stop=ranks.vote(len(run.signals) > 0))

@@ -3,6 +3,7 @@
 That finds a twin that is wrong on this device. The inputs suit the shipped kernels; for edited ones, see _probe.py.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -119,6 +120,18 @@ class Case:
             }
             k.adamw(master, weights, self._gradient(n), m, v, n_decay, **on_device, **hyper)
         return _named("adamw", master=master, m=m, v=v, weights=master if weights is None else weights)
+
+    def _muon(self, k: Kernels) -> Results:
+        """Narrow whatever the model is, since the work grows as the cube of the width."""
+        shapes: list[tuple[int, ...]] = [(3, 32, 32), (32, 32), (128, 32), (32, 128), (24, 40)]
+        n = sum(map(math.prod, shapes))
+        master, m = self._gradient(n) / 4, self._gradient(n) / 4  # a few times as large as the update
+        weights = None if self.dtype == self.wide else master.to(self.dtype)
+        for scalars in (4, 0), (float("nan"), 1), (0.5, 0):
+            divisor, skip = (torch.full((), x, dtype=self.wide, device=self.where) for x in scalars)
+            grad = self._gradient(n)
+            k.muon(master, weights, grad, m, shapes, divisor=divisor, skip=skip, lr=0.25, beta=0.9, weight_decay=0.3)
+        return _named("muon", master=master, m=m, weights=master if weights is None else weights)
 
 
 def _named(function: str, **tensors: Tensor) -> Results:

@@ -34,6 +34,7 @@ STOCK_KERNELS = {
     "classifier": "7bfc8a438a8e",
     "sum_of_squares": "b4b64c353987",
     "adamw": "c8ac4506479a",
+    "muon": "2f5255166342",
 }
 STOCK_STEP = {
     "initialize": "2964afa5383a",
@@ -42,19 +43,22 @@ STOCK_STEP = {
     "block_backward": "a87ab4bd2151",
     "drop_activations": "4b6a27f73f39",
     "restore_activations": "bf892e721851",
-    "Layout": "4a64797883fc",
-    "Store": "80873b81a91b",
+    "Layout": "a94db2610fd6",
+    "Store": "dd7b87754af2",
     "forward": "b0c5dcd8c192",
     "chunked_loss": "6f33ce55ac37",
     "backward": "dff61e52ef98",
     "forward_backward": "b1ad556d8fb1",
     "finish_reducing": "eec286e7477d",
-    "update": "d63d9b61cd76",
+    "MuonLayout": "b66ed5818d6d",
+    "update_with_muon": "15fe8213a149",
+    "linear_learning_rate": "be7c372bb6d1",
+    "update": "7dee2efe4b93",
     "train_step": "894e51f94d63",
 }
 _NO_MATHS = {"Tensors", "Chunk", "UserError", "fixed_order"}
 _OUR_TWINS = ("llmpy.fused", "llmpy.triton_kernels")
-_TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw"} - {"block_forward", "forward", "chunked_loss"}
+_TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - {"block_forward", "forward", "chunked_loss"}
 _WIRING = {"block_forward", "block_backward", "drop_activations", "restore_activations"}
 _WIRING |= {"forward", "chunked_loss", "backward"}
 _WEIGHT = "weight "  # begins the name of an edit to the shape table

@@ -62,15 +62,18 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
     _edits.warn_if_stale()
-    k = twins.choose(config, device, settings, settings.sequence_length, settings.batch_size or 2, settings.loss_chunk)
+    B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
+    k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = _edits.find(config, k)
+    if optimizer == "muon" and training and "muon" not in edits.called:
+        raise UserError("the edited step never calls k.muon; have `update` call update_with_muon, or use --optimizer adamw")
     if "backward" in edits.parts:  # it may add to the outer chunk's gradient at any time
         ranks.may_split = False
     if edits.rewired and training and device.where.type != "meta":
-        _probe.check_wiring(config, edits, k, ranks, dtype, settings.sequence_length, settings.recompute)
+        _probe.check_wiring(config, edits, k, ranks, dtype, T, settings.recompute)
     if edits.rewired or settings.kernels not in ("auto", "fused", "plain"):
         gc.collect()  # the model that they were tried on must not take the room of the real one
-    layouts = train_gpt2.chunk_layouts(config, ranks)
+    layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     if settings.offload == "none":
         store = Store(layouts, device, dtype, k, training)
     else:
@@ -85,6 +88,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         store=store,
         stored=stored,
     )
+    model.muon_lr_factor = settings.muon_lr_factor
     if isinstance(store, offload.OffloadedStore):
         store.clock = model.clock
     return model

@@ -52,7 +52,15 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 
 class Probe:
     def __init__(
-        self, config: Config, k: Kernels, device: Device, dtype: torch.dtype, B: int, T: int, loss_chunk: int = 0
+        self,
+        config: Config,
+        k: Kernels,
+        device: Device,
+        dtype: torch.dtype,
+        B: int,
+        T: int,
+        loss_chunk: int = 0,
+        optimizer: str = "adamw",
     ) -> None:
         generator = torch.Generator().manual_seed(0)
 
@@ -65,7 +73,7 @@ class Probe:
 
         ranks = Ranks(replace(device, moves=None), alone=True)
         self.model = train_gpt2.new_model(
-            config, 0, ranks, dtype=dtype, loss_chunk=loss_chunk, k=k, stored=Stored(fill)
+            config, 0, ranks, dtype=dtype, loss_chunk=loss_chunk, optimizer=optimizer, k=k, stored=Stored(fill)
         )
         self.batch = torch.randint(config.V, (B, T + 1), generator=generator)
 
@@ -116,7 +124,7 @@ class Probe:
             pairs |= {f"{key}, afterwards,": (x, their_kwargs[key]) for key, x in kwargs.items()}
             if name.endswith("_backward") and args and not torch.equal(*pairs.pop(f"{names[0]}, afterwards,")):
                 overwrite.add(name)
-            if name == "adamw":
+            if name in ("adamw", "muon"):
                 pairs.pop("grad, afterwards,", None)
             expected = {f"{name}'s {key}": x for key, (x, _) in pairs.items() if isinstance(x, Tensor)}
             got = {f"{name}'s {key}": y for key, (_, y) in pairs.items()}
@@ -128,7 +136,7 @@ class Probe:
         self.forward_backward()  # so that there are gradients to add to
         k = watched(self.model.k, watch)
         self.forward_backward(k=k)
-        if others.keys() & {"sum_of_squares", "adamw"}:
+        if others.keys() & {"sum_of_squares", "adamw", "muon"}:
             self.model.store.sum_of_squares = k.sum_of_squares
             n_tokens = self.batch[:, 1:].numel()
             norm = self.model.store.squared_norm().sqrt() / n_tokens

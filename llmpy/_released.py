@@ -115,7 +115,7 @@ def data_name(args: Namespace) -> str:
 
 def due(args: Namespace, step: int) -> set[str]:
     periods = {"evaluate": args.val_loss_every, "sample": args.sample_every, "save": args.checkpoint_every}
-    tasks = {task for task, every in periods.items() if _settings(args).schedule.is_due(step, every or 0)}
+    tasks = {task for task, every in periods.items() if _settings(args).for_the_loop.is_due(step, every or 0)}
     if step == args.num_iterations:
         return tasks | {"save"} if step else tasks - {"save"}
     return tasks if step else tasks & {"evaluate"}

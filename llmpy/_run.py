@@ -52,7 +52,7 @@ class _Run(train_gpt2.Run):
 
     def train(self, model: Model) -> int | None:
         """Returns the step after which it was asked to stop, if it was."""
-        schedule, start, keeper = self._settings.schedule, self._job.step, self._keeper
+        schedule, start, keeper = self._settings.for_the_loop, self._job.step, self._keeper
         try:
             if keeper and start and schedule.is_due(start, schedule.val_loss_every):
                 self.validate(model, start)  # whatever of it a stop has cut short

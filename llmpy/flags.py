@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -66,6 +66,7 @@ _AMOUNT = _checked(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
 _ABOVE_ZERO = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
 _SECONDS = _checked(float, lambda x: 0 < x <= 1e9, "a number above 0, and at most 1e9")
 _FRACTION = _checked(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
+_SHARE = _checked(float, lambda x: 0 < x <= 1, "a number above 0, and at most 1")
 _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
 _TWINS = ("auto", "fused", "plain")
@@ -130,6 +131,12 @@ class StepFlags:
 
 @dataclass(frozen=True)
 class OptimizerFlags:
+    optimizer: str = _flag(["adamw", "muon"], "adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
+    schedule: Literal["cosine", "linear"] = _flag(["cosine", "linear"], None, "of the learning rate after the warm-up; "
+        "linear is flat, then a straight line down (default: cosine; linear with Muon)")
+    cooldown_frac: float = _flag(_SHARE, 0.6, "the share of the steps after the warm-up in which --schedule linear "
+        "falls")
+    muon_lr_factor: float = _flag(_AMOUNT, None, "Muon's learning rate, as a multiple of --learning_rate (default: 5)")
     learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
         "1e-4 for trained weights)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "

@@ -127,6 +127,71 @@ def adamw(
         weights.copy_(master)
 
 
+def _orthogonalized(x: Tensor) -> Tensor:
+    """x: (matrices, rows, columns), no taller than wide, each of norm 1."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    if x.is_cpu and x.shape[2] >= 2 * x.shape[1]:
+        # A round multiplies x by a square `factor`, and the next round's square is factor @ square @ factor. So several
+        # rounds need the long side only once. Five together would magnify rounding too much, and so would TF32.
+        for rounds in 3, 2:
+            square, product = x @ x.mT, None
+            for left in reversed(range(rounds)):
+                factor = torch.baddbmm(square, square, square, beta=b, alpha=c)
+                factor.diagonal(dim1=1, dim2=2).add_(a)
+                product = factor if product is None else factor @ product
+                if left:
+                    square = factor @ square @ factor
+            assert product is not None
+            x = product @ x
+        return x
+    for _ in range(5):
+        square = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def muon(
+    master: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    m: Tensor,
+    shapes: list[tuple[int, ...]],
+    *,
+    divisor: Tensor,
+    skip: Tensor,
+    lr: float,
+    beta: float,
+    weight_decay: float,
+) -> None:
+    """Matrices of one shape, once the tall ones are turned, go through the iteration as a batch.
+
+    Where a GPU computes in bf16, so does the iteration, as in torch.optim.Muon.
+    """
+    g = grad / divisor
+    torch.where(skip.bool(), m, g, out=g)  # so a skipped update leaves m as it is, and all that follows finite
+    m.lerp_(g, 1 - beta)
+    ahead, rate = g.lerp_(m, beta), lr * (1 - skip)
+    master.mul_(1 - rate * weight_decay)
+    half = weights is not None and weights.dtype == torch.bfloat16 and not weights.is_cpu
+
+    batches: dict[tuple[int, ...], list[tuple[Tensor, Tensor, float]]] = {}
+    sizes = [math.prod(shape) for shape in shapes]
+    for (*_, rows, columns), w, direction in zip(shapes, master.split(sizes), ahead.split(sizes)):
+        w, direction = w.view(-1, rows, columns), direction.view(-1, rows, columns)
+        if rows > columns:
+            w, direction = w.mT, direction.mT
+        batches.setdefault(w.shape[1:], []).append((w, direction, math.sqrt(max(1, rows / columns))))
+    for batch in batches.values():
+        x = torch.cat([direction for _, direction, _ in batch])
+        x /= torch.linalg.vector_norm(x, dim=2, keepdim=True).norm(dim=1, keepdim=True).clamp_(min=1e-7)
+        x = x.bfloat16() if half else x
+        x = _orthogonalized(x)
+        for (w, _, scale), change in zip(batch, x.split([len(w) for w, *_ in batch])):
+            w.addcmul_(change, rate, value=-scale)
+    if weights is not None:
+        weights.copy_(master)
+
+
 # Attention. Each operator pads lse its own way, and returns more that its backward needs. The step gets lse as
 # kernels.py gives it, and the rest rides on that tensor, as its attribute `_for_backward`.
 

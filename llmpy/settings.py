@@ -44,7 +44,7 @@ class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, Mem
     given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
 
     @property
-    def schedule(self) -> Schedule:
+    def for_the_loop(self) -> Schedule:
         return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule)})
 
 
@@ -103,6 +103,9 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     default(tokenizer=tokenizer_for(config.V))
     default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(total_batch_size=draft.batch_size * draft.sequence_length * world, num_iterations=400 if tiny else 100)
+    default(schedule="linear" if draft.optimizer == "muon" else "cosine", muon_lr_factor=5.0)
+    if draft.schedule == "linear":
+        default(learning_rate_decay_frac=0.0)
     if draft.model in PRESETS:
         default(learning_rate=_LEARNING_RATES[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
         default(learning_rate_decay_frac=0.1, weight_decay=0.1)

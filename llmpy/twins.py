@@ -9,6 +9,7 @@ import inspect
 import runpy
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,8 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
         return ["fused", "plain"] if device.is_cuda and not bare else ["plain"]
     if op == "attention" and speed.flash and not bare:
         return [*attention_operators(device, dtype, config.C // config.NH, T), "plain"]
+    if op == "muon":  # all matmuls, so neither Triton nor the compiler has anything to add
+        return ["plain"] if bare else ["fused", "plain"]
     if speed.compile and op != "matmul":
         return ["compiled"]
     if bare or op == "attention" or (op == "matmul" and not (device.is_cuda and dtype.itemsize == 2)):
@@ -102,12 +105,16 @@ def functions(op: str, version: str) -> Functions:
     return {name: getattr(module, name, function) for name, function in plain.items()}
 
 
-def choose(config: Config, device: Device, speed: SpeedFlags, T: int, B: int = 2, loss_chunk: int = 0) -> KernelSet:
+def choose(
+    config: Config, device: Device, speed: SpeedFlags, T: int, B: int = 2, loss_chunk: int = 0, optimizer: str = "adamw"
+) -> KernelSet:
     """For micro-batches of B x T tokens. Each twin is first run beside kernels.py, at this model's widths."""
     if speed.compile:
         _require_compiler(device)
     spec, dtype = Kernels(**functions_of(kernels)), getattr(torch, speed.dtype)
     edits, digests = _edits.find(config, spec), {name: _edits.digest(spec, name) for name in functions_of(spec)}
+    if optimizer != "muon":
+        edits = replace(edits, called=tuple(name for name in edits.called if name != "muon"))
     case, chosen = Case(config, 2, 17, dtype, device.where), {}
     for op in dict.fromkeys([*OPS, *map(op_of, edits.called)]):
         for version in _versions(op, config, device, speed, T, edits):
@@ -197,21 +204,23 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
     """Its functions, once they have agreed with kernels.py on small inputs, and in a step of the run's own shape."""
     theirs, config = read_file(path), run.config
     if unused := [name for name in theirs if name not in edits.called]:
-        raise UserError(f"{path} defines {unused[0]}, which the step never calls; take it out, or call it in the block")
+        fix = "use --optimizer muon" if unused[0] == "muon" else "call it in the block"
+        raise UserError(f"{path} defines {unused[0]}, which the step never calls; take it out, or {fix}")
 
     def refuse(op: str, problem: str) -> UserError:
         names = " or ".join(name for name in theirs if op_of(name) == op)
         fix = "Correct it; or, to change the maths itself, edit kernels.py"
         return UserError(f"{names} in {path} is wrong: {problem}. {fix}")
 
-    for op in [op for op in OPS if op in map(op_of, theirs) and op not in edits.ops]:
+    for op in [op for op in (*OPS, "muon") if op in map(op_of, theirs) and op not in edits.ops]:
         for B, T in (2, 17), (1, 1):
             if problem := check(op, spec.replace(**theirs), spec, Case(config, B, T, run.dtype, run.where)):
                 raise refuse(op, problem)
     if device.where.type == "meta":
         return theirs
-    config = shallow(config, vocabulary=bool({*map(op_of, theirs)} - {"layernorm", "attention", "gelu"}))
-    problems, overwrite = Probe(config, spec, device, run.dtype, run.B, run.T, loss_chunk).compare(theirs)
+    config = shallow(config, vocabulary=bool({*map(op_of, theirs)} - {"layernorm", "attention", "gelu", "muon"}))
+    optimizer = "muon" if "muon" in edits.called else "adamw"
+    problems, overwrite = Probe(config, spec, device, run.dtype, run.B, run.T, loss_chunk, optimizer).compare(theirs)
     for name, problem in problems.items():
         raise refuse(op_of(name), f"at the run's B={run.B} and T={run.T}, {problem}")
     wanted_again = [name for name in overwrite if edits.rewired or name == "matmul_backward"]
