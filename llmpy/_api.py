@@ -17,7 +17,7 @@ import kernels
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import _console, _edits, _prepare, _run, checkpoints, inference, machine
-from llmpy._one_checkpoint import CheckedSource, check_savable
+from llmpy._one_checkpoint import CheckedSource, check_savable, whole_buffer
 from llmpy._sources import find_model
 from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
@@ -28,6 +28,7 @@ from train_gpt2 import Model, Stored, Tensors
 # The flags that make a difference to a model, and not only to a run
 _FOR_A_MODEL = {*GROUPS["Model"], "tokenizer", "batch_size", "sequence_length", "device", "dtype", "kernels", "flash"}
 _FOR_A_MODEL |= {"compile", "loss_chunk", "recompute", "offload", "offload_dir", "offload_slots", "inference_only"}
+_FOR_A_MODEL |= {"optimizer", "muon_lr_factor"}
 
 
 @dataclass
@@ -211,7 +212,7 @@ def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
     never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
     if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
         raise UserError("there is no gradient yet; call train_gpt2.train_step first")
-    whole = model.ranks.gather(chunk.grad[chunk.layout.shard]) if model.ranks.zero else chunk.grad
+    whole = whole_buffer(model.ranks, chunk.layout, chunk.grad[chunk.layout.shard])
     found = chunk.layout.views(whole)[name].clone()
     model.store.release(l)
     return found

@@ -1,8 +1,8 @@
 """What a resumed run does differently from the run that saved its checkpoint."""
 
 import os
+from dataclasses import replace
 
-import train_gpt2
 from llmpy import flags
 from llmpy._prepare import Job
 
@@ -11,14 +11,14 @@ _TOLD = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for 
 _TOLD += ["checkpoint_every", "keep_checkpoints", "keep_best", "val_loss_every", "val_max_steps", "hellaswag"]
 _UNTOLD = {"device", "timeout", "offload_dir", "plan_ranks", "plan_measure"}  # "machine" says more than --device
 _UNTOLD |= {"tokenizer"}  # which a run cannot change
-_SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac"]
+_SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac", "schedule", "cooldown_frac"]
 
 
 def changes(job: Job) -> list[str]:
     if not job.resumed:
         return []
     state, settings, machine = job.resumed.state, job.settings, job.machine
-    step, before, now = state["step"], flags.DEFAULTS | state["settings"], vars(settings).copy()
+    step, before, now = state["step"], flags.DEFAULTS | {"schedule": "cosine"} | state["settings"], vars(settings).copy()
     now |= {name: os.path.abspath(now[name]) for name in flags._PATHS if now[name]}
     found = [
         f"--{name} was {_shown(before[name])}, and is now {_shown(now[name])}"
@@ -33,8 +33,8 @@ def changes(job: Job) -> list[str]:
     if step >= settings.num_iterations:
         found.append(f"no step is left to take; to train on, raise --num_iterations above {step}")
     elif 0 < step <= before["num_iterations"] and any(before[name] != now[name] for name in _SCHEDULE):
-        last = train_gpt2.learning_rate(step - 1, *(before[name] for name in _SCHEDULE))
-        coming = train_gpt2.learning_rate(step, *(now[name] for name in _SCHEDULE))
+        last = replace(settings, **{name: before[name] for name in _SCHEDULE}).for_the_loop.lr(step)
+        coming = settings.for_the_loop.lr(step + 1)
         if coming != last:
             found.append(f"the learning rate goes from {last:.2e} to {coming:.2e}, as its schedule is laid out anew")
     return found

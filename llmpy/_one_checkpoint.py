@@ -17,15 +17,17 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import train_gpt2
-from dist import UserError
+from dist import Ranks, UserError
 from llmpy import _edits, flags, hf_model
 from llmpy.settings import Settings, check_saved
-from train_gpt2 import Config, Fill, Model
+from train_gpt2 import Config, Fill, Layout, Model, MuonLayout
 
 VERSION = 1
+_WITH_MUON_OR_LINEAR = 2  # the version of those runs alone, which a reader of version 1 could not resume
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 _GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -42,15 +44,26 @@ class Checkpoint:
     def fills(self, V: int) -> dict[str, Fill]:
         """For Store.load."""
         model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
-        return {"master": hf_model.reader(model, V)} | {x: hf_model.reader(optimizer, V, f"{x}.") for x in "mv"}
+        m, v = (hf_model.reader(optimizer, V, f"{x}.") for x in "mv")
+
+        def v_beside_muon(l: int, tensors: dict[str, Tensor]) -> None:
+            outer = l == self.state["settings"]["n_layer"]
+            v(l, {name: x for name, x in tensors.items() if outer or x.dim() < 2})
+
+        muon = self.state["settings"].get("optimizer") == "muon"
+        return {"master": hf_model.reader(model, V), "m": m, "v": v_beside_muon if muon else v}
+
+
+def _version(settings: dict[str, Any]) -> int:
+    return _WITH_MUON_OR_LINEAR if settings.get("optimizer") == "muon" or settings.get("schedule") == "linear" else VERSION
 
 
 def examine(path: Path) -> Checkpoint | str:
     """The checkpoint in this folder if it is whole, or else what is wrong with it."""
     try:
         state = json.loads((path / _STATE).read_bytes())
-        if state["version"] > VERSION:
-            raise UserError(f"{path} has format version {state['version']}, and {VERSION} is the newest known; upgrade")
+        if state["version"] > _WITH_MUON_OR_LINEAR or state["version"] > _version(dict(state["settings"])):
+            raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
         fault = _fault_of_state(path, state) or _fault_of_config(path, state) or _changed(path, state["crc32"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         return f"there is no file {Path(error.filename).name}"
@@ -149,10 +162,28 @@ def whole_chunk(model: Model, l: int, *kinds: str) -> dict[str, dict[str, Tensor
     They may be views of the store's memory, good until the next fetch.
     """
     chunk = model.store.fetch(l, "save")
-    gather = model.ranks.gather if model.ranks.zero else lambda shard: shard
-    found = {kind: chunk.layout.views(gather(getattr(chunk, kind)).cpu()) for kind in kinds}
+    found = {}
+    for kind in kinds:
+        views = chunk.layout.views(whole_buffer(model.ranks, chunk.layout, getattr(chunk, kind)).cpu())
+        found[kind] = {name: views[name] for name in _kept(chunk.layout, kind)}
     model.store.release(l)
     return found
+
+
+def whole_buffer(ranks: Ranks, layout: Layout, shard: Tensor) -> Tensor:
+    """From each rank's shard of it."""
+    if not isinstance(layout, MuonLayout):
+        return ranks.gather(shard) if ranks.zero else shard
+    whole = torch.cat([shard.new_zeros(layout.size - len(shard)), shard])  # v lacks the matrices, which come first
+    ranks.share_block(whole, layout.owner)
+    ranks.wait()
+    return whole
+
+
+def _kept(layout: Layout, kind: str) -> list[str]:
+    """The tensors that have such a buffer: Muon's have no v."""
+    muons = kind == "v" and isinstance(layout, MuonLayout)
+    return [name for name, shape in layout.shapes.items() if not (muons and len(shape) >= 2)]
 
 
 def check_savable(config: Config) -> None:
@@ -173,9 +204,9 @@ def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
     index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for l, layout in enumerate(model.store.layouts):
-        for prefix in prefixes.values():
-            for name, ours in layout.shapes.items():
-                shape = hf_model.stored_shape(name, ours, model.config.V)
+        for kind, prefix in prefixes.items():
+            for name in _kept(layout, kind):
+                shape = hf_model.stored_shape(name, layout.shapes[name], model.config.V)
                 start, end = end, end + 4 * math.prod(shape)
                 entry = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
                 index[prefix + hf_model.stored_name(l, name)] = entry
@@ -211,6 +242,7 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
         values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
+        values["optimizer"] = "muon" if isinstance(self._model.store.layouts[0], MuonLayout) else "adamw"
         for name in "input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag":
             values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
         config = self._model.config
@@ -218,7 +250,8 @@ class Writer:
         generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
         documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
         crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
-        state = json.loads(json.dumps({"version": VERSION, **state, "settings": values, "crc32": crc32}))  # as if read
+        state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
+        state = json.loads(json.dumps(state))  # as if read
         documents[_STATE] = state | {"checksum": _checksum(state)}
         if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
             documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}

@@ -57,6 +57,7 @@ _LOCKS: dict[ModuleType, AbstractContextManager[object]] = {}
 def _settings(args: Any) -> Any:
     """The flags were one Namespace, which might hold only those that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
+    values["schedule"] = values["schedule"] or "cosine"
     return Settings(**values, given=frozenset(getattr(args, "given", ())))
 
 
@@ -226,7 +227,7 @@ class _PredictorsFields:
 class Predictor(_PredictorsFields, memory.MemoryPredictor):
     def layouts(self, args: Any) -> tuple[Layout, Layout]:
         with _calling(memory, parameter_shapes=self.parameter_shapes):
-            return super().layouts(args)
+            return super().layouts(_settings(args))
 
     def __call__(self, args: Any, chosen: dict[str, str] | None = None) -> memory.Prediction:
         with _swapped(memory, saved_activations=self.saved_activations):

@@ -128,6 +128,12 @@ class RunLog:
             if val and (scored := settings.val_max_steps * settings.total_batch_size) < val.rows * T:
                 lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
             lines["batch"] = f"{B} x {T} tokens x {settings.micro_steps(ranks.world)} micro-steps a rank"
+        if train and settings.optimizer == "muon":
+            lr = settings.learning_rate
+            lines["muon"] = (
+                f"takes the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
+                f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows"
+            )
         if self._peak_flops:
             lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {self._peak_source()}"
         if steps := settings.profile_steps:

@@ -17,15 +17,15 @@ from llmpy import _allowance, _edits, _moved_from, fused, machine, offload, twin
 from llmpy._allowance import Examples
 from llmpy._edits import Edits
 from llmpy._tracker import Traced, trace
-from llmpy.flags import MemoryFlags
 from llmpy.settings import Settings
-from train_gpt2 import Config, Layout
+from train_gpt2 import Config, Layout, MuonLayout
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Predicting
 
 PARTS = ["weights", "master weights", "Adam's moments", "gradients", "saved activations", "loss chunk", "working"]
 _SAME_MEMORY = {"initialize", "learning_rate", "train_step", "forward_backward", "update", "adamw"}  # when edited
+_SAME_MEMORY |= {"linear_learning_rate", "MuonLayout", "update_with_muon", "muon"}
 _STATISTICS = ("mean", "rstd", "lse")  # saved in fp32, whatever the dtype
 
 
@@ -77,12 +77,17 @@ class MemoryPredictor:
     world: int
     examples: Examples = field(default=Examples(), kw_only=True)
 
-    def layouts(self, memory: MemoryFlags) -> tuple[Layout, Layout]:
-        """Of the largest block, and of the embeddings' chunk."""
+    def layouts(self, settings: Settings) -> tuple[Layout, Layout]:
+        """Of the largest block, and of the embeddings' chunk, on rank 0. No rank holds more."""
         *blocks, outer = train_gpt2.parameter_shapes(self.config)
         largest = max(blocks, key=lambda table: sum(map(math.prod, table.values())))
-        zero = memory.zero_stage == 1
-        return Layout(largest, 0, self.world, zero), Layout(outer, 0, self.world, zero)
+        place = 0, self.world, settings.zero_stage == 1
+        block = MuonLayout(largest, 0, *place) if settings.optimizer == "muon" else Layout(largest, *place)
+        return block, Layout(outer, *place)
+
+    def _updated(self, settings: Settings) -> range:
+        """The blocks of which rank 0 has a shard."""
+        return range(0, self.config.L, self.world if settings.optimizer == "muon" and settings.zero_stage else 1)
 
     @cached_property
     def _edits(self) -> Edits:
@@ -123,8 +128,12 @@ class MemoryPredictor:
         held = slots or L  # blocks on the device
 
         # What lives through the whole run. In fp32 the master weights are the weights.
-        shards = 0 if settings.inference_only else held * block.shard_size + outer.shard_size
-        state = dict(zip(PARTS, [e * (held * block.size + outer.size), 4 * shards * (e < 4), 8 * shards]))
+        updated = self._updated(settings)
+        shards = (slots or len(updated)) * block.shard_size + outer.shard_size
+        moments = 2 * shards - (slots or len(updated)) * block.n_muon
+        if settings.inference_only:
+            shards = moments = 0
+        state = dict(zip(PARTS, [e * (held * block.size + outer.size), 4 * shards * (e < 4), 4 * moments]))
 
         def gradients(blocks_done: int) -> int:
             """A block's gradient is made when the first micro-step's backward reaches it."""
@@ -168,18 +177,21 @@ class MemoryPredictor:
         if not settings.inference_only:
             for l in reversed(range(L)):
                 at(f"backward block {l}", gradients(L - l), (l + 1) * kept, backward)
-            split = self.world > 1 and settings.overlap and self.world * x < (2 - settings.zero_stage) * 4 * outer.size
+            scatters = settings.zero_stage and settings.optimizer != "muon"
+            split = self.world > 1 and settings.overlap and self.world * x < (1 if scatters else 2) * 4 * outer.size
             split = split and "backward" not in self._edits.parts
             dx = x * (self.world if split else 1)
             summed_rows = config.Vp if split and chosen["encoder"] == "fused" else T  # of wte, or else of wpe
             at("backward", gradients(L), 0, x + dx + max(x * split, 2 * dx * (e < 4) + 4 * summed_rows * config.C))
-            largest = max(block.shard_size, outer.shard_size)
+            largest = max(block.shard_size - block.n_muon, outer.shard_size)
             adamw = {"plain": 16 * largest, "fused": 4 * min(largest, fused.adamw_tile(cpu))}.get(chosen["adamw"], 0)
-            at("update", gradients(L), 0, max(adamw, largest // 32))  # the second is for the norm
+            muon = 4 * block.n_muon * _muon_copies(chosen, dtype, cpu)
+            at("update", gradients(L), 0, max(adamw, int(muon), largest // 32))  # the last is for the norm
 
         tensors = max(moment.total for moment in timeline)
-        offloaded = L * sum(offload.buffer_bytes(block, e, not settings.inference_only).values()) if slots else 0
-        moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap) if slots else (0, 0)
+        buffers = offload.buffer_bytes(block, e, not settings.inference_only) if slots else {}
+        offloaded = sum(n * (L if kind in ("weights", "grad") else len(updated)) for kind, n in buffers.items())
+        moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap, updated) if slots else (0, 0)
         most = tensors
         for b, t, their_rows, cached in _allowance.other_passes(settings, config, self.examples):
             working = e * cached + _forward_only(config, chosen, b, t, their_rows, e, cpu)
@@ -194,6 +206,13 @@ class MemoryPredictor:
             allowance += _allowance.for_flags(settings, L, self.world, self.examples, traced=bool(remark))
             remark += ". Tracing loads more of PyTorch, which adds 200 MB to the allowance" if remark else ""
         return Prediction(timeline, most - tensors + allowance, offloaded, moved, remark)
+
+
+def _muon_copies(chosen: dict[str, str], dtype: torch.dtype, cpu: bool) -> float:
+    """The most that Muon holds at once, in fp32 copies of a block's matrices. Counted for GPT-2's four."""
+    if chosen.get("muon", "fused") == "plain":
+        return 1
+    return 1 if cpu else 1 if dtype == torch.bfloat16 else 1
 
 
 def _forward_only(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> int:
@@ -232,17 +251,21 @@ def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, 
     return {"forward": forward, "backward": backward, "loss": max(classifier.get(chosen["classifier"], 0), head)}
 
 
-def bytes_per_step(layout: Layout, itemsize: int, L: int, n: int, micro_steps: int, overlap: int) -> tuple[int, int]:
-    """What offload copies in and out in a step that follows another, with n slots."""
+def bytes_per_step(
+    layout: Layout, itemsize: int, L: int, n: int, micro_steps: int, overlap: int, updated: range | None = None
+) -> tuple[int, int]:
+    """What offload copies in and out in a step that follows another, with n slots, if it updates these blocks."""
+    updated = range(L) if updated is None else updated
     sizes = offload.buffer_bytes(layout, itemsize)
     weights, grad, shard = sizes["weights"], sizes["grad"], sizes["m"]
     state = sizes["m"] + sizes["v"] + sizes.get("master", 0)
     turning = L - n  # misses of a sweep that turns back: the last n blocks are still there
     repeating = L - max(0, 2 * n - L)  # and of one that starts over: only a block with a slot to itself is
-    inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * repeating
+    ours_turning, ours_repeating = sum(l >= n for l in updated), sum(not L - n <= l < n for l in updated)
+    inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * ours_repeating
     inward += grad * repeating * (micro_steps - 1)  # the first micro-step starts from zero
-    inward += shard * turning if overlap else grad * turning + shard * repeating
-    return inward, L * (grad * (micro_steps - overlap) + shard + weights + state)
+    inward += shard * ours_turning if overlap else grad * turning + shard * ours_repeating
+    return inward, L * (grad * (micro_steps - overlap) + weights) + len(updated) * (shard + state)
 
 
 def size(nbytes: float) -> str:
@@ -274,8 +297,11 @@ def _seconds(settings: Settings, predict: MemoryPredictor, prediction: Predictio
     micro_steps, chunks = tokens // N, math.ceil(N / (settings.loss_chunk or N))
     second_forward = L * (2 * block.used + 2 * C * T) if settings.recompute == 3 else 0
     arithmetic = tokens * (machine.flops_per_token(config, T) + second_forward)
+    updated = len(predict._updated(settings))
+    arithmetic += updated * 25 * C * block.n_muon  # Muon's iteration
     traffic = micro_steps * (L * block.size + chunks * outer.size) * (2 * e + 8)  # weights twice, gradient in and out
-    traffic += tokens * L * C * e * [0, 8, 12, 30][settings.recompute] + 28 * (L * block.shard_size + outer.shard_size)
+    traffic += tokens * L * C * e * [0, 8, 12, 30][settings.recompute]
+    traffic += 28 * (updated * block.shard_size + outer.shard_size)
     seconds = arithmetic / rate["flops"] + traffic / rate["memory"]
     calls = micro_steps * (30 * L + 5 * chunks) * rate["call"]
     seconds = max(seconds, calls) if predict.device.is_cuda else seconds + calls  # a GPU computes while the host calls

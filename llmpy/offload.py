@@ -47,8 +47,9 @@ def buffer_bytes(layout: Layout, itemsize: int, training: bool = True) -> dict[s
     """Of one block."""
     wide, found = max(itemsize, 4), {"weights": layout.size * itemsize}
     if training:
-        shards = ["m", "v", "master"] if itemsize < wide else ["m", "v"]
-        found |= {"grad": layout.size * wide} | dict.fromkeys(shards, layout.shard_size * wide)
+        shard = layout.shard_size * wide
+        found |= {"grad": layout.size * wide, "m": shard, "v": shard - layout.n_muon * wide}
+        found |= {"master": shard} if itemsize < wide else {}
     return found
 
 
@@ -67,8 +68,11 @@ class OffloadedStore(Store):
             raise UserError("--offload passes blocks through equal slots, and these blocks' tables differ; drop it")
         super().__init__(layouts, device, dtype, k, training)
         self.clock = Clock(device)  # times the stalls. Set it to the model's, to have them in the report
-        self._layout, slots, folder = layouts[0], memory.slots(self._L), memory.offload_dir
-        sizes = buffer_bytes(self._layout, self.dtype.itemsize, self.training)
+        slots, folder = memory.slots(self._L), memory.offload_dir
+        each = [buffer_bytes(layout, self.dtype.itemsize, self.training) for layout in layouts[:-1]]
+        sizes = {kind: max(block[kind] for block in each) for kind in each[0]}
+        # For each kind, the blocks that have such a buffer. With Muon and ZeRO, only a block's owner has its state
+        self._having = {kind: [l for l, block in enumerate(each) if block[kind]] for kind in sizes}
         dtypes = dict.fromkeys(sizes, self.wide) | {"weights": self.dtype}
         self._squares = self._zeros(self._L, self.wide)  # of each block's gradient, taken on its way out
         lengths = {kind: size // dtypes[kind].itemsize for kind, size in sizes.items()}
@@ -77,11 +81,13 @@ class OffloadedStore(Store):
             for kind, length in lengths.items()
         }
         on_disk = memory.offload == "disk"
-        self._tier = Files(folder, sizes, self._L, self.device) if on_disk else Pinned(sizes, self._L, self.device)
+        counts = {kind: len(blocks) for kind, blocks in self._having.items()}
+        tier = {kind: size for kind, size in sizes.items() if size}, self._L, self.device, counts
+        self._tier = Files(folder, *tier) if on_disk else Pinned(*tier)
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
         self._zero = set(range(self._L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
-        self._slot_chunks = [{use: self._chunk(i, use) for use in _USES} for i in range(slots)]  # each keeps its views
+        self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self._L)]  # each keeps its views
 
     def _allocate(self) -> dict[int, Chunk]:
         return {self._L: self._new_chunk(self.layouts[self._L])}
@@ -93,20 +99,26 @@ class OffloadedStore(Store):
     def _slot(self, kind: str, l: int) -> _Slot:
         return self._slots[kind][l % len(self._slots[kind])]
 
+    def _part(self, kind: str, l: int, reduced: bool = False) -> slice:
+        """Of its slot, what block l fills. Once a gradient is reduced, only this rank's shard of it is of use."""
+        if kind == "grad" and reduced:
+            return self.layouts[l].shard
+        return slice(0, None if l in self._having[kind] else 0)
+
     def _chunk(self, l: int, use: Use) -> Chunk:
         """The buffers of block l's slot that this use needs."""
         reads, changes, _ = _USES[use]
-        chunk = Chunk(self._layout, **{kind: self._slot(kind, l).buffer for kind in self._kinds(reads | changes)})
+        buffers = {kind: self._slot(kind, l).buffer[self._part(kind, l)] for kind in self._kinds(reads | changes)}
+        chunk = Chunk(self.layouts[l], **buffers)
         if "master" not in self._slots and chunk.weights is not None:
-            chunk.master = chunk.weights[self._layout.shard]
+            chunk.master = chunk.weights[chunk.layout.shard]
         return chunk
 
     def _copy_in(self, l: int, use: Use) -> None:
         for kind in self._kinds(_USES[use][0]):
-            slot = self._slot(kind, l)
-            if slot.block != l and not (kind == "grad" and l in self._zero):
-                part = self._layout.shard if (kind, use) == ("grad", "update") else slice(0, None)
-                job = partial(self._tier.read, kind, l, part.start, slot.buffer[part])
+            slot, part = self._slot(kind, l), self._part(kind, l, reduced=use == "update")
+            if slot.block != l and part.stop != 0 and not (kind == "grad" and l in self._zero):
+                job = partial(self._tier.read, kind, self._having[kind].index(l), part.start, slot.buffer[part])
                 slot.block = l
                 slot.last = self._inward.run(job, "offload in", slot.buffer[part].nbytes, after=slot.last)
 
@@ -117,7 +129,7 @@ class OffloadedStore(Store):
         self._copy_in(l, use)
         if 0 <= l + direction < self._L:
             self._copy_in(l + direction, use)  # arrives while block l computes
-        chunk, self._use = self._slot_chunks[l % len(self._slot_chunks)][use], use
+        chunk, self._use = self._in_slots[l][use], use
         with self.clock.aside("stall"):
             for kind in self._kinds(reads | changes):
                 slot = self._slot(kind, l)
@@ -137,8 +149,8 @@ class OffloadedStore(Store):
             self._slot(kind, l).last = computed
         for kind in self._kinds(changes):
             slot = self._slot(kind, l)
-            reduced = kind == "grad" and after is not None  # then only this rank's shard is still of use
-            part = self._layout.shard if reduced else slice(0, None)
+            reduced = kind == "grad" and after is not None
+            part = self._part(kind, l, reduced)
             job = partial(self._copy_out, kind, l, slot.buffer, part, reduced)
             # A collective starts after the computing, so its end stands for both.
             ready = after if after is not None and kind in ("grad", "weights") else computed
@@ -146,8 +158,9 @@ class OffloadedStore(Store):
 
     def _copy_out(self, kind: str, l: int, buffer: Tensor, part: slice, reduced: bool) -> None:
         if reduced:
-            self._squares[l] = self.sum_of_squares(buffer[self._layout.share])
-        self._tier.write(kind, l, part.start, buffer[part])
+            self._squares[l] = self.sum_of_squares(buffer[self.layouts[l].share])
+        if part.stop != 0:
+            self._tier.write(kind, self._having[kind].index(l), part.start, buffer[part])
 
     def zero_gradients(self) -> None:
         super().zero_gradients()
@@ -206,7 +219,8 @@ class Lane:
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The tiers, where blocks are kept: pinned host memory, or files. All of it is set aside at start-up. `sizes` gives the
-# bytes of each kind of buffer. read and write move `tensor` from or to element `start` of block l's.
+# bytes of each kind of buffer, of which there are L unless `counts` says otherwise. read and write move `tensor` from
+# or to element `start` of buffer l.
 
 
 def _slabs(count: int, nbytes: int) -> Iterator[int]:
@@ -246,9 +260,10 @@ def _explained(folder: str) -> Iterator[None]:
 
 
 class Pinned:
-    def __init__(self, sizes: dict[str, int], L: int, device: Device) -> None:
+    def __init__(self, sizes: dict[str, int], L: int, device: Device, counts: dict[str, int] | None = None) -> None:
+        counts = counts or dict.fromkeys(sizes, L)
         self._buffers = {
-            kind: [row for n in _slabs(L, size) for row in device.pinned((n, size), torch.uint8).zero_()]
+            kind: [row for n in _slabs(counts[kind], size) for row in device.pinned((n, size), torch.uint8).zero_()]
             for kind, size in sizes.items()
         }
 
@@ -268,15 +283,18 @@ class Pinned:
 class Files:
     """One file for each kind. They have no names, so runs cannot collide, and even kill -9 leaves nothing behind."""
 
-    def __init__(self, folder: str, sizes: dict[str, int], L: int, device: Device) -> None:
+    def __init__(
+        self, folder: str, sizes: dict[str, int], L: int, device: Device, counts: dict[str, int] | None = None
+    ) -> None:
+        counts = counts or dict.fromkeys(sizes, L)
         self._folder, self._sizes, self._device = folder, sizes, device
         with _explained(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
             self._files = {kind: tempfile.TemporaryFile(dir=folder) for kind in sizes}  # noqa: SIM115
             for kind, file in self._files.items():
-                file.truncate(L * sizes[kind])
+                file.truncate(counts[kind] * sizes[kind])
                 if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, L * sizes[kind])
+                    os.posix_fallocate(file.fileno(), 0, counts[kind] * sizes[kind])
         if device.is_cuda:  # a GPU cannot read a file, so each direction goes through a pinned buffer
             self._incoming, self._outgoing = (device.pinned((max(sizes.values()),), torch.uint8) for _ in range(2))
             self._uploaded = device.event()

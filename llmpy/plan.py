@@ -6,6 +6,7 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Stored
 
 VERSION = 1
+_MOMENTS = "Adam's moments"  # in plan.json, Muon's too
 _ABOUT_THE_PLAN = {"plan", "plan_ranks", "plan_measure", "memory_budget"}
 
 
@@ -55,6 +57,9 @@ def explain(asked: Namespace) -> Settings | None:
     if device.where.type == "meta" and "dtype" not in settings.given:
         print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
+    if settings.optimizer == "muon" and not settings.inference_only:
+        adamws = predict(replace(settings, optimizer="adamw")).peak.parts[_MOMENTS]
+        print(f"\nMuon keeps one moment for the blocks' matrices; with --optimizer adamw, the moments take {size(adamws)}")
     if prediction.remark:
         print(f"\n{prediction.remark}")
     if settings.memory_budget:
@@ -77,11 +82,11 @@ def explain(asked: Namespace) -> Settings | None:
 
 
 def _table(prediction: Prediction, settings: Settings) -> list[str]:
-    peak = prediction.peak
+    peak, moments = prediction.peak, "moments, with Muon" if settings.optimizer == "muon" else _MOMENTS
     lines = [f"\n{'':20}{'at the peak':>12}{'at its most':>14}"]
     for part in PARTS:
         most = max(moment.parts[part] for moment in prediction.timeline)
-        title = "working buffers" if part == "working" else part
+        title = {"working": "working buffers", _MOMENTS: moments}.get(part, part)
         lines.append(f"{title:20}{size(peak.parts[part]):>12}{size(most):>14}")
     lines.append(f"{'peak':20}{size(peak.total):>12}    during {peak.name}")
     lines.append(f"{'allowance':20}{size(prediction.allowance):>12}    a guess at runtime, workspaces, fragmentation")

@@ -33,6 +33,7 @@ _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name 
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
+_NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor"}
 # On resuming, one of these that is given takes the place of the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 
@@ -78,6 +79,11 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
                 f"--{name} is {getattr(asked, name)}, and {source} was trained with {saved[name]}; "
                 "drop the flag to resume, or give another --output_dir"
             )
+    if "optimizer" in asked.given and asked.optimizer != (before := saved.get("optimizer", "adamw")):
+        raise UserError(
+            f"--optimizer is {asked.optimizer}, and {source} holds the moments of {before}; drop the flag to resume, "
+            f"or start a new run from its weights, with --model {source} and another --output_dir"
+        )
     new_data = {name for pair in _ALTERNATIVES if asked.given & pair for name in pair}
     kept = (_INHERITED & set(saved)) - asked.given - new_data
     both = Namespace(**vars(asked) | {name: saved[name] for name in kept})
@@ -103,7 +109,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     default(tokenizer=tokenizer_for(config.V))
     default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(total_batch_size=draft.batch_size * draft.sequence_length * world, num_iterations=400 if tiny else 100)
-    default(schedule="linear" if draft.optimizer == "muon" else "cosine", muon_lr_factor=5.0)
+    default(schedule="linear" if draft.optimizer == "muon" else "cosine")
     if draft.schedule == "linear":
         default(learning_rate_decay_frac=0.0)
     if draft.model in PRESETS:
@@ -111,6 +117,8 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         default(learning_rate_decay_frac=0.1, weight_decay=0.1)
     else:
         default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
+    if draft.optimizer == "muon" and world > 1 and "zero_stage" not in draft.given:
+        draft.zero_stage = 1  # which shares out its iteration
     default(dtype="bfloat16" if device.capability >= (8, 0) else "float32")
     default(loss_chunk=8192 if device.is_cuda else 512)
     saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
@@ -138,6 +146,9 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
     for name, actual in ("n_layer", config.L), ("n_head", config.NH), ("n_embd", config.C):
         if getattr(settings, name) != actual:
             raise UserError(f"--{name} cannot change {settings.model}, which has {config}; drop it, or use --model d12")
+    for name, flag, needed in ("muon_lr_factor", "optimizer", "muon"), ("cooldown_frac", "schedule", "linear"):
+        if name in settings.given and getattr(settings, flag) != needed:
+            raise UserError(f"--{name} does nothing without --{flag} {needed}; add that, or drop the flag")
     if settings.input_text and settings.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     if settings.input_val_text and settings.input_val_bin:

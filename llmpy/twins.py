@@ -91,7 +91,8 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
 def expected(config: Config, device: Device, speed: SpeedFlags, T: int, edits: Edits | None = None) -> dict[str, str]:
     """What `choose` picks if every twin passes its check."""
     edits = edits or _edits.find(config)
-    return {op: _versions(op, config, device, speed, T, edits)[0] for op in OPS}
+    ops = [*OPS, "muon"] if getattr(speed, "optimizer", "") == "muon" else OPS
+    return {op: _versions(op, config, device, speed, T, edits)[0] for op in ops}
 
 
 def functions(op: str, version: str) -> Functions:
