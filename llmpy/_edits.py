@@ -126,7 +126,10 @@ def _step() -> dict[str, Reading]:
 def find(config: Config, k: Kernels | None = None) -> Edits:
     """In train_gpt2.py and in `k`, which by default is kernels.py."""
     k, step = k or Kernels(), _step()
-    mentioned = {name for reading in step.values() for code in reading.codes for name in code.co_names}
+    names = {caller: {name for code in reading.codes for name in code.co_names} for caller, reading in step.items()}
+    if not any("update_with_muon" in found for found in names.values()):
+        names.pop("update_with_muon", None)
+    mentioned = set[str]().union(*names.values())
     called = [
         name for name in functions_of(k) if name in mentioned or (name in STOCK_KERNELS and "getattr" in mentioned)
     ]

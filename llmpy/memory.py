@@ -185,8 +185,8 @@ class MemoryPredictor:
             at("backward", gradients(L), 0, x + dx + max(x * split, 2 * dx * (e < 4) + 4 * summed_rows * config.C))
             largest = max(block.shard_size - block.n_muon, outer.shard_size)
             adamw = {"plain": 16 * largest, "fused": 4 * min(largest, fused.adamw_tile(cpu))}.get(chosen["adamw"], 0)
-            muon = 4 * block.n_muon * _muon_copies(chosen, dtype, cpu)
-            at("update", gradients(L), 0, max(adamw, int(muon), largest // 32))  # the last is for the norm
+            for_the_norm = largest // 32
+            at("update", gradients(L), 0, max(adamw, _muon_scratch(block, chosen, e, cpu), for_the_norm))
 
         tensors = max(moment.total for moment in timeline)
         buffers = offload.buffer_bytes(block, e, not settings.inference_only) if slots else {}
@@ -208,11 +208,10 @@ class MemoryPredictor:
         return Prediction(timeline, most - tensors + allowance, offloaded, moved, remark)
 
 
-def _muon_copies(chosen: dict[str, str], dtype: torch.dtype, cpu: bool) -> float:
-    """The most that Muon holds at once, in fp32 copies of a block's matrices. Counted for GPT-2's four."""
-    if chosen.get("muon", "fused") == "plain":
-        return 1
-    return 1 if cpu else 1 if dtype == torch.bfloat16 else 1
+def _muon_scratch(block: Layout, chosen: dict[str, str], e: int, cpu: bool) -> int:
+    """The most that Muon holds at once. Counted for GPT-2's matrices, in twelfths of them, and scaled for others."""
+    twelfths = 48 if chosen.get("muon") == "plain" else 46 if cpu else 28 if e < 4 else 44
+    return 4 * block.n_muon * twelfths // 12
 
 
 def _forward_only(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> int:
