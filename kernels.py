@@ -100,6 +100,11 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
     return dout @ w
 
 
+def head(x: Tensor, wte: Tensor, logits: Tensor) -> None:
+    """The last matmul, which has no bias, and fills `logits`, (N, Vp). Its backward is matmul_backward too."""
+    torch.mm(x, wte.T, out=logits)
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Causal attention: the only place where one token sees another
 
@@ -306,7 +311,8 @@ class Kernels:
             self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward
             self.attention_forward, self.attention_backward = attention_forward, attention_backward
             self.gelu_forward, self.gelu_backward = gelu_forward, gelu_backward
-            self.classifier, self.sum_of_squares, self.adamw, self.muon = classifier, sum_of_squares, adamw, muon
+            self.classifier, self.sum_of_squares, self.adamw = classifier, sum_of_squares, adamw
+            self.head, self.muon = head, muon
 
     def replace(self, **functions: object) -> "Kernels":
         """A copy, with these functions in place of those of the same names."""

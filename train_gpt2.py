@@ -361,7 +361,7 @@ class Model:
     t: Tensor  # updates so far. It is on the device, where an update may be skipped
     loss_chunk: int  # rows of logits that exist at a time; 0 for all
     recompute: int  # 0 to 3: how much the backward pass computes again, to save memory
-    muon_lr_factor: float = field(default=5, kw_only=True)  # Muon's learning rate, as a multiple of AdamW's
+    muon_lr_factor: float = field(default=8, kw_only=True)  # Muon's learning rate, as a multiple of AdamW's
 
 
 @dataclass(frozen=True)
@@ -463,7 +463,8 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
 
     for first in range(0, N, n_rows):
         end = min(first + n_rows, N)
-        logits = torch.mm(x[first:end], outer.w.wte.T, out=buffer[: end - first])
+        logits = buffer[: end - first]
+        k.head(x[first:end], outer.w.wte, logits)
         losses[first:end], hits[first:end] = k.classifier(logits, targets[first:end], config.V)
         if dx is not None:
             dlogits = logits  # the classifier has written their gradient over them

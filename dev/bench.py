@@ -11,7 +11,8 @@ from dev.contenders import WARMUP, Result, Workload, race
 from llmpy import machine
 from llmpy.settings import PRESETS
 
-RIVALS = ["autograd", "autograd compiled", "transformers"]
+RIVALS = ["autograd", "autograd compiled", "transformers"]  # with PyTorch's own allocator: slower on a CPU, but leaner
+_REUSING = [f"{name} reuse" for name in RIVALS]  # with our setting
 
 
 def workload(case: str, device: str) -> Workload:
@@ -31,7 +32,8 @@ def ratios(slow: Result, fast: Result) -> list[float]:
     return [a / b for a, b in zip(slow.seconds, fast.seconds)]
 
 
-def report(results: dict[str, Result], work: Workload, ceiling: float) -> None:
+def report(results: dict[str, Result], work: Workload, ceiling: float, untimed: dict[str, Result] | None = None) -> None:
+    """`untimed` are more rivals, which have run only for their memory."""
     first, ours = next(iter(results.items()))
     print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")
     for name, result in results.items():
@@ -41,16 +43,21 @@ def report(results: dict[str, Result], work: Workload, ceiling: float) -> None:
             f"| {name} | {1000 * median(result.seconds):,.1f} | {speed:,.0f} | {spread(ratios(result, ours))} "
             f"| {share:.0%} | {result.peak_bytes / 1e9:.2f} |"
         )
-    if first not in RIVALS and (rivals := [results[name] for name in RIVALS if name in results]):
-        speedup = min(median(ratios(rival, ours)) for rival in rivals)
-        memory = ours.peak_bytes / min(rival.peak_bytes for rival in rivals)
+    for name, result in (untimed := untimed or {}).items():
+        print(f"| {name} | | | | | {result.peak_bytes / 1e9:.2f} |")
+    rivals = {name: result for name, result in results.items() if not name.startswith("llm.py")}
+    if rivals and first not in rivals:
+        speedup = min(median(ratios(rival, ours)) for rival in rivals.values())
+        memory = ours.peak_bytes / min(rival.peak_bytes for rival in (rivals | untimed).values())
         print(f"\n{first}: {speedup:.2f}x the speed of the fastest rival, in {memory:.2f}x the memory of the leanest")
+        if work.device == "cpu" and not any("reuse" in name.split() for name in rivals):
+            print(f'No rival had our allocator setting, which is much of that lead; try "{next(iter(rivals))} reuse"')
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: three for the CPU, d12:16x1024 for a GPU)")
-    parser.add_argument("--only", nargs="+", default=["llm.py", *RIVALS], help='such as "llm.py --loss_chunk 0"')
+    parser.add_argument("--only", nargs="+", help='such as llm.py "llm.py --loss_chunk 0" "autograd reuse"')
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
@@ -59,12 +66,15 @@ def main(argv: list[str] | None = None) -> int:
     ceiling = machine.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
     print(f"{device.name}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
+    names = args.only or ["llm.py", *(RIVALS if device.is_cuda else _REUSING)]  # a GPU's allocator always reuses
+    for_memory = [] if args.only or device.is_cuda else RIVALS
     complete = True
     for case, work in [(case, workload(case, args.device)) for case in cases]:
         print(f"\n{case}\n", flush=True)
-        if results := race(args.only, work, args.rounds):
-            report(results, work, ceiling)
-        complete &= len(results) == len(args.only)
+        results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)
+        if results:
+            report(results, work, ceiling, untimed)
+        complete &= len(results) + len(untimed) == len(names) + len(for_memory)
     return 0 if complete else 1
 
 

@@ -35,7 +35,7 @@ def _steps(work: contenders.Workload, ranks: dist.Ranks) -> dict[str, Callable[[
         changed = copy.copy(model)
         changed.ranks = copy.copy(ranks)
         vars(changed.ranks).update(changes)
-        return partial(train_gpt2.train_step, changed, batches, 1e-4, 0.1)
+        return partial(contenders._our_step, changed, batches, 1e-4, 0.1)
 
     reference = GPT2(work.L, work.NH, work.C, work.config.Vp).to(ranks.device.where)
     ddp = DistributedDataParallel(reference, gradient_as_bucket_view=True)

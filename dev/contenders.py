@@ -18,6 +18,7 @@ import torch
 import dist
 import train_gpt2
 from llmpy import data, flags, machine
+from llmpy._first_writes import writing_first
 from llmpy.settings import settle
 from train_gpt2 import GPT2_VOCAB, Config
 
@@ -74,6 +75,12 @@ def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> 
     return model
 
 
+def _our_step(model: train_gpt2.Model, batches: list[torch.Tensor], *rates: float) -> torch.Tensor:
+    """As a run takes it."""
+    with writing_first(model):
+        return train_gpt2.train_step(model, batches, *rates)
+
+
 def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
     if "item" in extra:  # the habit that we avoid: read the loss after every micro-step
         real = train_gpt2.forward_backward
@@ -85,7 +92,7 @@ def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
 
         train_gpt2.forward_backward = reading
     model, batches = build(work, [word for word in extra if word != "item"]), work.batches()
-    return lambda: train_gpt2.train_step(model, batches, 1e-4, 0.1)
+    return lambda: _our_step(model, batches, 1e-4, 0.1)
 
 
 def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where: torch.device) -> Callable[[], None]:
@@ -112,8 +119,6 @@ def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where
 def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
     from tests.oracle import GPT2
 
-    if "reuse" in extra:
-        machine.reuse_freed_memory()
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
@@ -143,6 +148,8 @@ def _serve(name: str, work: Workload) -> None:
     kind, *extra = name.split()
     cuda = dist.choose_device(work.device).cuda  # makes it the current GPU, which is the one that is waited for below
     step = _KINDS[kind](work, extra)
+    if "reuse" in extra:  # as ours does it: only now, so that what building the model needed has been given back
+        machine.reuse_freed_memory()
     repeats = 1
     for _ in sys.stdin:
         start = time.perf_counter()
@@ -164,7 +171,10 @@ class Result:
 
 
 def race(names: list[str], work: Workload, rounds: int) -> dict[str, Result]:
-    """Names are such as "llm.py --recompute 1", "autograd compiled" or "transformers". One that dies is left out."""
+    """Names are such as "llm.py --recompute 1", "autograd compiled" or "transformers". One that dies is left out.
+
+    A rival whose name has the word "reuse" gets our allocator setting.
+    """
     command = [sys.executable, "-m", "dev.contenders", json.dumps(asdict(work))]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     workers: dict[str, Any] = {name: subprocess.Popen([*command, name], **pipes) for name in names}

@@ -32,7 +32,7 @@ VERSIONS = [
         name="paper",
     ),
     Version("plain", "kernels.py: the library makes its own tiles, and adds straight into dw, in fp32."),
-    Version("fused", "cuBLAS multiplies in bf16 and adds into the fp32 dw, with no widened copies.", None),
+    Version("fused", "On a CPU, oneDNN's forward where that wins. On a GPU, bf16 products added into the fp32 dw."),
     Version("Triton", "The same products, and Triton sums the bias gradient.", None),
 ]
 

@@ -34,18 +34,25 @@ FINEWEB = {  # name -> the data set on the hub, and llm.c's name for its shards
 }
 
 
-def _shakespeare(source: str | None, folder: Path) -> Iterator[text.Piece]:
-    """As llm.c has it: each paragraph, with the blank line after it, is a document."""
-    path = Path(source) if source else folder / "tiny_shakespeare.txt"
-    if not source and not path.exists():
+def _shakespeare_in(folder: Path, flag: str) -> Path:
+    """Downloads it, unless it is there. `flag` is how a user can give a copy instead."""
+    path = folder / "tiny_shakespeare.txt"
+    if not path.exists():
         try:
             with urllib.request.urlopen(SHAKESPEARE_URL, timeout=60) as response:
                 content = response.read()
         except OSError as error:
-            raise UserError(f"cannot download {SHAKESPEARE_URL} ({error}); give a copy to --source") from error
+            raise UserError(f"cannot download {SHAKESPEARE_URL} ({error}); give a copy to {flag}") from error
         if hashlib.sha256(content).hexdigest() != SHAKESPEARE_SHA256:
-            raise UserError(f"{SHAKESPEARE_URL} did not give Tiny Shakespeare; give a copy to --source")
+            raise UserError(f"{SHAKESPEARE_URL} did not give Tiny Shakespeare; give a copy to {flag}")
+        folder.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
+    return path
+
+
+def _shakespeare(source: str | None, folder: Path) -> Iterator[text.Piece]:
+    """As llm.c has it: each paragraph, with the blank line after it, is a document."""
+    path = Path(source) if source else _shakespeare_in(folder, "--source")
     *paragraphs, last = "".join(piece for _, piece in text.pieces(path, "utf-8", "text")).split("\n\n")
     yield from ((True, paragraph + "\n\n") for paragraph in paragraphs)
     yield True, last

@@ -83,7 +83,17 @@ class Case:
         out = k.matmul_forward(x, w, self._random(OC))
         dx = k.matmul_backward(self._random(N, OC), x, w, dw, db)
         k.matmul_backward(self._random(N, OC), x, w, dw, None)
-        return _named("matmul_forward", out=out) | _named("matmul_backward", dx=dx, dw=dw, db=db)
+        found = _named("matmul_forward", out=out) | _named("matmul_backward", dx=dx, dw=dw, db=db)
+        if self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256:  # a large one may go another way
+            x, w = self._random(N, 512), self._random(1024, 512)
+            found["matmul_forward's out, of a large matrix"] = k.matmul_forward(x, w, self._random(1024))
+        return found
+
+    def _head(self, k: Kernels) -> Results:
+        Vp = min(self.config.Vp, 1152)
+        logits = self._random(self.N, Vp)
+        k.head(self._random(self.N, self.config.C), self._random(Vp, self.config.C), logits)
+        return _named("head", logits=logits)
 
     def _attention(self, k: Kernels) -> Results:
         qkv = self._random(self.N, 3 * self.config.C)

@@ -46,5 +46,5 @@ class KernelTimes:
         for name in sorted(ms, key=ms.__getitem__, reverse=True):
             lines.append(f"  {name:26}{ms[name] / n:12.2f} ms {ms[name] / whole:7.1%} {calls[name] / n:6.0f} calls")
         rest = max(whole - sum(ms.values()), 0)
-        lines.append(f"  {'the head, and the rest':26}{rest / n:12.2f} ms {rest / whole:7.1%}")
+        lines.append(f"  {'the rest':26}{rest / n:12.2f} ms {rest / whole:7.1%}")
         return [*lines, f"  {'whole profiled step':26}{whole / n:12.2f} ms {1:7.1%}"]

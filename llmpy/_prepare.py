@@ -26,6 +26,7 @@ from llmpy import (
     twins,
 )
 from llmpy._allowance import Examples
+from llmpy._first_writes import SparingStore
 from llmpy._inputs import Inputs, inputs_as_before, open_inputs
 from llmpy._one_checkpoint import CheckedSource, Checkpoint, check_savable
 from llmpy._own_tokenizer import Own
@@ -75,7 +76,8 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         gc.collect()  # the model that they were tried on must not take the room of the real one
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     if settings.offload == "none":
-        store = Store(layouts, device, dtype, k, training)
+        as_shipped_on_a_cpu = device.where.type == "cpu" and dtype.itemsize > 2 and not edits.parts
+        store = (SparingStore if as_shipped_on_a_cpu else Store)(layouts, device, dtype, k, training)
     else:
         store = offload.OffloadedStore(layouts, device, dtype, k, training, settings)
     model = train_gpt2.new_model(

@@ -20,6 +20,7 @@ from llmpy import _console, _edits, checkpoints, flags, inference, llmc, machine
 from llmpy._allowance import hellaswag_tokens
 from llmpy._changes import changes
 from llmpy._dice import seeded
+from llmpy._first_writes import writing_first
 from llmpy._keeper import Keeper, finite
 from llmpy._kernel_times import KernelTimes
 from llmpy._own_tokenizer import Own
@@ -112,6 +113,7 @@ class _Run(train_gpt2.Run):
         profiled = model.clock.naming
         with (
             self._dice(self._step, self._ranks.rank),
+            writing_first(model),
             self._kernel_times.timing(model) if profiled else nullcontext(model) as stepping,
         ):
             return super().step(stepping, batches, lr, schedule)

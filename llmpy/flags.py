@@ -136,7 +136,7 @@ class OptimizerFlags:
         "linear is flat, then a straight line down (default: cosine; linear with Muon)")
     cooldown_frac: float = _flag(_SHARE, 0.6, "the share of the steps after the warm-up in which --schedule linear "
         "falls")
-    muon_lr_factor: float = _flag(_AMOUNT, 5.0, "Muon's learning rate, as a multiple of --learning_rate")
+    muon_lr_factor: float = _flag(_AMOUNT, 8.0, "Muon's learning rate, as a multiple of --learning_rate")
     learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
         "1e-4 for trained weights)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "

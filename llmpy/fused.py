@@ -52,12 +52,39 @@ def layernorm_backward(
     return (dx if dresidual is None else dx.add_(dresidual)).to(x.dtype)
 
 
+def _suits_onednn(x: Tensor, w: Tensor) -> bool:
+    """By shapes and the instruction set alone. A race at start-up could end either way, and change a resumed run's bits.
+
+    With AVX-512 it wins on any large matrix; with AVX2, only on one that widens its input.
+    """
+    if not (x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and w.numel() >= 1 << 19):
+        return False
+    wins = {"AVX512": True, "AVX2": len(w) >= 2 * w.shape[1]}.get(torch.backends.cpu.get_cpu_capability(), False)
+    return wins and torch.backends.mkldnn.is_available() and w.is_contiguous()
+
+
+def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    if _suits_onednn(x, w):
+        return torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
+    return torch.addmm(b, x, w.T)
+
+
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
-    """For half precision on CUDA only: cuBLAS multiplies the bf16 inputs and adds straight into the fp32 gradient."""
+    """Half precision is for CUDA only: cuBLAS multiplies the bf16 inputs and adds straight into the fp32 gradient."""
     if db is not None:
         db += dout.sum(0, dtype=db.dtype)
-    _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
+    if x.dtype != dw.dtype:
+        _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
+    else:
+        dw.addmm_(dout.T, x, beta=0 if vars(dw).pop("_unwritten", False) else 1)  # see _first_writes.py
     return dout @ w
+
+
+def head(x: Tensor, wte: Tensor, logits: Tensor) -> None:
+    """For a CPU, whose matmul slows down on a very wide result. oneDNN's does not, but cannot fill a given buffer."""
+    columns = 256 * torch.get_num_threads() if len(x) >= 32 else len(wte)
+    for rows_of_wte, out in zip(wte.split(columns), logits.split(columns, 1)):
+        torch.mm(x, rows_of_wte.T, out=out)
 
 
 def gelu_forward(x: Tensor) -> Tensor:

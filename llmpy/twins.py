@@ -79,9 +79,12 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
         return [*attention_operators(device, dtype, config.C // config.NH, T), "plain"]
     if op == "muon":  # all matmuls, so neither Triton nor the compiler has anything to add
         return ["plain"] if bare else ["fused", "plain"]
+    wide_on_a_cpu = not device.is_cuda and dtype.itemsize > 2
+    if op == "head":
+        return ["fused", "plain"] if wide_on_a_cpu and not bare else ["plain"]
     if speed.compile and op != "matmul":
         return ["compiled"]
-    if bare or op == "attention" or (op == "matmul" and not (device.is_cuda and dtype.itemsize == 2)):
+    if bare or op == "attention" or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2)):
         return ["plain"]
     if op in TRITON_OPS and speed.kernels != "fused" and device.triton and dtype != torch.float64:
         return ["Triton", "fused", "plain"]
@@ -213,7 +216,7 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
         fix = "Correct it; or, to change the maths itself, edit kernels.py"
         return UserError(f"{names} in {path} is wrong: {problem}. {fix}")
 
-    for op in [op for op in (*OPS, "muon") if op in map(op_of, theirs) and op not in edits.ops]:
+    for op in [op for op in (*OPS, "head", "muon") if op in map(op_of, theirs) and op not in edits.ops]:
         for B, T in (2, 17), (1, 1):
             if problem := check(op, spec.replace(**theirs), spec, Case(config, B, T, run.dtype, run.where)):
                 raise refuse(op, problem)
