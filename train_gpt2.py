@@ -662,7 +662,7 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
 
 
 def linear_learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: float, cooldown: float) -> float:
-    """The same way up; then flat, and a straight line down over the last share, `cooldown`, of the steps that remain."""
+    """The same way up, then flat, then a straight line down. `cooldown` is the fall's share of those last two."""
     if step < warmup:
         return peak * (step + 1) / warmup
     height = min(1, (steps - step) / (cooldown * (steps - warmup)))

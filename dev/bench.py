@@ -32,7 +32,9 @@ def ratios(slow: Result, fast: Result) -> list[float]:
     return [a / b for a, b in zip(slow.seconds, fast.seconds)]
 
 
-def report(results: dict[str, Result], work: Workload, ceiling: float, untimed: dict[str, Result] | None = None) -> None:
+def report(
+    results: dict[str, Result], work: Workload, ceiling: float, untimed: dict[str, Result] | None = None
+) -> None:
     """`untimed` are more rivals, which have run only for their memory."""
     first, ours = next(iter(results.items()))
     print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")

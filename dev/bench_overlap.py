@@ -20,7 +20,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import dist
-import train_gpt2
 from dev import bench, contenders
 from tests.oracle import GPT2
 

@@ -25,7 +25,7 @@ import train_gpt2
 from dev import prepare_data
 from dev.contenders import ROOT, WARMUP, _our_step
 from dist import UserError
-from llmpy import flags, machine
+from llmpy import _edits, flags, machine
 from llmpy._prepare import Job, build_model, prepare
 from llmpy._run import exit_status
 from llmpy.plan import new_figure
@@ -66,6 +66,8 @@ def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
     from tests.oracle import GPT2, adamw
 
     s, config, where = job.settings, job.config, ours.ranks.device.where
+    if edited := _edits.find(config).of_the_model:
+        raise UserError(f"autograd's model is GPT-2, and yours differs in {', '.join(edited)}; undo that edit")
     model = GPT2(config.L, config.NH, config.C, config.V if where.type == "cpu" else config.Vp, s.sequence_length)
     for (l, name), p in model.to(where).by_llmc_name().items():
         p.data.copy_(llmpy.weight(ours, name, None if l == config.outer else l)[: len(p)])
@@ -206,7 +208,7 @@ def _main(argv: list[str] | None) -> None:
     asked = flags.parse(common)
     if lone := sorted(asked.given & {*flags.GROUPS["Optimizer"], "num_iterations"}):
         raise UserError(f'--{lone[0]} is part of a recipe; give it to one trainer, as in --muon "--{lone[0]} ..."')
-    if unused := sorted(asked.given & {"seed", "output_dir", "resume", "inference_only", "plan", "val_loss_every"}):
+    if unused := sorted(asked.given & {"seed", "plan", *flags.GROUPS["Output"]} - {"val_max_steps"}):
         raise UserError(f"--{unused[0]} does nothing in a race, which takes --seeds and --output; drop it")
     figure = new_figure(10, 4)
     if not Path(args.output).parent.is_dir() or Path(args.output).suffix[1:] not in ("png", "svg", "pdf"):
@@ -216,9 +218,11 @@ def _main(argv: list[str] | None) -> None:
 
     recipes = {name: shlex.split(getattr(args, name)) for name in _RECIPES}
     recipes["muon"].insert(0, "--optimizer=muon")
-    for name, recipe in recipes.items():
-        print(f"{_TITLES[name]}: {shlex.join(recipe)}")
-    columns = f"Seed | Trainer | Steps | Seconds | Last loss | Steps to {args.goal} | Seconds to it | Over autograd's speed"
+    print(f"{dist.choose_device(asked.device).name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(*(f"{_TITLES[name]}: {shlex.join(words)}" for name, words in recipes.items()), sep="\n")
+    columns = (
+        f"Seed | Trainer | Steps | Seconds | Last loss | Steps to {args.goal} | Seconds to it | Over autograd's speed"
+    )
     print(f"\n| {columns} |\n{'|---' * 8}|", flush=True)
     races = []
     for seed in args.seeds:

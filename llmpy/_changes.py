@@ -18,7 +18,11 @@ def changes(job: Job) -> list[str]:
     if not job.resumed:
         return []
     state, settings, machine = job.resumed.state, job.settings, job.machine
-    step, before, now = state["step"], flags.DEFAULTS | {"schedule": "cosine"} | state["settings"], vars(settings).copy()
+    step, before, now = (
+        state["step"],
+        flags.DEFAULTS | {"schedule": "cosine"} | state["settings"],
+        vars(settings).copy(),
+    )
     now |= {name: os.path.abspath(now[name]) for name in flags._PATHS if now[name]}
     found = [
         f"--{name} was {_shown(before[name])}, and is now {_shown(now[name])}"

@@ -55,7 +55,8 @@ class Checkpoint:
 
 
 def _version(settings: dict[str, Any]) -> int:
-    return _WITH_MUON_OR_LINEAR if settings.get("optimizer") == "muon" or settings.get("schedule") == "linear" else VERSION
+    needs_more = settings.get("optimizer") == "muon" or settings.get("schedule") == "linear"
+    return _WITH_MUON_OR_LINEAR if needs_more else VERSION
 
 
 def examine(path: Path) -> Checkpoint | str:

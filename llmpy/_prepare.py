@@ -67,7 +67,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = _edits.find(config, k)
     if optimizer == "muon" and training and "muon" not in edits.called:
-        raise UserError("the edited step never calls k.muon; have `update` call update_with_muon, or use --optimizer adamw")
+        raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
     if "backward" in edits.parts:  # it may add to the outer chunk's gradient at any time
         ranks.may_split = False
     if edits.rewired and training and device.where.type != "meta":

@@ -53,7 +53,7 @@ def layernorm_backward(
 
 
 def _suits_onednn(x: Tensor, w: Tensor) -> bool:
-    """By shapes and the instruction set alone. A race at start-up could end either way, and change a resumed run's bits.
+    """By shapes and the instruction set. Timing both could come out either way, and change a resumed run's bits.
 
     With AVX-512 it wins on any large matrix; with AVX2, only on one that widens its input.
     """

@@ -129,10 +129,12 @@ class RunLog:
                 lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
             lines["batch"] = f"{B} x {T} tokens x {settings.micro_steps(ranks.world)} micro-steps a rank"
         if train and settings.optimizer == "muon":
-            lr = settings.learning_rate
+            lr, iteration = settings.learning_rate, sum(machine._muon_flops(config, x) for x in model.store.layouts)
+            passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
             lines["muon"] = (
                 f"takes the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
-                f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows"
+                f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows. "
+                f"Its iteration adds {iteration / passes:,.0%} to a step's arithmetic, and less to a larger batch's"
             )
         if self._peak_flops:
             lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {self._peak_source()}"

@@ -17,7 +17,7 @@ import torch
 import train_gpt2
 from dist import Device
 from llmpy.flags import SpeedFlags
-from train_gpt2 import Config
+from train_gpt2 import Config, Layout
 
 
 class DescribedGpu(Device):
@@ -119,6 +119,11 @@ def count_parameters(config: Config) -> int:
 def flops_per_token(config: Config, T: int) -> int:
     """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T."""
     return 6 * count_parameters(config) + 6 * config.L * config.C * T
+
+
+def _muon_flops(config: Config, layout: Layout) -> int:
+    """Of one update of a chunk, if its matrices are in GPT-2's proportions. MFU leaves them out."""
+    return 25 * config.C * layout.n_muon
 
 
 def precision_for(device: Device, tensorcores: int) -> str:

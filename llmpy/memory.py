@@ -297,7 +297,7 @@ def _seconds(settings: Settings, predict: MemoryPredictor, prediction: Predictio
     second_forward = L * (2 * block.used + 2 * C * T) if settings.recompute == 3 else 0
     arithmetic = tokens * (machine.flops_per_token(config, T) + second_forward)
     updated = len(predict._updated(settings))
-    arithmetic += updated * 25 * C * block.n_muon  # Muon's iteration
+    arithmetic += updated * machine._muon_flops(config, block)
     traffic = micro_steps * (L * block.size + chunks * outer.size) * (2 * e + 8)  # weights twice, gradient in and out
     traffic += tokens * L * C * e * [0, 8, 12, 30][settings.recompute]
     traffic += 28 * (updated * block.shard_size + outer.shard_size)

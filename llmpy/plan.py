@@ -58,8 +58,8 @@ def explain(asked: Namespace) -> Settings | None:
         print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
     if settings.optimizer == "muon" and not settings.inference_only:
-        adamws = predict(replace(settings, optimizer="adamw")).peak.parts[_MOMENTS]
-        print(f"\nMuon keeps one moment for the blocks' matrices; with --optimizer adamw, the moments take {size(adamws)}")
+        both = size(predict(replace(settings, optimizer="adamw")).peak.parts[_MOMENTS])
+        print(f"\nMuon keeps one moment for the blocks' matrices; with --optimizer adamw, the moments take {both}")
     if prediction.remark:
         print(f"\n{prediction.remark}")
     if settings.memory_budget:

@@ -57,7 +57,7 @@ def test_a_fixed_order_repeats_its_bits_and_never_syncs(kernels, V, B):
     assert dwtes[0].any() and all(dwte.equal(dwtes[0]) for dwte in dwtes)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("kernels", ["auto", "plain", "auto --optimizer muon", "plain --optimizer muon"])
 def test_a_step_never_syncs(kernels):
     model, _ = pair(CONFIG, f"--kernels {kernels} --sequence_length 128", None, dist.choose_device("cuda"), scale=0.02)
     batches = [random_batch(CONFIG, 2, 128)] * 2
@@ -67,10 +67,11 @@ def test_a_step_never_syncs(kernels):
     assert numbers.isfinite().all()
 
 
-@pytest.mark.parametrize("options", ["", "--zero_stage 1", "--overlap 0"])
+@pytest.mark.parametrize("options", ["", "--zero_stage 1", "--overlap 0", "--optimizer muon --zero_stage 1"])
 def test_nccl_on_every_gpu_gives_the_cpus_losses(options, tokens, tmp_path):
     world = torch.cuda.device_count()
     common = f"{tokens} --num_iterations 8 --batch_size 2 --total_batch_size {32 * world}"
+    common += " --optimizer muon" * ("muon" in options)
     expected = train(common, tmp_path / "cpu")
     launch = f"-m torch.distributed.run --standalone --nproc-per-node {world} train_gpt2.py {common} {options}"
     output = python(f"{launch} --device cuda --dtype float32 --tensorcores 0 --output_dir {tmp_path / 'gpu'}")

@@ -132,7 +132,7 @@ def test_whole_steps_are_autograds_with_an_svd_and_adamw(options):
     muons = {key: p for key, p in named.items() if key[0] < CONFIG.L and p.dim() == 2}
     rest = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for key, p in named.items() if key not in muons]
     adamw, moments = torch.optim.AdamW(rest, 0.01, (0.9, 0.95)), dict.fromkeys(muons, 0)
-    lr = 0.02 if "factor" in options else 0.05
+    lr = 0.02 if "factor" in options else 0.08
     for step in range(3):
         batch = random_batch(CONFIG, 4, 12, step)
         assert train_gpt2.train_step(model, list(batch.chunk(2)), 0.01, 0.1, 0.1)[2] > 0.1  # clipping is at work
@@ -311,7 +311,7 @@ def test_from_python(tmp_path):
     model, batch = llmpy.load("tiny", n_layer=1, optimizer="muon", device="cpu"), random_batch(CONFIG, 2, 8)
     before = llmpy.weight(model, "attprojw", 0).clone()
     train_gpt2.train_step(model, [batch], 0.01)
-    expected = -0.05 * by_svd(llmpy.gradient(model, "attprojw", 0).double())
+    expected = -0.08 * by_svd(llmpy.gradient(model, "attprojw", 0).double())
     torch.testing.assert_close((llmpy.weight(model, "attprojw", 0) - before).double(), expected, rtol=0, atol=1e-4)
     llmpy.save(model, tmp_path / "saved")
     assert llmpy.weight(llmpy.load(tmp_path / "saved"), "fcw", 0).equal(llmpy.weight(model, "fcw", 0))
@@ -346,5 +346,6 @@ def test_an_edited_muon_is_what_runs(name, change, tokens, tmp_path, monkeypatch
 
 
 def test_a_step_that_never_calls_muon_is_refused(tokens, monkeypatch, capsys):
-    edit(monkeypatch, train_gpt2, "update", "update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)", "None")
+    call = "update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)"
+    edit(monkeypatch, train_gpt2, "update", call, "None")
     assert "never calls k.muon" in refusal(f"{tokens} {MUON}", capsys)

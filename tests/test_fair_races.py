@@ -1,0 +1,82 @@
+"""What the benchmarks claim: who the rivals are, and the race to a loss. Nothing here looks at a real time."""
+
+import re
+import shlex
+
+import pytest
+
+from dev import bench, race
+from dev.contenders import Result
+from tests.helpers import metrics, train
+
+SECONDS = {"llm.py": 1, "autograd reuse": 1.3, "autograd compiled reuse": 1.1, "transformers reuse": 1.2}
+SECONDS |= {"autograd": 2, "autograd compiled": 3, "transformers": 4}
+
+
+@pytest.fixture
+def made_up(monkeypatch):
+    def results(names, work, rounds):
+        peaks = {"llm.py": 1e9, "transformers": 2e9}
+        return {name: Result([SECONDS[name]] * rounds, peaks.get(name, 4e9)) for name in names}
+
+    monkeypatch.setattr(bench, "race", results)
+    monkeypatch.setattr(bench.machine, "matmul_ceiling", lambda *_: 1e11)
+
+
+def test_speed_is_beside_our_allocator_and_memory_beside_any(made_up, capsys):
+    assert bench.main(["--cases", "d12:4x64", "--device", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert out.endswith("llm.py: 1.10x the speed of the fastest rival, in 0.50x the memory of the leanest\n")
+    assert all(f"| {name} |" in out for name in SECONDS)
+
+
+@pytest.mark.parametrize("rival, lead, warned", [("autograd", "2.00x", True), ("autograd reuse", "1.30x", False)])
+def test_an_unfair_race_says_so(rival, lead, warned, made_up, capsys):
+    assert bench.main(["--cases", "d12:4x64", "--device", "cpu", "--only", "llm.py", rival]) == 0
+    out = capsys.readouterr().out
+    assert lead in out and ("No rival had our allocator" in out) == warned
+
+
+def test_the_three_lines_are_the_trainers_own_runs(tokens, tmp_path, monkeypatch, capfd):
+    """Given one recipe, autograd and our AdamW take the same path."""
+    recipe = "--num_iterations 40 --learning_rate 0.01 --beta2 0.99"
+    drawn, draw = [], race._draw
+    monkeypatch.setattr(race, "_draw", lambda figure, races, goal: (draw(figure, races, goal), drawn.extend(races)))
+    common = f"{tokens} --total_batch_size 192 --val_max_steps 200"
+    recipes = [word for name in ("autograd", "adamw", "muon") for word in (f"--{name}", recipe)]
+    assert race.main([*shlex.split(f"{common} --goal 5 --seeds 3 --output {tmp_path}/race.png"), *recipes]) == 0
+    assert len(re.findall(r"(?m)^\| 3 \| .* \| 40 \|.*\d \|$", capfd.readouterr().out)) == 3
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+    for optimizer, names in ("adamw", ["autograd", "adamw"]), ("muon", ["muon"]):
+        train(f"{common} {recipe} --seed 3 --val_loss_every 20 --optimizer {optimizer}", tmp_path / optimizer)
+        for name in names:
+            found = [point.loss for point in drawn[0][name] if point.step % 20 == 0]
+            assert found == pytest.approx(metrics(tmp_path / optimizer, "val_loss"), abs=1e-3)
+
+
+def test_arrivals_are_interpolated_and_a_rival_that_never_arrives_gives_a_bound():
+    def curve(*losses):
+        return [race._Point(100 * i, 10 * i, loss) for i, loss in enumerate(losses)]
+
+    rows = race._rows(1, {"autograd": curve(5, 3, 2.5, 2.1), "adamw": curve(5, 3, 1), "muon": curve(5, 1)}, 2)
+    assert [row.split(" | ", 5)[5] for row in rows] == [
+        "not reached |  |  |",
+        "150 | 15.0 | over 2.00 |",
+        "75 | 7.5 | over 4.00 |",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("--learning_rate 1", "part of a recipe"),
+        ("--seed 1", "--seeds"),
+        ("--output missing/race.png", "folder that exists"),
+        ("--autograd '--optimizer muon'", "takes no --optimizer"),
+        ("--input_bin missing.bin", "missing.bin matches no file"),
+    ],
+)
+def test_a_race_that_would_mislead_is_refused(options, message, tokens, capfd):
+    assert race.main(shlex.split(f"{tokens} {options}")) == 1
+    err = capfd.readouterr().err
+    assert message in err and "Traceback" not in err
