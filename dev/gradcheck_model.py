@@ -220,6 +220,8 @@ def _blame(found: _Findings, edited: dict[str, str], L: int, l: int, weight: str
     else:
         in_the_heads_reach = weight == "wte" or weight in _before_the_blocks(found)
         suspects = {"chunked_loss": "chunked_loss" in edited and (in_the_heads_reach or not outside)}
+        if "head" in edited and not suspects["chunked_loss"]:
+            return f"head is edited, and chunked_loss still does a plain matmul's backward for it: {symptom}"
         suspects["backward"] = outside or not suspects["chunked_loss"]
     callers = " or ".join(name for name in suspects if suspects[name])
     return f"{callers} does not mirror the forward pass: {symptom}"

@@ -192,7 +192,7 @@ def muon(
 ) -> None:
     """Matrices of one shape, once the tall ones are turned, go through the iteration as a batch.
 
-    Where a GPU computes in bf16, so does the iteration, as in torch.optim.Muon.
+    Where a GPU computes in bf16, so does the iteration, as in PyTorch's own Muon.
     """
     g = grad / divisor
     torch.where(skip.bool(), m, g, out=g)  # so a skipped update leaves m as it is, and all that follows finite

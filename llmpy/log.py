@@ -150,7 +150,7 @@ class RunLog:
         )
         for title, line in lines.items():
             wrapped = textwrap.fill(f"{title:9}{line}", 120, subsequent_indent=" " * 9, break_long_words=False)
-            self.say(f"{title:9}{line}" if title == "edited" else wrapped)  # which holds a command to copy
+            self.say(f"{title:9}{line}" if title in ("kernels", "edited") else wrapped)  # people search and copy these
 
     def step_done(self, r: Record) -> None:
         steps, first, skipped = self._settings.num_iterations, not self._recent_ms, not math.isfinite(r.grad_norm)

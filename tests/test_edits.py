@@ -34,7 +34,7 @@ from tests.helpers import (
     with_transformers,
 )
 
-TWINS = "plain: encoder, matmul; fused: layernorm, gelu, classifier, norm, adamw; flash (CPU): attention"
+TWINS = "plain: encoder; fused: layernorm, matmul, gelu, classifier, norm, adamw, head; flash (CPU): attention"
 GATEW = '"ln2b": (C,)}', '"ln2b": (C,), "gatew": (C, 3), "gainw": (5,), "cube": (2, 3, 4), "shift": ()}'
 
 

@@ -189,3 +189,8 @@ def test_a_copy_of_the_trainer_under_another_name(tmp_path, tokens):
     edit_file(mine, "(dln2, dout,", "(dln2, None,")
     assert "python -m dev.gradcheck --trainer mine.py\n" in python(f"mine.py {tokens} --num_iterations 1", tmp_path)
     assert "\nWRONG: block_backward " in python("-m dev.gradcheck --trainer mine.py", tmp_path, status=1)
+
+
+def test_an_edited_head_is_named(monkeypatch, capsys):
+    edit(monkeypatch, kernels, "head", "torch.mm(x, ", "torch.mm(2 * x, ")
+    assert gradcheck.main([]) == 1 and "head is edited" in capsys.readouterr().out
