@@ -14,13 +14,17 @@ _UNTOLD |= {"tokenizer"}  # which a run cannot change
 _SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac", "schedule", "cooldown_frac"]
 
 
+def _if_not_saved(job: Job) -> dict[str, object]:
+    return {"schedule": "cosine", "muon_lr_factor": job.settings.muon_lr_factor}
+
+
 def changes(job: Job) -> list[str]:
     if not job.resumed:
         return []
     state, settings, machine = job.resumed.state, job.settings, job.machine
     step, before, now = (
         state["step"],
-        flags.DEFAULTS | {"schedule": "cosine"} | state["settings"],
+        flags.DEFAULTS | _if_not_saved(job) | state["settings"],
         vars(settings).copy(),
     )
     now |= {name: os.path.abspath(now[name]) for name in flags._PATHS if now[name]}

@@ -57,7 +57,7 @@ _LOCKS: dict[ModuleType, AbstractContextManager[object]] = {}
 def _settings(args: Any) -> Any:
     """The flags were one Namespace, which might hold only those that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
-    values["schedule"] = values["schedule"] or "cosine"
+    values |= {"schedule": values["schedule"] or "cosine", "muon_lr_factor": values["muon_lr_factor"] or 8.0}
     return Settings(**values, given=frozenset(getattr(args, "given", ())))
 
 

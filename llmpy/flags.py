@@ -136,13 +136,14 @@ class OptimizerFlags:
         "linear is flat, then a straight line down (default: cosine; linear with Muon)")
     cooldown_frac: float = _flag(_SHARE, 0.6, "the share of the steps after the warm-up in which --schedule linear "
         "falls")
-    muon_lr_factor: float = _flag(_AMOUNT, 8.0, "Muon's learning rate, as a multiple of --learning_rate")
+    muon_lr_factor: float = _flag(_AMOUNT, None, "Muon's learning rate, as a multiple of --learning_rate (default: 8; "
+        "50 for trained weights)")
     learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
-        "1e-4 for trained weights)")
+        "1e-4 for trained weights; with Muon, 4e-3 for tiny and 2e-3 to 3e-4 from d6 to d48)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "
         "0 for trained weights)")
     learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a share of the peak "
-        "(default: 0.1; 1 for trained weights)")
+        "(default: 0.1; 1 for trained weights; 0 with --schedule linear)")
     weight_decay: float = _flag(_AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)")
     grad_clip: float = _flag(_AMOUNT, 1.0, "largest gradient norm; 0 for no clipping")
     beta2: float = _flag(_BETA, 0.95, "how slowly Adam forgets squared gradients")

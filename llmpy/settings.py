@@ -27,6 +27,8 @@ PRETRAINED = {"gpt2": "d12", "gpt2-medium": "d24", "gpt2-large": "d36", "gpt2-xl
 
 # d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
+# Beside Muon. docs/11-muon.md has the runs behind the first three, and the rest fall as those above do.
+_RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
@@ -113,10 +115,12 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     if draft.schedule == "linear":
         default(learning_rate_decay_frac=0.0)
     if draft.model in PRESETS:
-        default(learning_rate=_LEARNING_RATES[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
-        default(learning_rate_decay_frac=0.1, weight_decay=0.1)
+        rates = _RATES_WITH_MUON if draft.optimizer == "muon" else _LEARNING_RATES
+        default(learning_rate=rates[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
+        default(learning_rate_decay_frac=0.1, weight_decay=0.1, muon_lr_factor=8.0)
     else:
         default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
+        default(muon_lr_factor=50.0)  # trained embeddings want AdamW's rate low, but Muon's need not be
     if draft.optimizer == "muon" and world > 1 and "zero_stage" not in draft.given:
         draft.zero_stage = 1  # which shares out its iteration
     default(dtype="bfloat16" if device.capability >= (8, 0) else "float32")
