@@ -203,8 +203,8 @@ def _main(argv: list[str] | None) -> None:
     parser.add_argument("--goal", type=float, default=1.88, help="the validation loss to reach (default: 1.88)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="one race for each (default: 1)")
     parser.add_argument("--output", type=os.path.expanduser, default="race.png")
-    for name, recipe in _RECIPES.items():
-        parser.add_argument(f"--{name}", default=recipe, metavar="FLAGS", help=f"its own flags (default: {recipe})")
+    for flag, recipe in zip(("--autograd", "--adamw", "--muon"), _RECIPES.values()):
+        parser.add_argument(flag, default=recipe, metavar="FLAGS", help=f"its own flags, in place of: {recipe}")
     args, common = parser.parse_known_args(argv)
     asked = flags.parse(common)
     if lone := sorted(asked.given & {*flags.GROUPS["Optimizer"], "num_iterations"}):
