@@ -32,7 +32,7 @@ VERSIONS = [
         name="paper",
     ),
     Version("plain", "kernels.py: the library makes its own tiles, and adds straight into dw, in fp32."),
-    Version("fused", "On a CPU, oneDNN's forward where that wins. On a GPU, bf16 products added into the fp32 dw."),
+    Version("fused", "On a CPU, oneDNN's products where they win. On a GPU, bf16 products added into the fp32 dw."),
     Version("Triton", "The same products, and Triton sums the bias gradient.", None),
 ]
 

@@ -52,21 +52,25 @@ def layernorm_backward(
     return (dx if dresidual is None else dx.add_(dresidual)).to(x.dtype)
 
 
-def _suits_onednn(x: Tensor, w: Tensor) -> bool:
+def _suits_onednn(x: Tensor, w: Tensor, with_avx2: bool = False) -> bool:
     """By shapes and the instruction set. Timing both could come out either way, and change a resumed run's bits.
 
-    With AVX-512 it wins on any large matrix; with AVX2, only on one that widens its input.
+    With AVX-512 it beats PyTorch's usual library on any large matrix. With AVX2 it does only where the caller says so.
     """
     if not (x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and w.numel() >= 1 << 19):
         return False
-    wins = {"AVX512": True, "AVX2": len(w) >= 2 * w.shape[1]}.get(torch.backends.cpu.get_cpu_capability(), False)
+    wins = {"AVX512": True, "AVX2": with_avx2}.get(torch.backends.cpu.get_cpu_capability(), False)
     return wins and torch.backends.mkldnn.is_available() and w.is_contiguous()
 
 
+def _onednn_linear(x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
+    """x @ w.T + b"""
+    return torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
+
+
 def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    if _suits_onednn(x, w):
-        return torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
-    return torch.addmm(b, x, w.T)
+    widens = len(w) >= 2 * w.shape[1]
+    return _onednn_linear(x, w, b) if _suits_onednn(x, w, with_avx2=widens) else torch.addmm(b, x, w.T)
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
@@ -77,11 +81,16 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
         _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
     else:
         dw.addmm_(dout.T, x, beta=0 if vars(dw).pop("_unwritten", False) else 1)  # see _first_writes.py
-    return dout @ w
+    return _onednn_linear(dout, w.T) if _suits_onednn(dout, w) else dout @ w
 
 
 def head(x: Tensor, wte: Tensor, logits: Tensor) -> None:
-    """For a CPU, whose matmul slows down on a very wide result. oneDNN's does not, but cannot fill a given buffer."""
+    """For a CPU, in tiles: its usual matmul slows down on a very wide result, and oneDNN's cannot fill a buffer."""
+    if _suits_onednn(x, wte):
+        columns = max(256, (1 << 20) // len(x))  # about 4 MB at a time
+        for rows_of_wte, out in zip(wte.split(columns), logits.split(columns, 1)):
+            out.copy_(_onednn_linear(x, rows_of_wte))
+        return
     columns = 256 * torch.get_num_threads() if len(x) >= 32 else len(wte)
     for rows_of_wte, out in zip(wte.split(columns), logits.split(columns, 1)):
         torch.mm(x, rows_of_wte.T, out=out)

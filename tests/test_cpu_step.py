@@ -72,8 +72,9 @@ def test_a_step_that_is_cut_short_leaves_no_rubbish(request):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
-@pytest.mark.parametrize("capability, expected", [("AVX512", 3), ("AVX2", 2), ("DEFAULT", 0)])
+@pytest.mark.parametrize("capability, expected", [("AVX512", 8), ("AVX2", 2), ("DEFAULT", 0)])
 def test_each_cpus_rule_gives_autograds_gradient(capability, expected, monkeypatch, capsys):
+    """With AVX-512: three of the block's matrices and the head's first chunk, each both ways."""
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     model, reference = pair(WIDE, "--loss_chunk 40", "float32", scale=0.02)
     with torch.profiler.profile() as profile:
@@ -82,8 +83,10 @@ def test_each_cpus_rule_gives_autograds_gradient(capability, expected, monkeypat
     assert "not using" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rows, Vp", [(1, 128), (32, 128), (33, 1152), (64, 2048)])
-def test_the_heads_tiles_cover_all_the_logits(rows, Vp):
+@pytest.mark.parametrize("capability", ["AVX512", "AVX2"])
+@pytest.mark.parametrize("rows, Vp", [(1, 128), (32, 128), (33, 1152), (64, 2048), (100, 22016)])
+def test_the_heads_tiles_cover_all_the_logits(rows, Vp, capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     x, wte, logits = torch.randn(rows, 24), torch.randn(Vp, 24), torch.full((rows, Vp), math.nan)
     fused.head(x, wte, logits)
     torch.testing.assert_close(logits, x @ wte.T)
