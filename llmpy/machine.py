@@ -1,6 +1,7 @@
 """The machine that a run is on: its memory, its rate of arithmetic, and settings that hold for a whole process."""
 
 import ctypes
+import itertools
 import math
 import os
 import platform
@@ -16,6 +17,7 @@ import torch
 
 import train_gpt2
 from dist import Device
+from llmpy import fused
 from llmpy.flags import SpeedFlags
 from train_gpt2 import Config, Layout
 
@@ -180,9 +182,12 @@ def matmul_ceiling(where: torch.device, dtype: torch.dtype, seconds: float = 0.3
 def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> float:
     n = 8192 if where.type == "cuda" else 1024 if dtype.itemsize > 2 else 256  # half precision can crawl on a CPU
     a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
-    torch.mm(a, b, out=out)[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
-    best, end = 0.0, time.perf_counter() + seconds
+    products = [lambda: torch.mm(a, b, out=out)]
+    if where.type == "cpu" and fused._suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
+        products.append(lambda: fused._onednn_linear(a, b))
+    products[0]()[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
+    best, end, turns = 0.0, time.perf_counter() + seconds, itertools.cycle(products)
     while (start := time.perf_counter()) < end or not best:
-        torch.mm(a, b, out=out)[0, 0].item()  # reading the result waits for it
+        next(turns)()[0, 0].item()  # reading the result waits for it
         best = max(best, 2 * n**3 / (time.perf_counter() - start))
     return best
