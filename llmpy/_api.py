@@ -21,7 +21,7 @@ from llmpy._one_checkpoint import CheckedSource, check_savable, whole_buffer
 from llmpy._sources import find_model
 from llmpy.flags import DEFAULTS, GROUPS, from_keywords, parse
 from llmpy.memory import MemoryPredictor
-from llmpy.settings import Settings, settle
+from llmpy.settings import _MUON_LR_FACTOR, Settings, settle
 from llmpy.tokenizer import Tokenizer, tokenizer_for
 from train_gpt2 import Model, Stored, Tensors
 
@@ -74,6 +74,8 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
         _edits.compare(config, source.edits, asked.model, resuming=False, speaks=ranks.rank == 0)
     if isinstance(source, CheckedSource) and (blow_up := source.blow_up()):
         print(f"warning: {blow_up}", file=sys.stderr)
+    if found.asked.muon_lr_factor is None:  # the caller gives the rate, so it must mean the same for a saved model
+        found.asked.muon_lr_factor = _MUON_LR_FACTOR
     settings = settle(found.asked, config, ranks.device, ranks.world)
     _prepare.check_room(settings, MemoryPredictor(config, ranks.device, ranks.world))
     stored = Stored(ranks.together(source.open_weights)) if source else None

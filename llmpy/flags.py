@@ -170,8 +170,8 @@ class MemoryFlags:
     loss_chunk: int = _flag(_COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA)")
     recompute: int = _flag([0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the "
         "block (default: 0; without CUDA, 2 once activations pass 1 GB)")
-    zero_stage: int = _flag(_SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state. Muon on "
-        "several ranks makes that the default")
+    zero_stage: int = _flag(_SWITCH, 0, "1: each rank keeps and updates one shard of the optimizer's state "
+        "(default: 0; 1 with Muon on several ranks)")
     offload: str = _flag(["none", "cpu", "disk"], "none", "keep blocks in host memory or on disk, fetching each in "
         "turn")
     offload_dir: str = _flag(_path, None, "folder for the scratch files of --offload disk (default: --output_dir, else "

@@ -133,9 +133,13 @@ class RunLog:
             passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
             lines["muon"] = (
                 f"takes the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
-                f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows. "
-                f"Its iteration adds {iteration / passes:,.0%} to a step's arithmetic, and less to a larger batch's"
+                f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows"
             )
+            if "muon" not in edited:
+                lines["muon"] += f". Its iteration adds {iteration / passes:,.0%} to a step's arithmetic"
+                if iteration / (ranks.world if settings.zero_stage else 1) > 2 * passes:
+                    fix = "raise --total_batch_size, which does not add to that, or use AdamW"
+                    self.warn(f"at so small a batch, Muon's iteration is most of a step's time; {fix}")
         if self._peak_flops:
             lines["mfu"] = f"is a share of {self._peak_flops / 1e12:.4g} TFLOP/s, {self._peak_source()}"
         if steps := settings.profile_steps:

@@ -58,8 +58,9 @@ def explain(asked: Namespace) -> Settings | None:
         print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
     if settings.optimizer == "muon" and not settings.inference_only:
-        both = size(predict(replace(settings, optimizer="adamw")).peak.parts[_MOMENTS])
-        print(f"\nMuon keeps one moment for the blocks' matrices; with --optimizer adamw, the moments take {both}")
+        other = predict(replace(settings, optimizer="adamw")).peak
+        print("\nMuon keeps one moment for the blocks' matrices.", end=" ")
+        print(f"With --optimizer adamw, the moments take {size(other.parts[_MOMENTS])}, of {size(other.total)}")
     if prediction.remark:
         print(f"\n{prediction.remark}")
     if settings.memory_budget:

@@ -29,6 +29,7 @@ PRETRAINED = {"gpt2": "d12", "gpt2-medium": "d24", "gpt2-large": "d36", "gpt2-xl
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
 # Beside Muon. docs/11-muon.md has the runs behind the first three, and the rest fall as those above do.
 _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
+_MUON_LR_FACTOR = 8.0
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
@@ -84,10 +85,13 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
     if "optimizer" in asked.given and asked.optimizer != (before := saved.get("optimizer", "adamw")):
         raise UserError(
             f"--optimizer is {asked.optimizer}, and {source} holds the moments of {before}; drop the flag to resume, "
-            f"or start a new run from its weights, with --model {source} and another --output_dir"
+            f"or start a new run from its weights, with --model {source} and another --output_dir. "
+            "That takes only the weights, so give the data, the batch and the rates again"
         )
     new_data = {name for pair in _ALTERNATIVES if asked.given & pair for name in pair}
     kept = (_INHERITED & set(saved)) - asked.given - new_data
+    if asked.schedule not in (None, saved.get("schedule", "cosine")):
+        kept.discard("learning_rate_decay_frac")  # each schedule has its own end
     both = Namespace(**vars(asked) | {name: saved[name] for name in kept})
     if "batch_size" not in asked.given:  # the global batch stays, whatever the number of ranks
         rows = both.total_batch_size // (both.sequence_length * world)
@@ -117,7 +121,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     if draft.model in PRESETS:
         rates = _RATES_WITH_MUON if draft.optimizer == "muon" else _LEARNING_RATES
         default(learning_rate=rates[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
-        default(learning_rate_decay_frac=0.1, weight_decay=0.1, muon_lr_factor=8.0)
+        default(learning_rate_decay_frac=0.1, weight_decay=0.1, muon_lr_factor=_MUON_LR_FACTOR)
     else:
         default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
         default(muon_lr_factor=50.0)  # trained embeddings want AdamW's rate low, but Muon's need not be

@@ -257,7 +257,7 @@ def test_the_plan_shows_the_saving(capsys):
     assert run(f"{MUON} --model d12 --device cpu --plan 1") == 0
     out = capsys.readouterr().out  # 124.5M values have two moments with AdamW; 84.9M of them have one with Muon
     assert "656.1 MB" in next(line for line in out.splitlines() if line.startswith("moments, with Muon"))
-    assert "with --optimizer adamw, the moments take 995.8 MB" in out
+    assert "With --optimizer adamw, the moments take 995.8 MB, of 2.02 GB" in out
 
 
 @pytest.mark.parametrize("options", ["", "--dtype bfloat16", "--kernels plain", "--offload disk"])
@@ -307,6 +307,21 @@ def test_a_flag_that_would_do_nothing_is_refused(flag, needs, tokens, capsys):
     assert f"does nothing without --{needs}" in refusal(f"{tokens} --{flag} 0.5", capsys)
 
 
+def test_a_resume_on_the_linear_schedule_falls_to_its_own_end(tokens, tmp_path, capsys):
+    options = f"{tokens} --num_iterations 8 --checkpoint_every 2"
+    train(f"{options} --schedule linear", tmp_path / "linear")
+    cut_short(options, tmp_path / "cut", keep="step_000002")
+    train("--resume 1 --device cpu --schedule linear", tmp_path / "cut")
+    assert metrics(tmp_path / "cut", "lr")[2:] == metrics(tmp_path / "linear", "lr")[2:]
+    assert "--learning_rate_decay_frac was 0.1, and is now 0.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("batch_size, warned", [(1, True), (16, False)])
+def test_a_batch_too_small_for_muon_gets_a_warning(batch_size, warned, tokens, tmp_path, capsys):
+    train(f"{tokens} {MUON} --n_embd 64 --sequence_length 16 --batch_size {batch_size} --num_iterations 1", tmp_path)
+    assert ("iteration is most of a step" in capsys.readouterr().err) == warned
+
+
 def test_from_python(tmp_path):
     model, batch = llmpy.load("tiny", n_layer=1, optimizer="muon", device="cpu"), random_batch(CONFIG, 2, 8)
     before = llmpy.weight(model, "attprojw", 0).clone()
@@ -315,6 +330,7 @@ def test_from_python(tmp_path):
     torch.testing.assert_close((llmpy.weight(model, "attprojw", 0) - before).double(), expected, rtol=0, atol=1e-4)
     llmpy.save(model, tmp_path / "saved")
     assert llmpy.weight(llmpy.load(tmp_path / "saved"), "fcw", 0).equal(llmpy.weight(model, "fcw", 0))
+    assert llmpy.load(tmp_path / "saved", optimizer="muon").muon_lr_factor == model.muon_lr_factor
     with pytest.raises(UserError, match="adamw or muon"):
         train_gpt2.new_model(CONFIG, optimizer="Muon")
 
