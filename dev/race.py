@@ -39,6 +39,7 @@ _RECIPES = {  # docs/11-muon.md lists the runs that chose the last two
     "--schedule linear --cooldown_frac 0.4",
     "muon": "--num_iterations 500",
 }
+_OF_A_RECIPE = {*flags.GROUPS["Optimizer"], "num_iterations"}
 _TITLES = {"autograd": "autograd, AdamW", "adamw": "llm.py, AdamW", "muon": "llm.py, Muon"}
 
 
@@ -92,8 +93,17 @@ def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
     return step, torch.no_grad()(lambda batch: loss(batch) * batch[:, 1:].numel())
 
 
+def _described(name: str, job: Job) -> str:
+    """The recipe with its defaults filled in."""
+    idle = {"optimizer"} | ({"muon_lr_factor"} if name != "muon" else set())
+    idle |= {"cooldown_frac"} if job.settings.schedule != "linear" else set()
+    recipe = " ".join(f"{flag}={getattr(job.settings, flag)}" for flag in [*sorted(_OF_A_RECIPE - idle), "compile"])
+    edited = [part for part in _edits.find(job.config).parts if name != "autograd"]
+    return f"{_TITLES[name]}: {recipe}" + (f"; edited: {', '.join(edited)}" if edited else "")
+
+
 def _serve(name: str, options: list[str]) -> None:
-    """Runs one round for each line that it reads, and answers with a point. Its loss is null if none was due."""
+    """Says what it will run. Then answers each line that it reads with a round's point, whose loss may be null."""
     answers, sys.stdout = sys.stdout, sys.stderr
     asked = flags.parse(options)
     ranks = dist.Ranks(dist.choose_device(asked.device), alone=True)
@@ -118,6 +128,7 @@ def _serve(name: str, options: list[str]) -> None:
     del step, summed_loss
     step, summed_loss = new_runner()
 
+    print(_described(name, job), file=answers, flush=True)
     done, seconds, schedule = 0, 0.0, s.for_the_loop
     for round_, _ in enumerate(sys.stdin):
         start = time.perf_counter()
@@ -137,21 +148,27 @@ def _serve(name: str, options: list[str]) -> None:
 # The race
 
 
-def _race(options: dict[str, list[str]]) -> dict[str, list[_Point]]:
+def _race(options: dict[str, list[str]], introduce: bool) -> dict[str, list[_Point]]:
     serve = [sys.executable, "-c", "import sys, dev.race; sys.exit(dev.race._runner())"]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     pipes["env"] = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     curves: dict[str, list[_Point]] = {name: [] for name in options}
+    runners: dict[str, Any] = {}
+
+    def answer(name: str) -> str:
+        if not (line := runners[name].stdout.readline()):
+            raise UserError(f"{_TITLES[name]} has stopped; see above")
+        return line
+
     with ExitStack() as stack:
-        runners: dict[str, Any] = {}
         for round_ in range(_ROUNDS + 1):
             for name in list(options)[:: -1 if round_ % 2 else 1]:
                 if name not in runners:
                     runners[name] = stack.enter_context(subprocess.Popen([*serve, name, *options[name]], **pipes))
+                    if (recipe := answer(name)) and introduce:
+                        print(recipe, end="", flush=True)
                 print(file=runners[name].stdin)
-                if not (answer := runners[name].stdout.readline()):
-                    raise UserError(f"{_TITLES[name]} has stopped; see above")
-                if (point := _Point(*json.loads(answer))).loss is not None:
+                if (point := _Point(*json.loads(answer(name)))).loss is not None:
                     curves[name].append(point)
     return curves
 
@@ -176,7 +193,7 @@ def _rows(seed: int, curves: dict[str, list[_Point]], goal: float) -> list[str]:
         cells = [seed, _TITLES[name], f"{end.step:,}", f"{end.seconds:.1f}", f"{end.loss:.3f}"]
         if there:
             lead = (rival or curves["autograd"][-1]).seconds / there.seconds
-            cells += [f"{there.step:,.0f}", f"{there.seconds:.1f}", f"{'' if rival else 'over '}{lead:.2f}"]
+            cells += [f"{there.step:,.0f}", f"{there.seconds:.1f}", f"{'' if rival else 'at least '}{lead:.2f}"]
         else:
             cells += ["from the start" if curve[0].loss <= goal else "not reached", "", ""]
         rows.append(f"| {' | '.join(map(str, cells))} |")
@@ -207,9 +224,15 @@ def _main(argv: list[str] | None) -> None:
         parser.add_argument(flag, default=recipe, metavar="FLAGS", help=f"its own flags, in place of: {recipe}")
     args, common = parser.parse_known_args(argv)
     asked = flags.parse(common)
-    if lone := sorted(asked.given & {*flags.GROUPS["Optimizer"], "num_iterations"}):
-        raise UserError(f'--{lone[0]} is part of a recipe; give it to one trainer, as in --muon "--{lone[0]} ..."')
-    if unused := sorted(asked.given & {"seed", "plan", *flags.GROUPS["Output"]} - {"val_max_steps"}):
+    if lone := sorted(asked.given & _OF_A_RECIPE):
+        fix = f'give one trainer a whole new one, as in --muon "--{lone[0]} ..."'
+        raise UserError(f"--{lone[0]} is part of a recipe; {fix}")
+    recipes = {name: shlex.split(getattr(args, name)) for name in _RECIPES}
+    for name, words in recipes.items():
+        if unfair := sorted(flags.parse(words).given - _OF_A_RECIPE - {"compile"}):
+            raise UserError(f"--{unfair[0]} must be the same for all three trainers; take it out of --{name}")
+    obeyed = {"val_max_steps"} | ({"sample_every"} if asked.sample_every == 0 else set())
+    if unused := sorted(asked.given & {"seed", "plan", *flags.GROUPS["Output"]} - obeyed):
         raise UserError(f"--{unused[0]} does nothing in a race, which takes --seeds and --output; drop it")
     figure = new_figure(10, 4)
     if not Path(args.output).parent.is_dir() or Path(args.output).suffix[1:] not in ("png", "svg", "pdf"):
@@ -217,18 +240,15 @@ def _main(argv: list[str] | None) -> None:
     if not (asked.input_text or asked.input_bin):
         common += ["--input_text", str(prepare_data._shakespeare_in(Path("data/tinyshakespeare"), "--input_text"))]
 
-    recipes = {name: shlex.split(getattr(args, name)) for name in _RECIPES}
     recipes["muon"].insert(0, "--optimizer=muon")
     print(f"{dist.choose_device(asked.device).name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(*(f"{_TITLES[name]}: {shlex.join(words)}" for name, words in recipes.items()), sep="\n")
-    columns = (
-        f"Seed | Trainer | Steps | Seconds | Last loss | Steps to {args.goal} | Seconds to it | Over autograd's speed"
-    )
-    print(f"\n| {columns} |\n{'|---' * 8}|", flush=True)
-    races = []
+    columns = f"Seed | Trainer | Steps | Seconds | Last loss | Steps to {args.goal} | Seconds to it | Speed-up"
+    races: list[dict[str, list[_Point]]] = []
     for seed in args.seeds:
         shared = [*_LAPTOP.split(), *common, "--seed", str(seed), "--sample_every", "0"]
-        races.append(_race({name: shared + recipe for name, recipe in recipes.items()}))
+        races.append(_race({name: shared + recipe for name, recipe in recipes.items()}, introduce=not races))
+        if len(races) == 1:
+            print(f"\n| {columns} |\n{'|---' * 8}|")
         print(*_rows(seed, races[-1], args.goal), sep="\n", flush=True)
     _draw(figure, races, args.goal)
     figure.savefig(args.output)

@@ -45,7 +45,9 @@ def test_the_three_lines_are_the_trainers_own_runs(tokens, tmp_path, monkeypatch
     common = f"{tokens} --total_batch_size 192 --val_max_steps 200"
     recipes = [word for name in ("autograd", "adamw", "muon") for word in (f"--{name}", recipe)]
     assert race.main([*shlex.split(f"{common} --goal 5 --seeds 3 --output {tmp_path}/race.png"), *recipes]) == 0
-    assert len(re.findall(r"(?m)^\| 3 \| .* \| 40 \|.*\d \|$", capfd.readouterr().out)) == 3
+    out = capfd.readouterr().out
+    assert len(re.findall(r"(?m)^\| 3 \| .* \| 40 \|.*\d \|$", out)) == 3
+    assert re.search(r"llm.py, AdamW: .* learning_rate=0.01 .* schedule=cosine warmup_iters=4 ", out)
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
     for optimizer, names in ("adamw", ["autograd", "adamw"]), ("muon", ["muon"]):
         train(f"{common} {recipe} --seed 3 --val_loss_every 20 --optimizer {optimizer}", tmp_path / optimizer)
@@ -61,8 +63,8 @@ def test_arrivals_are_interpolated_and_a_rival_that_never_arrives_gives_a_bound(
     rows = race._rows(1, {"autograd": curve(5, 3, 2.5, 2.1), "adamw": curve(5, 3, 1), "muon": curve(5, 1)}, 2)
     assert [row.split(" | ", 5)[5] for row in rows] == [
         "not reached |  |  |",
-        "150 | 15.0 | over 2.00 |",
-        "75 | 7.5 | over 4.00 |",
+        "150 | 15.0 | at least 2.00 |",
+        "75 | 7.5 | at least 4.00 |",
     ]
 
 
@@ -71,6 +73,8 @@ def test_arrivals_are_interpolated_and_a_rival_that_never_arrives_gives_a_bound(
     [
         ("--learning_rate 1", "part of a recipe"),
         ("--seed 1", "--seeds"),
+        ("--muon '--seed 7'", "--seed must be the same for all three"),
+        ("--adamw '--total_batch_size 3072'", "take it out of --adamw"),
         ("--output missing/race.png", "folder that exists"),
         ("--autograd '--optimizer muon'", "takes no --optimizer"),
         ("--input_bin missing.bin", "missing.bin matches no file"),
