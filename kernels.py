@@ -247,17 +247,18 @@ def adamw(
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
-    """x: (..., rows, columns). Where x = U S V.T, with its singular values in S, returns nearly U V.T.
+    """x: (..., rows, columns). Every matrix is U S V.T: a rotation, a stretch along each axis, and another rotation.
+    The stretches, on the diagonal of S, are its singular values. This returns nearly U V.T, in which they are all 1.
 
-    A matrix's gradient is mostly a few strong directions, so a plain step hardly moves along the rest. Setting every
-    singular value to 1 moves as far along each. An SVD would do that exactly, but slowly; this, the Newton-Schulz
-    iteration, needs only matmuls. Each round leaves U and V alone, and turns a singular value s into as + bs^3 + cs^5.
-    That more than triples a small one, so after five rounds all from 0.002 to 1 lie between 0.68 and 1.21.
+    A matrix's gradient is mostly a few strong directions, so a plain step hardly moves along the rest. U V.T moves as
+    far along each. An SVD would find it exactly, but slowly; this, the Newton-Schulz iteration, needs only matmuls.
+    Each round leaves U and V alone, and turns a singular value s into a*s + b*s^3 + c*s^5. That more than triples a
+    small one, so after five rounds all from 0.002 to 1 lie between 0.68 and 1.21.
     """
-    if x.shape[-2] > x.shape[-1]:  # the same result, with a smaller `square`
+    if x.shape[-2] > x.shape[-1]:  # the same result, with a smaller `square`. mT transposes each matrix of a stack
         return _orthogonalize(x.mT).mT
-    a, b, c = 3.4445, -4.7750, 2.0315
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)  # now no singular value is above 1
+    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's: as steep at 0 as can be, at the price of ending only near 1
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)  # the root of the sum of all s^2, so now s <= 1
     for _ in range(5):
         square = x @ x.mT  # U S^2 U.T
         x = a * x + (b * square + c * square @ square) @ x
@@ -278,14 +279,15 @@ def muon(
     weight_decay: float,
 ) -> None:
     """As adamw, for whole matrices of these shapes, which lie end to end. It has one moment, and no v."""
-    keep = skip.bool()
+    keep = skip.bool()  # a skipped update keeps the old m and weights
     g = grad / divisor
     torch.where(keep, m, beta * m + (1 - beta) * g, out=m)
     ahead = beta * m + (1 - beta) * g  # Nesterov's momentum: what m would be, were the next gradient the same
     sizes = [math.prod(shape) for shape in shapes]
     for shape, w, direction in zip(shapes, master.split(sizes), ahead.split(sizes)):
         rows, columns = shape[-2:]
-        scale = math.sqrt(max(1, rows / columns))  # so that each row moves as far in a tall matrix as in a square one
+        # The rows of U V.T have length 1, unless it is tall. Then its columns do, and its rows are shorter by this
+        scale = math.sqrt(max(1, rows / columns))
         change = scale * _orthogonalize(direction.view(shape)).flatten() + weight_decay * w
         torch.where(keep, w, w - lr * change, out=w)
     if weights is not None:

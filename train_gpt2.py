@@ -617,11 +617,11 @@ class MuonLayout(Layout):
     """Of block l. Muon needs each matrix whole, so under ZeRO the ranks take turns to own a whole block."""
 
     def __init__(self, shapes: Shapes, l: int, rank: int = 0, world: int = 1, zero: bool = False) -> None:
-        super().__init__(shapes, rank, world)
+        super().__init__(shapes, rank, world, zero=False)  # so that the shard is the whole block
         self.owner = l % world
         if zero and rank != self.owner:
             self.shard, self.shard_size, self.n_decay = slice(0, 0), 0, 0
-        self.n_muon = self.n_decay
+        self.n_muon = self.n_decay  # the matrices, which come first
         self.matrices: list[tuple[int, ...]] = []
         for name, shape in self.shapes.items():
             if name == "qkvw" and shape[0] == 3 * shape[1]:  # three matrices, which are joined only to save matmuls
@@ -638,10 +638,10 @@ def update_with_muon(
     master, weights, grad, m, v, _ = chunk.state
     if n > 0:
         lr, decay = model.muon_lr_factor * hyper["lr"], hyper["weight_decay"]
-        rounded = None if weights is None else weights[:n]
+        rounded = None if weights is None else weights[:n]  # the bf16 copy of master, if there is one
         k.muon(master[:n], rounded, grad[:n], m[:n], layout.matrices,
                divisor=divisor, skip=skip, lr=lr, beta=0.95, weight_decay=decay)  # fmt: skip
-    if n < layout.shard_size:  # the biases and LayerNorms
+    if n < layout.shard_size:  # the biases and LayerNorms. Only they have a v, and 0 of them get weight decay
         rounded = None if weights is None else weights[n:]
         k.adamw(master[n:], rounded, grad[n:], m[n:], v, 0, t=model.t, divisor=divisor, skip=skip, **hyper)
     return model.ranks.share_block(chunk.weights, layout.owner)

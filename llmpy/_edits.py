@@ -51,7 +51,7 @@ STOCK_STEP = {
     "backward": "dff61e52ef98",
     "forward_backward": "b1ad556d8fb1",
     "finish_reducing": "eec286e7477d",
-    "MuonLayout": "b66ed5818d6d",
+    "MuonLayout": "21035f73f68a",
     "update_with_muon": "15fe8213a149",
     "linear_learning_rate": "be7c372bb6d1",
     "update": "7dee2efe4b93",

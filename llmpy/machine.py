@@ -183,7 +183,7 @@ def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> 
     n = 8192 if where.type == "cuda" else 1024 if dtype.itemsize > 2 else 256  # half precision can crawl on a CPU
     a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
     products = [lambda: torch.mm(a, b, out=out)]
-    if where.type == "cpu" and fused._suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
+    if fused._suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
         products.append(lambda: fused._onednn_linear(a, b))
     products[0]()[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
     best, end, turns = 0.0, time.perf_counter() + seconds, itertools.cycle(products)

@@ -74,7 +74,7 @@ def test_a_sliding_window_is_what_trains_and_validates(tokens, tmp_path):
     for key in "loss", "val_loss":
         assert metrics(tmp_path / "auto", key) == pytest.approx(metrics(tmp_path / "plain", key), abs=1e-5)
     assert metrics(tmp_path / "auto") != pytest.approx(stock, abs=1e-4)
-    assert "as edited: attention\n" in output and "fused: layernorm, gelu" in output and "warning" not in output
+    assert "as edited: attention\n" in output and "fused: layernorm, matmul" in output and "warning" not in output
     assert re.search(r"^edited +attention_forward, attention_backward: .*python -m dev.gradcheck$", output, re.M)
 
 

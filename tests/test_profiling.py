@@ -212,6 +212,7 @@ def test_a_measured_peak_is_warm_and_in_the_runs_precision(tensorcores, precisio
     )
     monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: 4.9 * bool(seen) + 0.1 * len(seen)))
     monkeypatch.setattr(machine, "matmul_ceiling", machine.matmul_ceiling.__wrapped__)  # without its cache
+    monkeypatch.setattr(machine.fused, "_suits_onednn", lambda *_: False)  # as on a real GPU
     with fake_cuda.gpu() as gpu:
         peak = machine.peak_flops(gpu, settings_for(options=f"--dtype float32 --tensorcores {tensorcores}"), None)
     assert peak == pytest.approx(2 * 1024**3 / 0.1) and set(seen) == {precision}
