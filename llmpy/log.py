@@ -137,7 +137,7 @@ class RunLog:
             )
             if "muon" not in edited:
                 lines["muon"] += f". Its iteration adds {iteration / passes:,.0%} to a step's arithmetic"
-                if iteration / (ranks.world if settings.zero_stage else 1) > 2 * passes:
+                if iteration > 2 * passes:
                     fix = "raise --total_batch_size, which does not add to that, or use AdamW"
                     self.warn(f"at so small a batch, Muon's iteration is most of a step's time; {fix}")
         if self._peak_flops:
