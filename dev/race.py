@@ -98,7 +98,7 @@ def _described(name: str, job: Job) -> str:
     idle = {"optimizer"} | ({"muon_lr_factor"} if name != "muon" else set())
     idle |= {"cooldown_frac"} if job.settings.schedule != "linear" else set()
     recipe = " ".join(f"{flag}={getattr(job.settings, flag)}" for flag in [*sorted(_OF_A_RECIPE - idle), "compile"])
-    edited = [part for part in _edits.find(job.config).parts if name != "autograd"]
+    edited = {} if name == "autograd" else _edits.find(job.config).parts
     return f"{_TITLES[name]}: {recipe}" + (f"; edited: {', '.join(edited)}" if edited else "")
 
 
@@ -165,7 +165,8 @@ def _race(options: dict[str, list[str]], introduce: bool) -> dict[str, list[_Poi
             for name in list(options)[:: -1 if round_ % 2 else 1]:
                 if name not in runners:
                     runners[name] = stack.enter_context(subprocess.Popen([*serve, name, *options[name]], **pipes))
-                    if (recipe := answer(name)) and introduce:
+                    recipe = answer(name)
+                    if introduce:
                         print(recipe, end="", flush=True)
                 print(file=runners[name].stdin)
                 if (point := _Point(*json.loads(answer(name)))).loss is not None:

@@ -46,7 +46,7 @@ from llmpy import (
 )
 from llmpy import tokenizer as tokenizers
 from llmpy.data import Dataset
-from llmpy.settings import Settings
+from llmpy.settings import _MUON_LR_FACTOR, Settings
 from profile_utils import Record
 from train_gpt2 import Config, Layout, Model
 
@@ -57,7 +57,8 @@ _LOCKS: dict[ModuleType, AbstractContextManager[object]] = {}
 def _settings(args: Any) -> Any:
     """The flags were one Namespace, which might hold only those that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
-    values |= {"schedule": values["schedule"] or "cosine", "muon_lr_factor": values["muon_lr_factor"] or 8.0}
+    values["schedule"] = values["schedule"] or "cosine"
+    values["muon_lr_factor"] = values["muon_lr_factor"] or _MUON_LR_FACTOR
     return Settings(**values, given=frozenset(getattr(args, "given", ())))
 
 
