@@ -1,0 +1,1 @@
+"""A ladder of small trainers, one idea a file. Read plain.py first."""

@@ -1,0 +1,163 @@
+"""Several processes, and the messages between them:  torchrun --nproc-per-node 4 -m lessons.ranks
+
+The problem: one device is too slow, or too small. torchrun starts W copies of a program, called ranks and numbered
+from 0. They share no memory, so whatever one needs from another must be sent. With three ranks:
+
+                    rank 0     rank 1     rank 2
+    before          a          b          c
+    exchange        c          a          b            each sends to one rank, and receives from one
+    all-reduce      a+b+c      a+b+c      a+b+c        all take part in these two, so they are called collectives
+    all-gather      a b c      a b c      a b c
+
+The library that carries the messages is gloo between CPUs, and NCCL between GPUs. Every later lesson sends through
+this file, which keeps count of the bytes, and of those that a rank holds.
+"""
+
+import argparse
+import os
+import sys
+import weakref
+from collections import Counter, defaultdict
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor
+
+rank, world = c10d.get_rank, c10d.get_world_size  # ranks.rank() is this process's number, and ranks.world() is W
+counted: Counter[str] = Counter()  # bytes: all that were "sent", and of each kind of tensor the most that were held
+
+
+def join() -> None:
+    """Finds the other ranks. Without torchrun there are none, and a lesson runs as one rank."""
+    backend, gpu = "gloo", None
+    if torch.cuda.is_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        backend, gpu = "nccl", torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # there is one for each rank
+        torch.cuda.set_device(gpu)
+        torch.set_default_device(gpu)  # where new tensors are made
+    if "RANK" in os.environ:
+        c10d.init_process_group(backend, device_id=gpu)
+    else:
+        c10d.init_process_group(backend, device_id=gpu, store=c10d.HashStore(), rank=0, world_size=1)
+    c10d.barrier()  # waits for all. NCCL wants every rank to take part in the first message
+    say(f"W = {world()}, on {'GPUs' if gpu else 'the CPU'}, over {backend}")
+
+
+def leave() -> None:
+    c10d.destroy_process_group()
+
+
+def say(text: str) -> None:
+    if rank() == 0:
+        print(text, flush=True)
+
+
+def must_divide(count: int, what: str) -> None:
+    """Stops every rank, unless each can have an equal share."""
+    if count % world() != 0:
+        fix = f"give --nproc-per-node a number that divides {count}, or change the sizes in lessons/plain.py"
+        if rank() == 0:
+            print(f"error: {count} {what} do not divide among {world()} ranks; {fix}", file=sys.stderr, flush=True)
+        c10d.barrier()  # torchrun ends all the ranks when one fails, so none may leave before that has been printed
+        leave()
+        sys.exit(1)
+
+
+def share(x: Tensor, dim: int = 0) -> Tensor:
+    """This rank's piece of x, of W equal ones. It is a view: as long as it lives, so does the whole of x."""
+    return x.chunk(world(), dim)[rank()]
+
+
+# The messages. A function named start_ returns at once, and its result is ready only after wait().
+
+
+def start_exchange(send: dict[int, Tensor], receive: dict[int, Tensor]) -> list[c10d.Work]:
+    """Sends send[r] to rank r, and fills receive[r] from rank r.
+
+    A send may wait for its receive, so two ranks that both sent first could wait for ever. In one batch they cannot.
+    """
+    counted["sent"] += sum(x.nbytes for x in send.values())
+    batch = [c10d.P2POp(c10d.isend, x, r) for r, x in send.items()]
+    batch += [c10d.P2POp(c10d.irecv, x, r) for r, x in receive.items()]
+    return c10d.batch_isend_irecv(batch) if batch else []
+
+
+def start_all_reduce(x: Tensor, op: c10d.ReduceOp.RedOpType = c10d.ReduceOp.SUM) -> list[c10d.Work]:
+    """x becomes the sum of every rank's x. We cannot see the library's sends, so we count those of a ring."""
+    counted["sent"] += 2 * (world() - 1) * x.nbytes // world()  # data_parallel.py builds that ring
+    return [c10d.all_reduce(x, op, async_op=True)]
+
+
+def start_all_gather(whole: Tensor, piece: Tensor) -> list[c10d.Work]:
+    """Fills `whole` with every rank's piece, one after another along the first dimension."""
+    counted["sent"] += (world() - 1) * piece.nbytes
+    return [c10d.all_gather(list(whole.chunk(world())), piece, async_op=True)]
+
+
+def wait(messages: list[c10d.Work]) -> None:
+    for message in messages:
+        message.wait()
+
+
+def all_reduce(x: Tensor, op: c10d.ReduceOp.RedOpType = c10d.ReduceOp.SUM) -> Tensor:
+    wait(start_all_reduce(x, op))
+    return x
+
+
+def all_gather(piece: Tensor) -> list[Tensor]:
+    """Every rank's piece."""
+    whole = piece.new_empty(world() * len(piece), *piece.shape[1:])
+    wait(start_all_gather(whole, piece.contiguous()))
+    return list(whole.chunk(world()))
+
+
+# The counting and the printing, which a first reading can skip.
+
+_alive: defaultdict[str, weakref.WeakSet[torch.UntypedStorage]] = defaultdict(weakref.WeakSet)
+
+
+def hold(kind: str, tensors: Tensor | dict | list | tuple) -> None:
+    """Counts the memory under these tensors as `kind`, until PyTorch frees it."""
+    if isinstance(tensors, Tensor):
+        _alive[kind].add(tensors.untyped_storage())  # a weak set forgets a member that nothing else is using
+        counted[kind] = max(counted[kind], sum(storage.nbytes() for storage in _alive[kind]))
+    else:
+        for part in tensors.values() if isinstance(tensors, dict) else tensors:
+            hold(kind, part)
+
+
+def log(step: int, part: Tensor) -> None:
+    """Prints the sum of every rank's part of the loss. Training does not need it, so it is not counted."""
+    c10d.all_reduce(part)
+    say(f"step {step} | loss {part:.6f}")
+
+
+def report(steps: int, formulas: dict[str, tuple[str, float]]) -> None:
+    """Prints each count beside its formula, which is given as text and as a value. Ranks that agree share a table."""
+    ours = counted.copy()
+    ours["sent"] //= steps
+    everyone = all_gather(torch.tensor([[ours[kind], round(value)] for kind, (_, value) in formulas.items()]))
+    tables = [table.tolist() for table in everyone]
+    for r, table in enumerate(tables):
+        if r == tables.index(table):
+            who = ", ".join(str(other) for other in range(world()) if tables[other] == table)
+            say(f"\n{'bytes, on rank ' + who:<30}{'counted':>12}{'formula':>12}")
+            for (kind, (formula, _)), (count, value) in zip(formulas.items(), table):
+                label = "sent in a step" if kind == "sent" else f"held: {kind}"
+                say(f"  {label:<28}{count:>12,}{value:>12,} = {formula}")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    join()
+    ours, theirs = torch.tensor([10 + rank()]), torch.tensor([10 + rank()])
+    if world() > 1:
+        wait(start_exchange(send={(rank() + 1) % world(): ours}, receive={(rank() - 1) % world(): theirs}))
+    results = {"before": ours, "exchange": theirs, "all-reduce": all_reduce(ours.clone())}
+    results["all-gather"] = torch.cat(all_gather(ours))
+    for name, x in results.items():
+        say(f"{name:<12}" + "".join(f"{str(piece.tolist()):<20}" for piece in all_gather(x)).rstrip())
+    leave()
+
+
+if __name__ == "__main__":
+    main()

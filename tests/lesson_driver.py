@@ -1,0 +1,106 @@
+"""Runs every variant of every lesson in one job, and notes what each rank did: python -m tests.lesson_driver FOLDER"""
+
+import contextlib
+import gc
+import importlib
+import io
+import os
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from lessons import plain, ranks
+
+VARIANTS = [f"data_parallel --variant {name}" for name in ("after", "overlapped", "ring")]
+VARIANTS += [f"zero --stage {stage}" for stage in (1, 2, 3)]
+VARIANTS += [f"tensor_parallel --variant {name}" for name in ("gathered", "divided")]
+VARIANTS += [f"pipeline --variant {name}{M}" for name in ("afab", "1f1b") for M in ("", " --micro_batches 2")]
+VARIANTS += [f"ring_attention --variant {name}" for name in ("gathered", "ring")]
+NAMES = list(dict.fromkeys(variant.split()[0] for variant in VARIANTS))
+DEFAULTS = {name: getattr(plain, name) for name in ("L", "NH", "C", "V", "B", "T")}
+STEPS = 3
+
+
+def odd_sizes(W):
+    """They divide among W, and no two that could be confused are equal."""
+    return {"L": 2 * W, "NH": W, "C": 5 * W, "V": 264, "B": 4 * W, "T": 7 * W}
+
+
+@contextlib.contextmanager
+def sized(sizes, dtype):
+    """As if the sizes at the top of plain.py had been edited."""
+
+    def apply(sizes, dtype):
+        vars(plain).update(sizes, OUTER=sizes["L"])
+        torch.set_default_dtype(dtype)
+        for name in NAMES:
+            importlib.reload(importlib.import_module(f"lessons.{name}"))
+
+    apply(sizes, dtype)
+    try:
+        yield
+    finally:
+        apply(DEFAULTS, torch.float32)
+
+
+def written():
+    """The kernel's count of the bytes that this process has written, to sockets too."""
+    path = Path("/proc/self/io")
+    return int(re.search(r"wchar: (\d+)", path.read_text())[1]) if path.exists() else 0
+
+
+def alive():
+    """The bytes under every tensor that Python knows of."""
+    storages = {x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor}
+    return sum(storage.nbytes() for storage in storages)
+
+
+def as_arrays(x):
+    return x.numpy().copy() if isinstance(x, torch.Tensor) else {key: as_arrays(part) for key, part in x.items()}
+
+
+def watch(command, watch_memory=False):
+    """One lesson's own main, for a few steps. Notes what is there at each update."""
+    name, *options = command.split()
+    lesson = importlib.import_module(f"lessons.{name}")
+    owner = lesson if name == "zero" else plain
+    update, seen = owner.update, {"grads": [], "written": []}
+
+    def noting(w, dw, m, v, step):
+        seen["written"].append(written())
+        if watch_memory and step == STEPS:
+            seen["alive"] = alive()
+        if not watch_memory:
+            seen["grads"].append(as_arrays(dw))
+        update(w, dw, m, v, step)
+
+    ranks.counted.clear()
+    ranks._alive.clear()
+    with (
+        mock.patch.object(owner, "update", noting),
+        mock.patch.multiple(ranks, join=lambda: None, leave=lambda: None),
+        mock.patch.object(plain, "sample", return_value=""),
+        mock.patch.object(sys, "argv", [name, "--steps", str(STEPS), *options]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        lesson.main()
+    return seen | {"output": output.getvalue(), "counted": dict(ranks.counted)}
+
+
+def main(folder):
+    ranks.join()
+    gc.freeze()  # so that `alive` need not look through all of PyTorch
+    W, found = ranks.world(), {}
+    with sized(odd_sizes(W), torch.float64):
+        found["float64"] = {variant: watch(variant) for variant in VARIANTS}
+    with sized(odd_sizes(W) if W == 3 else DEFAULTS, torch.float32):
+        found["float32"] = {variant: watch(variant, watch_memory=True) for variant in VARIANTS}
+    torch.save(found, Path(folder) / f"{os.environ.get('RANK', 0)}.pt")
+    ranks.leave()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
