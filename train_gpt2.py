@@ -269,8 +269,8 @@ Fill = Callable[[int, dict[str, Tensor]], None]  # writes the values of chunk l 
 class Store:
     """Holds a model's chunks on the device: 0 to L-1 are the blocks, and L is the outer one.
 
-    Here `fetch` only looks a chunk up, and `release` does nothing. They mark where a chunk is in use, so that the
-    store of --offload can keep the others on a disk.
+    Here `fetch` looks a chunk up, and makes its gradient when that is first needed; `release` does nothing. They mark
+    where a chunk is in use, so that the store of --offload can keep the others on a disk.
     """
 
     def __init__(self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool) -> None:

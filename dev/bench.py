@@ -13,6 +13,11 @@ from llmpy.settings import PRESETS
 
 RIVALS = ["autograd", "autograd compiled", "transformers"]  # with PyTorch's own allocator: slower on a CPU, but leaner
 _REUSING = [f"{name} reuse" for name in RIVALS]  # with our setting
+_CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
+    "tiny:8x128": "1.4x the speed",
+    "d12:4x64": "1.2x the speed",
+    "d12:2x1024": "1.08x the speed, in 0.78x the memory",
+}
 
 
 def workload(case: str, device: str) -> Workload:
@@ -64,7 +69,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
     device = dist.choose_device(args.device)
-    cases = args.cases or (["d12:16x1024"] if device.is_cuda else ["tiny:8x128", "d12:4x64", "d12:2x1024"])
+    cases = args.cases or (["d12:16x1024"] if device.is_cuda else list(_CPU_TARGETS))
     ceiling = machine.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
     print(f"{device.name}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
@@ -76,6 +81,8 @@ def main(argv: list[str] | None = None) -> int:
         results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)
         if results:
             report(results, work, ceiling, untimed)
+            if for_memory and case in _CPU_TARGETS:
+                print(f"the target: {_CPU_TARGETS[case]}")
         complete &= len(results) + len(untimed) == len(names) + len(for_memory)
     return 0 if complete else 1
 

@@ -2,6 +2,8 @@
 
 They start from the same weights and get the same batches. Each lives in a process of its own, and they take turns, a
 twentieth of a run at a time, so that a slow minute slows all three. Only training steps are timed.
+
+The target is that Muon arrives within 600 steps, and three times as fast as autograd.
 """
 
 import argparse
@@ -33,7 +35,7 @@ from llmpy.plan import new_figure
 _ROUNDS = 20
 _VALIDATED = {0, 2, 4, 6, 8, 10, 12, 14, 16, 17, 18, 19, 20}  # after these rounds: a race is decided near its end
 _LAPTOP = "--model tiny --batch_size 12 --sequence_length 64 --val_max_steps 200"  # nanoGPT's model and batch
-_RECIPES = {  # docs/11-muon.md lists the runs that chose the last two
+_RECIPES = {  # docs/23-muon.md lists the runs that chose the last two
     "autograd": "--num_iterations 2000 --learning_rate 1e-3 --warmup_iters 100 --weight_decay 0.1 --beta2 0.99",
     "adamw": "--num_iterations 1200 --learning_rate 4e-3 --warmup_iters 100 --weight_decay 0.01 --beta2 0.99 "
     "--schedule linear --cooldown_frac 0.4",

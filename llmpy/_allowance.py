@@ -1,6 +1,6 @@
 """What a rank holds beyond the tensors of a step. Round figures, on the safe side.
 
-The CPU's are from docs/6-memory.md; CUDA's have not been measured.
+The CPU's are from docs/18-memory.md; CUDA's have not been measured.
 """
 
 import math

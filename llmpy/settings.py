@@ -27,7 +27,7 @@ PRETRAINED = {"gpt2": "d12", "gpt2-medium": "d24", "gpt2-large": "d36", "gpt2-xl
 
 # d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
-# Beside Muon. docs/11-muon.md has the runs behind the first three, and the rest fall as those above do.
+# Beside Muon. docs/23-muon.md has the runs behind the first three, and the rest fall as those above do.
 _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
 _MUON_LR_FACTOR = 8.0
 

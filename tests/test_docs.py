@@ -1,31 +1,33 @@
 """The docs' flags, names, commands and links, held to the code."""
 
+import importlib.util
+import itertools
+import pathlib
 import pkgutil
 import re
+import sys
 
 import pytest
 
 from dev import figures
 from llmpy import flags
+from tests.book import CHAPTERS, PAGES, blocks, read
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_TOOLS = {"help", "standalone", "nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "nodes"}
 OTHER_TOOLS |= {"node-rank", "master-addr", "master-port", "ntasks-per-node", "gpus-per-node", "requeue", "nvtx", "set"}
-OTHER_TOOLS |= {"capture-range", "capture-range-end", "profile-from-start", "target-processes", "logdir"}
+OTHER_TOOLS |= {"capture-range", "capture-range-end", "profile-from-start", "target-processes", "logdir", "index-url"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def read(path):
-    return path.read_text(encoding="utf-8")
+each_chapter = pytest.mark.parametrize("page", CHAPTERS, ids=lambda page: page.name)
 
 
 @each_page
 def test_flags_exist(page):
     for line in read(page).replace("\\\n", " ").splitlines():
         known = {*flags.DEFAULTS, *OTHER_TOOLS}
-        tools = [ROOT / f"dev/{name}.py" for name in re.findall(r"\bdev\.(\w+)", line)]
-        for tool in tools if "python " in line else ROOT.glob("dev/*.py"):  # a command is held to its own tool
+        named = re.findall(r"-m ((?:dev|lessons)\.\w+)", line)
+        tools = [pathlib.Path(importlib.util.find_spec(name).origin) for name in named]  # a command is held to its own
+        for tool in [*(tools or [*ROOT.glob("dev/*.py"), *ROOT.glob("lessons/*.py")]), ROOT / "lessons/plain.py"]:
             known |= set(re.findall(r'"--(\w+)"', read(tool) + read(ROOT / "dev/lab.py") * ("dev.lab" in read(tool))))
         known |= {"toy"} if "gpu-check" in line else set()
         assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", line)) <= known, line
@@ -34,10 +36,10 @@ def test_flags_exist(page):
 @each_page
 def test_names_exist(page):
     text = read(page)
-    for name in re.findall(r"`((?:train_gpt2|kernels|dist|profile_utils|llmpy|dev|tests)(?:\.\w+)+)`", text):
-        if not name.endswith(".py"):
+    for name in re.findall(r"`((?:train_gpt2|kernels|dist|profile_utils|llmpy|lessons|dev|tests)(?:\.\w+)+)`", text):
+        if not name.endswith((".py", ".c", ".cu")):
             pkgutil.resolve_name(name)
-    for path in re.findall(r"\b(?:llmpy|dev|tests)/\w+\.py", text):
+    for path in re.findall(r"\b(?:llmpy|lessons|dev|tests)/\w+\.py", text):
         assert (ROOT / path).exists(), path
     for path, selection in re.findall(r"pytest (tests/\w+\.py) -k (\w+)", text):
         assert re.search(rf"def test\w*{selection}", read(ROOT / path)), selection
@@ -55,9 +57,51 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
 
 
+@each_chapter
+def test_quoted_code_is_in_its_file(page):
+    for _, code in blocks(page):
+        if match := re.match(r"# (\S+\.py)\n", code):
+            source = "".join(f"\n{line.strip()}" for line in read(ROOT / match[1]).splitlines()) + "\n"
+            for piece in "".join(f"\n{line.strip()}" for line in code.splitlines()[1:]).split("\n..."):
+                assert piece + "\n" in source
+                source = source[source.index(piece) + len(piece) :]
+
+
+@each_chapter
+def test_examples_print_what_is_shown(page, capsys):
+    for (kind, code), (next_kind, shown) in itertools.pairwise([*blocks(page), ("", "")]):
+        if kind == "python" and not code.startswith(("# ", "def ")):  # not a quotation, nor an edit to make
+            exec(code, {})
+            printed = capsys.readouterr().out
+            assert next_kind == "text"
+            if "argparse.__file__" in code and sys.version_info[:2] != (3, 11):  # it trains on another text
+                printed, shown = (re.sub(r"\.\d+", "", text) for text in (printed, shown))
+            assert printed == shown
+
+
+@each_chapter
+def test_bare_names_in_the_prose_are_in_the_source(page):
+    files = [path for folder in (".", "lessons", "llmpy", "dev") for path in (ROOT / folder).glob("*.py")]
+    known = set(re.findall(r"\w+", "".join(map(read, [*files, *ROOT.glob("dev/patches/*"), ROOT / "docs/answers.md"]))))
+    prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
+    assert [name for name in re.findall(r"`([a-z_]\w\w+)`", prose) if name not in known] == []
+
+
+@each_chapter
+def test_a_chapter_has_its_parts_and_leads_to_the_next(page):
+    text, kinds, number = read(page), [kind for kind, _ in blocks(page)], CHAPTERS.index(page) + 1
+    assert text.startswith(f"# {number}. ") and page.name.startswith(f"{number:02}-")
+    assert "**The problem.**" in text and "python" in kinds and ("text" in kinds or "![" in text)
+    exercises = text.split("\n## Exercises\n")[1]
+    assert "Check" in exercises and "Answer" in exercises
+    assert number == len(CHAPTERS) or exercises.rstrip().endswith(f"]({CHAPTERS[number].name}).")
+    for said, name in re.findall(r"\[[Cc]hapter (\d+)[^]]*\]\((\d+)-", text):
+        assert int(said) == int(name)
+
+
 def test_the_chapter_on_architecture_is_the_patch_that_is_tested():
-    blocks = re.findall(r"```(python|diff)\n(.*?)```", read(ROOT / "docs/10-architecture.md"), re.S)
-    shown = ["+" * (kind == "python") + line for kind, code in blocks for line in code.splitlines()]
+    edits = [(kind, code) for kind, code in blocks(ROOT / "docs/22-architecture.md") if kind in ("python", "diff")]
+    shown = ["+" * (kind == "python") + line for kind, code in edits for line in code.splitlines()]
     patch = re.findall(r"^[+-](?:def|  ).*", read(ROOT / "dev/patches/swiglu.patch"), re.M)
     needed = [line for line in patch if '"""' not in line and "self." not in line]
     assert [line for line in shown if line[0] in "+-" and line[1:]] == needed
