@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint bench gpu-check test-old-triton
+.PHONY: train test test-slow lint bench gpu-check test-old-triton
 
 train: .venv/.installed  ## make train ARGS="--model gpt2 --input_text my.txt"
 	$(BIN)/torchrun train_gpt2.py $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -19,6 +20,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     torch.set_num_threads(1)
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of PyTorch
 
 
 def pytest_runtest_setup(item):

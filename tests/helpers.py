@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,7 +19,7 @@ from dist import Device
 from llmpy import flags
 from llmpy._prepare import build_model
 from llmpy.settings import settle
-from tests import oracle
+from tests import oracle, warm
 from train_gpt2 import Config, Stored
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -135,8 +136,29 @@ def finish(process, status=0, timeout=300):
     return output
 
 
-def python(command, cwd=ROOT, status=0, **env):
-    return finish(start(command, cwd, **env), status)
+def python(command, cwd=ROOT, status=0, fresh=False, **env):
+    """Returns what `python COMMAND` printed. Ask for a `fresh` one to test its memory, its imports or its exit."""
+    arguments = shlex.split(command)
+    if fresh or env.keys() - {"PYTHONPATH"} or arguments[0] == "-c" or "torch.distributed.run" in arguments:
+        return finish(start(command, cwd, **env), status)
+    found, output = warm.run(arguments, cwd, [os.environ | env])
+    assert found == status, output
+    return output
+
+
+def free_port():
+    with socket.socket() as s:
+        s.bind(("127.0.0.1", 0))
+        return s.getsockname()[1]
+
+
+def on_ranks(world, command, cwd=ROOT, status=0, **env):
+    """As under torchrun, but much sooner."""
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
+    envs = [env | {"RANK": str(r), "LOCAL_RANK": str(r), "LOCAL_WORLD_SIZE": str(world)} for r in range(world)]
+    found, output = warm.run(shlex.split(command), cwd, [os.environ | env for env in envs])
+    assert found == status, output
+    return output
 
 
 def megabytes(last_line):

@@ -60,7 +60,7 @@ def test_resuming_needs_no_other_flag(tokens, tmp_path):
 
 def test_resuming_needs_no_more_memory_than_starting(tokens, tmp_path):
     options = f"train_gpt2.py {tokens} --n_layer 8 --n_embd 512 --val_loss_every 0 --resume 1 --output_dir {tmp_path}"
-    outputs = [python(f"{options} --num_iterations {steps}") for steps in (2, 4)]
+    outputs = [python(f"{options} --num_iterations {steps}", fresh=True) for steps in (2, 4)]
     starting, resuming = (megabytes(output.splitlines()[-1])[0] for output in outputs)
     assert "from step 2" in outputs[1] and resuming < starting + 50  # MB; a second copy of the weights is 100
 
@@ -108,6 +108,7 @@ KILLER = """
 import os, signal, sys, torch, torch._dynamo, train_gpt2
 from llmpy import checkpoints
 torch.set_num_threads(1)
+train_gpt2.main(sys.argv[2:])  # so that no fork has to import or time anything
 real_save = checkpoints.save
 
 def save(model, settings, step, *rest, **state):

@@ -118,5 +118,5 @@ def test_torchrun_takes_none_of_our_flags_for_its_own():
 def test_the_wheel_runs_from_any_folder(wheel, tokens, tmp_path):
     assert {path.name.split("-")[0] for path in wheel.iterdir()} == {"llmpy"}
     assert "llmpy = llmpy.__main__:main" in next(wheel.glob("*/entry_points.txt")).read_text()
-    python(f"-m llmpy {tokens} --num_iterations 3 --output_dir installed", cwd=tmp_path, PYTHONPATH=str(wheel))
+    python(f"-m llmpy {tokens} --num_iterations 3 --output_dir installed", tmp_path, fresh=True, PYTHONPATH=str(wheel))
     assert metrics(tmp_path / "installed") == pytest.approx(train(f"{tokens} --num_iterations 3", tmp_path / "here"))

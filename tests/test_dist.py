@@ -1,28 +1,20 @@
 """Real jobs of several processes over gloo, on loopback."""
 
 import shlex
-import socket
 
 import pytest
 import torch
 
 import dist
 from dist import UserError
-from tests.helpers import SMALL, finish, metrics, patterned, python, start, train, write_shard
+from tests.helpers import SMALL, finish, free_port, metrics, on_ranks, patterned, start, train, write_shard
 
 TORCHRUN = "-m torch.distributed.run"
 STEP = "--num_iterations 6 --grad_clip 0.1 --learning_rate 0.01 --val_loss_every 3 --val_max_steps 100"
 
 
-def free_port():
-    with socket.socket() as s:
-        s.bind(("127.0.0.1", 0))
-        return s.getsockname()[1]
-
-
 def job(world, scenario, *runs, status=0):
-    driver = f"-m tests.rank_driver {scenario} {shlex.join(runs)}"
-    return python(f"{TORCHRUN} --standalone --nproc-per-node {world} {driver}", status=status)
+    return on_ranks(world, f"-m tests.rank_driver {scenario} {shlex.join(runs)}", status=status)
 
 
 def bare_ranks(scenario, options):

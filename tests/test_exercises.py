@@ -9,7 +9,7 @@ from dev.exercises import many_devices
 from dev.exercises.__main__ import CHECKS, fault_on_any_rank, find_fault, main
 from lessons import ranks
 from tests import book
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, on_ranks, python
 
 IMPORTS, *CODE = (code for _, code in book.blocks(ROOT / "docs/answers.md"))
 ANSWERS = {re.search(r"^def (\w+)", code, re.M)[1]: code for code in CODE}
@@ -60,8 +60,7 @@ def test_those_on_several_ranks(tmp_path):
     (tmp_path / "mine.py").write_text(
         IMPORTS + ANSWERS["butterfly"].replace("x += theirs", "x += theirs * (partner > 0)")
     )
-    launch = "-m torch.distributed.run --standalone --nproc-per-node 4 -m"
-    output = python(f"{launch} tests.test_exercises butterfly --file {tmp_path}/mine.py", status=1)
+    output = on_ranks(4, f"-m tests.test_exercises butterfly --file {tmp_path}/mine.py", status=1)
     assert output.count("all were judged") == 1 and output.count("WRONG: on rank 1, x is") == 1
 
 

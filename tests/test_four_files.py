@@ -11,7 +11,7 @@ import torch
 
 import train_gpt2
 from dist import UserError
-from tests.helpers import CONFIG, ROOT, metrics, page_examples, python, random_batch, train
+from tests.helpers import CONFIG, ROOT, metrics, on_ranks, page_examples, python, random_batch, train
 
 FOUR = ["train_gpt2", "kernels", "dist", "profile_utils"]
 NO_PACKAGE = "import sys; sys.modules['llmpy'] = None\n"  # importing it now fails, even where it is installed
@@ -69,8 +69,7 @@ if ranks.rank == 0:  # were the other to fail first, torchrun might end this one
 
 def test_the_loop_runs_alone_too_and_the_command_says_what_it_lacks(tmp_path):
     (copy_four(tmp_path) / "loop.py").write_text(NO_PACKAGE + LOOP)
-    launchers = "", "-m torch.distributed.run --standalone --nproc-per-node 2"
-    outputs = [python(f"{launcher} loop.py", cwd=tmp_path, status=1) for launcher in launchers]
+    outputs = [python("loop.py", tmp_path, status=1), on_ranks(2, "loop.py", tmp_path, status=1)]
     one, two = ([float(loss) for loss in re.findall(r"step \d+ \| loss (.*)", output)] for output in outputs)
     assert len(one) == 60 and one[-1] < one[0] / 3 and two == pytest.approx(one, abs=1e-4)
     assert [output.count("step 60 is not saved") for output in outputs] == [1, 1]
@@ -132,7 +131,7 @@ def test_an_edited_copy_is_what_runs(how, wheel, tokens, tmp_path):
     edit(folder / "kernels.py", "    return (0.5 * h", "    print('my gelu')\n    return (0.5 * h")
     command = f"my_trainer.py {tokens} --num_iterations 2 --kernels plain --output_dir run"
     profiler = "-m cProfile -o profile " if "profiler" in how else ""
-    output = python(profiler + command, cwd=folder, PYTHONPATH=str(ROOT if how == "checkout" else wheel))
+    output = python(profiler + command, cwd=folder, fresh=True, PYTHONPATH=str(ROOT if how == "checkout" else wheel))
     assert metrics(folder / "run", "lr") == [0, 0] and "my gelu" in output
 
 

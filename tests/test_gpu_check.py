@@ -20,6 +20,7 @@ from tests.helpers import finish, settings_for, start
 linux = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
 
+@pytest.mark.slow
 def test_gpu_check_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     status = gpu_check.main(["--toy", "1", "--output", str(tmp_path / "report.md")])

@@ -119,6 +119,7 @@ def test_a_wrong_file_is_refused(code, message, tokens, tmp_path, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_compiled_kernels_give_the_same_losses(tokens, tmp_path):
     options = f"{tokens} --num_iterations 12 --val_loss_every 0"
     output = python(f"train_gpt2.py {options} --compile 1 --output_dir {tmp_path / 'a'}", TORCH_LOGS="graph_breaks")

@@ -15,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import train_gpt2
 from lessons import plain, ranks
 from tests import book, oracle
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, on_ranks, python
 from tests.lesson_driver import DEFAULTS, NAMES, STEPS, VARIANTS, odd_sizes, sized, watch
 
 TEXT = open(plain.argparse.__file__, encoding="utf-8").read().encode()  # noqa: SIM115
@@ -25,10 +25,6 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
-def torchrun(W, command, status=0):
-    return python(f"-m torch.distributed.run --standalone --nproc-per-node {W} -m {command}", status=status, **NO_GPU)
 
 
 def losses(output):
@@ -168,10 +164,8 @@ def check_counts(variant, everyone, sizes):
 
 @pytest.mark.parametrize("W", [1, 2, 3, 4])
 def test_every_variant_has_the_gradients_and_losses_of_plain_and_counts_that_fit(W, tmp_path):
-    if W == 1:
-        python(f"-m tests.lesson_driver {tmp_path}", **NO_GPU)
-    else:
-        torchrun(W, f"tests.lesson_driver {tmp_path}")
+    driver = f"-m tests.lesson_driver {tmp_path}"
+    python(driver, **NO_GPU) if W == 1 else on_ranks(W, driver, **NO_GPU)
     found = [torch.load(tmp_path / f"{r}.pt", weights_only=False) for r in range(W)]
     sizes = odd_sizes(W) if W == 3 else DEFAULTS
     with sized(odd_sizes(W), torch.float64):
@@ -198,15 +192,19 @@ def test_every_variant_has_the_gradients_and_losses_of_plain_and_counts_that_fit
 
 
 def test_a_lesson_as_the_book_launches_it():
-    assert losses(torchrun(2, f"lessons.zero --steps {STEPS}")) == pytest.approx(losses(watch("plain")["output"]), 1e-6)
+    output = python(
+        f"-m torch.distributed.run --standalone --nproc-per-node 2 -m lessons.zero --steps {STEPS}", **NO_GPU
+    )
+    assert losses(output) == pytest.approx(losses(watch("plain")["output"]), abs=3e-6)
 
 
 def test_the_messages_are_as_the_book_shows():
-    assert book.shown_after("torchrun --nproc-per-node 3 -m lessons.ranks") in torchrun(3, "lessons.ranks")
+    shown = book.shown_after("torchrun --nproc-per-node 3 -m lessons.ranks")
+    assert shown in on_ranks(3, "-m lessons.ranks", **NO_GPU)
 
 
 def test_ranks_that_do_not_divide_end_the_job_with_one_message():
-    output = torchrun(3, "lessons.pipeline", status=1)
+    output = on_ranks(3, "-m lessons.pipeline", status=1, **NO_GPU)
     assert output.count("error: 4 blocks (L) do not divide among 3 ranks; give --nproc-per-node") == 1
     assert "| loss" not in output
 

@@ -168,7 +168,7 @@ def test_the_least_budget_holds_with_any_flag(flag, tokens, tmp_path, capsys):
     shape = "--n_layer 1 --n_embd 128 --batch_size 48" if "hellaswag" in flag else ""
     options = f"{tokens} {shape} --num_iterations 2 --offload none {flag.format(tmp_path)}"
     least = int(re.search(r"the least that would is (\d+)MB", refusal(f"{options} --memory_budget 1MB", capsys))[1])
-    output = python(f"train_gpt2.py {options} --memory_budget {least}MB")
+    output = python(f"train_gpt2.py {options} --memory_budget {least}MB", fresh=True)
     assert megabytes(output.splitlines()[-1])[0] <= least and "more than --memory_budget" not in output
 
 

@@ -110,7 +110,7 @@ def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
     least = int(re.search(r"the least that would is (\d+)MB", refusal(f"{options} --memory_budget 1MB", capsys))[1])
     assert "nothing fits" in refusal(f"{options} --memory_budget {least - 1}MB", capsys)
     for budget in least, least + 250:
-        lines = python(f"train_gpt2.py {options} --memory_budget {budget}MB").splitlines()
+        lines = python(f"train_gpt2.py {options} --memory_budget {budget}MB", fresh=True).splitlines()
         assert "predicted peak" in next(line for line in lines if line.startswith(("memory", "model")))
         assert megabytes(lines[-1])[0] <= budget
         assert ("offload=disk" in " ".join(lines)) == (budget == least)
@@ -119,7 +119,8 @@ def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
 def test_the_allowance_covers_the_gap_that_a_freed_logits_buffer_leaves(tokens):
     options = "--device cpu --tokenizer gpt2 --n_layer 1 --n_embd 16 --batch_size 2 --sequence_length 1024"
     shards = re.search(r"--input_bin \S+", tokens)[0]
-    output = python(f"train_gpt2.py {shards} {options} --loss_chunk 0 --num_iterations 12 --sample_every 0")
+    options += " --loss_chunk 0 --num_iterations 12 --sample_every 0"
+    output = python(f"train_gpt2.py {shards} {options}", fresh=True)
     measured, allowed = megabytes(output.splitlines()[-1])
     assert measured <= allowed
 

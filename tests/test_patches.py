@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from tests.editing import checkout, edit_file
-from tests.helpers import ROOT, metrics, patterned, python, refusal
+from tests.helpers import ROOT, metrics, on_ranks, patterned, python, refusal
 
 PATCHES = {
     "rmsnorm": "weight ln1b is absent there",
@@ -132,11 +132,11 @@ def test_a_gradient_that_is_added_to_late_reaches_every_rank_or_is_refused(token
     edit_file(trainer, "    if split:  # dwte was", "    outer.dw.lnfb += dx.sum(0)\n    if split:  # dwte was")
     options = f"train_gpt2.py {tokens} --num_iterations 8 --batch_size 2 --total_batch_size 32 --learning_rate 0.03"
     python(f"{options} --output_dir one", tmp_path)
-    python(f"{TWO_RANKS} {options} --output_dir two", tmp_path)
+    on_ranks(2, f"{options} --output_dir two", tmp_path)
     assert metrics(tmp_path / "two") == pytest.approx(metrics(tmp_path / "one"), abs=1e-5)
     edit_file(trainer, "outer.w.lnfb, None", 'store.fetch(0, "forward").w.ln1b, None')
     edit_file(trainer, "outer.dw.lnfb += ", "chunk.dw.ln1b += ")
-    assert "adds to the gradient of ln1b after ranks.reduce" in python(f"{TWO_RANKS} {options}", tmp_path, status=1)
+    assert "adds to the gradient of ln1b after ranks.reduce" in on_ranks(2, options, tmp_path, status=1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -152,5 +152,5 @@ def test_tracing_an_edit_leaves_no_thread_of_gloos_to_abort_the_exit(tokens, tmp
 def test_two_ranks_with_zero_give_one_ranks_losses(tokens, tmp_path):
     options = f"train_gpt2.py {tokens} --num_iterations 8 --total_batch_size 192 --weight_decay 5"
     python(f"{options} --output_dir one", patched(tmp_path, "swiglu"))
-    python(f"{TWO_RANKS} {options} --zero_stage 1 --output_dir two", tmp_path)
+    on_ranks(2, f"{options} --zero_stage 1 --output_dir two", tmp_path)
     assert metrics(tmp_path / "two") == pytest.approx(metrics(tmp_path / "one"), abs=1e-5)

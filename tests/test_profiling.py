@@ -32,7 +32,9 @@ def test_the_trace_holds_the_window_and_nothing_else(tokens, tmp_path):
 
 
 def test_a_window_prints_time_by_kernel_and_no_noise(tokens, tmp_path):
-    output = python(f"train_gpt2.py {tokens} --num_iterations 4 --profile_steps 3:9 --output_dir {tmp_path}")
+    output = python(
+        f"train_gpt2.py {tokens} --num_iterations 4 --profile_steps 3:9 --output_dir {tmp_path}", fresh=True
+    )
     table = output[output.index("time by kernel, as the mean of 2 profiled steps") : output.index("  whole profiled")]
     calls = {name: int(n) for name, n in re.findall(r"^  (\w+) .* (\d+) calls$", table, re.M)}
     expected = {"encoder": 1, "layernorm": 5, "matmul": 8, "attention": 2, "gelu": 2}

@@ -21,6 +21,7 @@ from tests.test_dist import bare_ranks, job
 
 
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.slow
 def test_kills_hang_ups_closed_pipes_and_overlaps_resume_onto_the_curve(world, tmp_path):
     from dev import interrupt
 

@@ -68,6 +68,7 @@ def test_a_model_trains_through_them_to_the_same_losses(
 
 
 @interpreted
+@pytest.mark.slow
 def test_the_whole_tuned_path_fine_tunes_validates_and_samples(gpu, shakespeare, tmp_path, monkeypatch, capsys):
     options = f"--input_text {shakespeare} --batch_size 1 --sequence_length 128 --val_max_steps 1 --sample_tokens 5"
     shape = "--n_layer 1 --n_head 2 --n_embd 16"
