@@ -201,7 +201,7 @@ class _Report:
         for kind, nbytes in self.move_bytes.items():
             rate = nbytes / 1e3 / max(self.move_ms[kind], 1e-6)
             lines.append(f"  {kind:26}{nbytes / 1e6 / n:12.3f} {self.move_count[kind] / n:7.0f} {rate:9,.0f}")
-        sending = sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-")))
+        sending = sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-", "broadcast")))
         if sending > 0:
             exposed = self.phase_ms.get("reduce", 0)  # the computation stood still for this long
             lines.append(f"communication: {exposed / n:.2f} ms exposed, {max(sending - exposed, 0) / n:.2f} ms hidden")

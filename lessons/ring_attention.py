@@ -57,8 +57,8 @@ def gathered_forward(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
 
 def gathered_backward(dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     dq, dkv = tile_backward(dout, q, torch.cat(ranks.all_gather(kv), dim=3), 0, out, lse)
-    by_owner = torch.cat(dkv.chunk(ranks.world(), dim=3))  # every rank has a part of every key's gradient
-    return dq, ring_reduce_scatter(by_owner)
+    by_owner = torch.stack(dkv.chunk(ranks.world(), dim=3))  # [r] is our term of the dkv of rank r's positions
+    return dq, ring_reduce_scatter(by_owner)[0]  # every rank's term of ours, added up
 
 
 # The clever way: hold one rank's keys and values at a time, and pass them on while they are being used.
@@ -99,11 +99,12 @@ def ring_backward(dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor)
 
 def split_heads(x: Tensor) -> Tensor:
     """(rows, n C) -> (n, B, NH, T/W, hs), where n is 3 for qkv and otherwise 1."""
-    return x.view(B, len(x) // B, -1, NH, C // NH).permute(2, 0, 3, 1, 4).contiguous()
+    x = x.view(B, len(x) // B, -1, NH, C // NH)  # (B, T/W, n, NH, hs)
+    return x.permute(2, 0, 3, 1, 4).contiguous()
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    """The way back."""
+    """The way back, through (B, T/W, n, NH, hs) again."""
     return x.permute(1, 3, 0, 2, 4).reshape(-1, len(x) * C)
 
 

@@ -132,7 +132,9 @@ def forward_backward(tokens: Tensor, targets: Tensor, w: Model, dw: Model, varia
 
 def formulas(variant: str) -> dict[str, tuple[str, float]]:
     W, N = ranks.world(), B * T
-    held = (L * (12 * C + 7) + V) * C / W + (6 * L + T + 2) * C  # Pd weights are divided, and Pr are replicated
+    Pd = L * (12 * C * C + 3 * C + 4 * C) + V * C  # the weights that are divided: four matrices, qkvb and fcb; wte
+    Pr = L * (2 * C + 4 * C) + T * C + 2 * C  # and the rest: two biases and two LayerNorms; wpe; the last LayerNorm
+    held = Pd / W + Pr
     rows = {
         "sent": ("2 (W-1)/W 4N ((4L + 2) C + 3)", 2 * (W - 1) / W * 4 * N * ((4 * L + 2) * C + 3)),
         "weights": ("4 (Pd/W + Pr)", 4 * held),

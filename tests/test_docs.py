@@ -1,11 +1,13 @@
 """The docs' flags, names, commands and links, held to the code."""
 
+import builtins
 import importlib.util
 import itertools
 import pathlib
 import pkgutil
 import re
 import sys
+from code import InteractiveConsole
 
 import pytest
 
@@ -68,12 +70,15 @@ def test_quoted_code_is_in_its_file(page):
 
 
 @each_chapter
-def test_examples_print_what_is_shown(page, capsys):
+def test_examples_print_what_is_shown_when_pasted(page, capsys, monkeypatch):
+    monkeypatch.setattr(builtins, "_", None, raising=False)  # where the prompt keeps a value that it has echoed
     for (kind, code), (next_kind, shown) in itertools.pairwise([*blocks(page), ("", "")]):
         if kind == "python" and not code.startswith(("# ", "def ")):  # not a quotation, nor an edit to make
-            exec(code, {})
-            printed = capsys.readouterr().out
-            assert next_kind == "text"
+            console = InteractiveConsole()
+            for line in code.split("\n"):
+                console.push(line)
+            printed, errors = capsys.readouterr()
+            assert next_kind == "text" and not errors
             if "argparse.__file__" in code and sys.version_info[:2] != (3, 11):  # it trains on another text
                 printed, shown = (re.sub(r"\.\d+", "", text) for text in (printed, shown))
             assert printed == shown

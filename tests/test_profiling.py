@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import dist
+import profile_utils
 import train_gpt2
 from llmpy import machine
 from tests import fake_cuda
@@ -59,6 +60,13 @@ def test_reductions_run_during_the_backward_pass_only_with_overlap(tokens, tmp_p
         end = max(e["ts"] + e["dur"] for e in events if e["name"].startswith("backward block"))
         reductions = [e["ts"] for e in events if e["name"] == "gloo:all_reduce"]
         assert len(reductions) >= 7 and any(start < end for start in reductions) == bool(overlap)
+
+
+@pytest.mark.parametrize("kind", ["all-reduce", "reduce-scatter", "all-gather of weights", "broadcast of weights"])
+def test_each_kind_of_collective_counts_as_communication(kind):
+    report = profile_utils._Report()
+    report.steps, report.phase_ms["reduce"], report.move_ms[kind] = 1, 2, 5
+    assert report.lines()[-1] == "communication: 2.00 ms exposed, 3.00 ms hidden"
 
 
 @pytest.fixture

@@ -21,7 +21,10 @@ def one_head(yours: Yours) -> None:
     for T, hs in (1, 3), (2, 3), (7, 5):
         q, k, v = randn(3, T, hs)
         expected = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
-        same(f"the output for T = {T} and hs = {hs}", yours(q, k, v), expected)
+        out = yours(q, k, v)
+        require(getattr(out, "shape", None) == (T, hs), f"for T = {T} and hs = {hs}, the result is not (T, hs)")
+        require(torch.allclose(out[0].double(), v[0]), "row 0 can see only itself, so it should be v[0]")
+        same(f"the output for T = {T} and hs = {hs} (are the scores scaled?)", out, expected)
 
 
 def rmsnorm_dx(yours: Yours) -> None:
