@@ -407,7 +407,8 @@ def join(device_name: str, timeout: float, stay: bool = False) -> Iterator[Ranks
         with nullcontext() if stay else device.tidying(leave):
             yield Ranks(device)
     except RuntimeError as error:
-        if not isinstance(error, c10d.DistError) and "gloo" not in str(error).lower():
+        from_gloo = "gloo" in str(error).lower() or "pair closure" in str(error)  # its errors have no class
+        if not isinstance(error, c10d.DistError) and not from_gloo:
             raise
         if "nccl" in str(error).lower():  # its cause is on the last line
             raise UserError(f"NCCL failed; NCCL_DEBUG=INFO in the environment tells more.\n{error}") from error

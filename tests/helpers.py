@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import dist
@@ -26,6 +27,11 @@ ROOT = Path(__file__).resolve().parent.parent
 SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
 CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
 CPU = Device(torch.device("cpu"))
+
+
+def slow(*values):
+    """One case of a parametrized test that `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def settings_for(config=CONFIG, options="", device=CPU, world=1):
@@ -139,7 +145,7 @@ def finish(process, status=0, timeout=300):
 def python(command, cwd=ROOT, status=0, fresh=False, **env):
     """Returns what `python COMMAND` printed. Ask for a `fresh` one to test its memory, its imports or its exit."""
     arguments = shlex.split(command)
-    if fresh or env.keys() - {"PYTHONPATH"} or arguments[0] == "-c" or "torch.distributed.run" in arguments:
+    if fresh or env.keys() - {"PYTHONPATH"} or "torch.distributed.run" in arguments:
         return finish(start(command, cwd, **env), status)
     found, output = warm.run(arguments, cwd, [os.environ | env])
     assert found == status, output

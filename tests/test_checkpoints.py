@@ -58,6 +58,7 @@ def test_resuming_needs_no_other_flag(tokens, tmp_path):
     assert train("--resume 1 --device cpu", tmp_path / "cut") == expected
 
 
+@pytest.mark.slow
 def test_resuming_needs_no_more_memory_than_starting(tokens, tmp_path):
     options = f"train_gpt2.py {tokens} --n_layer 8 --n_embd 512 --val_loss_every 0 --resume 1 --output_dir {tmp_path}"
     outputs = [python(f"{options} --num_iterations {steps}", fresh=True) for steps in (2, 4)]
@@ -130,6 +131,7 @@ for calls in [1, *range(2, 85, 14), *range(87, 200)]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.slow
 def test_kill_9_at_each_moment_of_a_save(tokens, tmp_path):
     """The process is killed before its n-th file operation: some of the writes, and every sync, rename and delete."""
     options = f"{tokens} {STEPS} --keep_checkpoints 1"
@@ -168,7 +170,9 @@ def test_a_failed_write_keeps_the_last_checkpoint(tokens, tmp_path):
     options = f"{tokens} {STEPS} --keep_checkpoints 1 --resume 1"
     cut_short(options, tmp_path / "run", keep="step_000002")
     limit = "import resource, sys, train_gpt2; resource.setrlimit(resource.RLIMIT_FSIZE, (120000, 120000))"
-    output = python(f"-c '{limit}; sys.exit(train_gpt2.main())' {options} --output_dir {tmp_path / 'run'}", status=1)
+    output = python(
+        f"-c '{limit}; sys.exit(train_gpt2.main())' {options} --output_dir {tmp_path / 'run'}", status=1, fresh=True
+    )
     assert "cannot write" in output and "--resume 1" in output and "Traceback" not in output
     assert f"The last good checkpoint is {tmp_path / 'run/step_000002'}" in output
     assert [path.name for path in tmp_path.glob("run/*step_*")] == ["step_000002"]

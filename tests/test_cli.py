@@ -13,6 +13,7 @@ from llmpy import flags
 from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
 
 
+@pytest.mark.slow
 def test_with_no_flags_and_no_network_it_learns_python(tmp_path):
     output = python(f"-m torch.distributed.run --standalone train_gpt2.py --output_dir {tmp_path}", HF_HUB_OFFLINE="1")
     assert metrics(tmp_path, "val_loss")[-1] < 2.2 and sum(metrics(tmp_path)[-20:]) / 20 < 2.2

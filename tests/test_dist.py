@@ -7,7 +7,7 @@ import torch
 
 import dist
 from dist import UserError
-from tests.helpers import SMALL, finish, free_port, metrics, on_ranks, patterned, start, train, write_shard
+from tests.helpers import SMALL, finish, free_port, metrics, on_ranks, patterned, slow, start, train, write_shard
 
 TORCHRUN = "-m torch.distributed.run"
 STEP = "--num_iterations 6 --grad_clip 0.1 --learning_rate 0.01 --val_loss_every 3 --val_max_steps 100"
@@ -28,7 +28,7 @@ def assert_same_run(folder, expected):
         assert metrics(folder, key) == pytest.approx(metrics(expected, key), abs=1e-4), (folder.name, key)
 
 
-@pytest.mark.parametrize("world, scenario", [(1, "none"), (2, "none"), (3, "none"), (3, "cuda")])
+@pytest.mark.parametrize("world, scenario", [(1, "none"), (2, "none"), slow(3, "none"), (3, "cuda")])
 def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
     runs = {}
     for rows, sizes in (6, (1, 6 // world)), (576, (576 // world,)):  # 576: too many to split the embedding
@@ -76,6 +76,12 @@ def test_a_dead_or_frozen_rank_ends_the_job(how, tokens):
         victim.kill()
         victim.communicate()
     assert "step 2/6" in output and "lost contact with another rank" in output and "Traceback" not in output
+
+
+def test_gloos_other_word_for_a_timeout_is_explained_too():
+    """Of two collectives that wait for a frozen rank, the second to notice says this."""
+    with pytest.raises(UserError, match="lost contact with another rank"), dist.join("cpu", 10):
+        raise RuntimeError("Application timeout caused pair closure")
 
 
 @pytest.mark.parametrize("content, message", [(None, "1.bin matches no file"), (patterned(900, 1), "training data")])

@@ -26,7 +26,8 @@ def made_up(monkeypatch):
 def test_speed_is_beside_our_allocator_and_memory_beside_any(made_up, capsys):
     assert bench.main(["--cases", "d12:4x64", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert out.endswith("llm.py: 1.10x the speed of the fastest rival, in 0.50x the memory of the leanest\n")
+    assert "llm.py: 1.10x the speed of the fastest rival, in 0.50x the memory of the leanest\n" in out
+    assert out.endswith("\nthe target: 1.2x the speed\n")
     assert all(f"| {name} |" in out for name in SECONDS)
 
 
@@ -37,6 +38,7 @@ def test_an_unfair_race_says_so(rival, lead, warned, made_up, capsys):
     assert lead in out and ("No rival had our allocator" in out) == warned
 
 
+@pytest.mark.slow
 def test_the_three_lines_are_the_trainers_own_runs(tokens, tmp_path, monkeypatch, capfd):
     """Given one recipe, autograd and our AdamW take the same path."""
     recipe = "--num_iterations 40 --learning_rate 0.01 --beta2 0.99"

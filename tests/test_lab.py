@@ -128,6 +128,7 @@ def test_compiled_kernels_give_the_same_losses(tokens, tmp_path):
     assert metrics(tmp_path / "a") == pytest.approx(train(options, tmp_path / "b"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_compiling_without_a_compiler(tokens, tmp_path):
     output = python(
         f"train_gpt2.py {tokens} --compile 1", status=1, CXX="/no/g++", TORCHINDUCTOR_CACHE_DIR=str(tmp_path)

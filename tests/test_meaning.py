@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from llmpy import hf_model
 from llmpy.tokenizer import Tokenizer
 from tests import oracle
-from tests.helpers import SMALL, megabytes, metrics, patterned, python, refusal, run, train, write_shard
+from tests.helpers import SMALL, megabytes, metrics, patterned, python, refusal, run, slow, train, write_shard
 from tests.test_dist import job
 
 BOOK = "".join(f"Chapter {i}: the café was {'very ' * (i % 4)}quiet, 静か.\n" for i in range(200))
@@ -160,7 +160,9 @@ def test_a_resume_says_what_changes(tokens, tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize("flag", ["--compile 1", "--hellaswag {}/h.jsonl", "--profile_steps 1:2 --output_dir {}/run"])
+@pytest.mark.parametrize(
+    "flag", [slow("--compile 1"), "--hellaswag {}/h.jsonl", "--profile_steps 1:2 --output_dir {}/run"]
+)
 def test_the_least_budget_holds_with_any_flag(flag, tokens, tmp_path, capsys):
     lengths = np.random.default_rng(0).integers(900, 1020, 12)
     lines = [json.dumps({"ctx": "a" * n, "endings": list("abcd"), "label": 0}) for n in lengths]

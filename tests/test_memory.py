@@ -104,6 +104,7 @@ def test_the_planners_choice_for_a_gpu_stays_in_budget(budget, world):
     assert ((chosen.batch_size, chosen.recompute) == (16, 0)) == (budget == 40)  # with room, nothing is given up
 
 
+@pytest.mark.slow
 def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
     options = f"--input_bin {tmp_path / 'train.bin'} --device cpu --n_embd 512 --sequence_length 256 --sample_every 0"
     options += f" --total_batch_size 1024 --num_iterations 2 --offload_dir {tmp_path}"
@@ -116,6 +117,7 @@ def test_training_at_the_least_budget_stays_inside_it(tokens, tmp_path, capsys):
         assert ("offload=disk" in " ".join(lines)) == (budget == least)
 
 
+@pytest.mark.slow
 def test_the_allowance_covers_the_gap_that_a_freed_logits_buffer_leaves(tokens):
     options = "--device cpu --tokenizer gpt2 --n_layer 1 --n_embd 16 --batch_size 2 --sequence_length 1024"
     shards = re.search(r"--input_bin \S+", tokens)[0]

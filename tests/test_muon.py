@@ -19,7 +19,7 @@ from llmpy import fused, memory
 from llmpy.settings import PRESETS
 from tests import fake_cuda
 from tests.editing import edit
-from tests.helpers import (
+from tests.helpers import slow, (
     CONFIG,
     CPU,
     build,
@@ -165,7 +165,7 @@ def test_the_linear_schedule_is_pytorchs():
 # With everything else
 
 
-@pytest.mark.parametrize("world, scenario", [(2, "cuda"), (4, "none")])  # the second has a rank with no block
+@pytest.mark.parametrize("world, scenario", [(2, "cuda"), slow(4, "none")])  # the second has a rank with no block
 def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
     common = f"{tokens} {STEPS} --dtype float32 --total_batch_size 128 --batch_size 2"
     train(common, tmp_path / "one")

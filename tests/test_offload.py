@@ -15,7 +15,7 @@ import train_gpt2
 from llmpy import checkpoints, machine, memory
 from llmpy.plan import Tracker
 from tests import fake_cuda
-from tests.helpers import CPU, build, metrics, random_batch, refusal, run, train
+from tests.helpers import CPU, build, metrics, random_batch, refusal, run, slow, train
 from tests.test_checkpoints import assert_identical, cut_short
 from tests.test_dist import assert_same_run, job
 from train_gpt2 import Config
@@ -50,7 +50,7 @@ def test_losses_and_samples_are_the_resident_runs(tier, options, tokens, tmp_pat
     assert "offload out" in out and "ms stalled" in out and "ms copying" in out
 
 
-@pytest.mark.parametrize("world, scenario", [(2, "cuda"), (3, "none")])
+@pytest.mark.parametrize("world, scenario", [(2, "cuda"), slow(3, "none")])
 def test_with_ranks_and_zero(world, scenario, tokens, tmp_path):
     common = f"{tokens} {STEPS} --dtype float32 --total_batch_size 96 --batch_size 2"
     train(common, tmp_path / "resident")
@@ -97,6 +97,7 @@ def test_a_checkpoint_opens_with_offload_on_or_off(first, second, tokens, tmp_pa
     assert metrics(tmp_path / "scored", "val_loss") == metrics(tmp_path / "whole", "val_loss")[-1:]
 
 
+@pytest.mark.slow
 def test_the_whole_model_is_never_in_memory(tokens, tmp_path):
     options = f"{tokens} --n_layer 48 --n_embd 64 --batch_size 1 --val_loss_every 0 --offload disk --resume 1"
     with Tracker(CPU.where) as tracker:

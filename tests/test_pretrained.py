@@ -15,7 +15,8 @@ PUBLISHED = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066, 1.653923, 1.16805
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
 def test_llmcs_ten_losses(kernels, shakespeare, tmp_path):
     tokenizer, paragraphs = Tokenizer("gpt2"), shakespeare.read_text().split("\n\n")[:30]
     shard = write_shard(tmp_path / "val.bin", [t for p in paragraphs for t in [50256, *tokenizer.encode(p + "\n\n")]])

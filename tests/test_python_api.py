@@ -15,7 +15,7 @@ import llmpy
 import train_gpt2
 from llmpy import hub, machine
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, ROOT, metrics, page_examples, pair, python, random_batch, train
+from tests.helpers import CONFIG, CPU, ROOT, metrics, page_examples, pair, python, random_batch, slow, train
 from tests.test_using_the_model import sampled
 
 SMALL = {"device": "cpu", "n_layer": 2, "n_head": 2, "n_embd": 16}
@@ -27,7 +27,7 @@ def keywords(options):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize("installed", [False, slow(True)])
 def test_the_page(installed, wheel, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(code for code in page_examples() if "new_model" not in code))
     output = python("page.py", cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT))
@@ -284,6 +284,7 @@ print("as alone")
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun(tokens, tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     launch = f"-m torch.distributed.run --standalone --nproc-per-node 2 {tmp_path / 'ranks.py'}"

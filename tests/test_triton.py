@@ -12,7 +12,7 @@ from dev import bench, traffic
 from llmpy import twins
 from llmpy.twins import Case, check
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, gradient_error, metrics, pair, python, random_batch, train
+from tests.helpers import CONFIG, CPU, gradient_error, metrics, pair, python, random_batch, slow, train
 from train_gpt2 import Config
 
 triton_kernels = pytest.importorskip("llmpy.triton_kernels", reason="needs Triton")
@@ -53,7 +53,7 @@ def test_a_models_gradient(gpu):
 
 
 @interpreted
-@pytest.mark.parametrize("dtype, tolerance, ops", [("float32", 1e-5, 4), ("bfloat16", 2e-2, 5)])
+@pytest.mark.parametrize("dtype, tolerance, ops", [("float32", 1e-5, 4), slow("bfloat16", 2e-2, 5)])
 def test_a_model_trains_through_them_to_the_same_losses(
     dtype, tolerance, ops, gpu, tokens, tmp_path, monkeypatch, capsys
 ):

@@ -11,6 +11,7 @@ import runpy
 import sys
 import tempfile
 import time
+import types
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["numpy", "torch", "torch._dynamo"])
@@ -30,6 +31,10 @@ def _be_python(arguments, cwd, env, log):
     if arguments[0] == "-m":
         sys.path[:], sys.argv = [os.getcwd(), *given, *libraries], arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-c":
+        sys.path[:], sys.argv = ["", *given, *libraries], ["-c", *arguments[2:]]
+        sys.modules["__main__"] = main = types.ModuleType("__main__")
+        exec(arguments[1], vars(main))
     else:
         script = os.path.abspath(arguments[0])
         sys.path[:], sys.argv = [os.path.dirname(script), *given, *libraries], arguments
