@@ -19,7 +19,7 @@ from llmpy import fused, memory
 from llmpy.settings import PRESETS
 from tests import fake_cuda
 from tests.editing import edit
-from tests.helpers import slow, (
+from tests.helpers import (
     CONFIG,
     CPU,
     build,
@@ -30,6 +30,7 @@ from tests.helpers import slow, (
     refusal,
     run,
     settings_for,
+    slow,
     tensors,
     train,
     with_transformers,
