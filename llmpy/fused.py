@@ -53,11 +53,14 @@ def layernorm_backward(
 
 
 def _suits_onednn(x: Tensor, w: Tensor, with_avx2: bool = False) -> bool:
-    """By shapes and the instruction set. Timing both could come out either way, and change a resumed run's bits.
+    """By shapes and the kind of CPU. Timing both could come out either way, and change a resumed run's bits.
 
-    With AVX-512 it beats PyTorch's usual library on any large matrix. With AVX2 it does only where the caller says so.
+    On AMD's cores it beats MKL, PyTorch's usual library: with AVX-512 on any large matrix, and with AVX2 only where the
+    caller says so. On Intel's, MKL is about as fast forward, and faster backward.
     """
     if not (x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and w.numel() >= 1 << 19):
+        return False
+    if "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
         return False
     wins = {"AVX512": True, "AVX2": with_avx2}.get(torch.backends.cpu.get_cpu_capability(), False)
     return wins and torch.backends.mkldnn.is_available() and w.is_contiguous()

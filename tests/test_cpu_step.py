@@ -71,11 +71,20 @@ def test_a_step_that_is_cut_short_leaves_no_rubbish(request):
     assert gradient_error(model, reference, random_batch(CONFIG, 3, 7)) < 1e-10
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
-@pytest.mark.parametrize("capability, expected", [("AVX512", 8), ("AVX2", 2), ("DEFAULT", 0)])
-def test_each_cpus_rule_gives_autograds_gradient(capability, expected, monkeypatch, capsys):
-    """With AVX-512: three of the block's matrices and the head's first chunk, each both ways."""
+def pretend(monkeypatch, name, capability):
+    capabilities = {**torch.cpu.get_capabilities(), "cpu_name": name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
+@pytest.mark.parametrize(
+    "name, capability, expected",
+    [("AMD EPYC", "AVX512", 8), ("AMD EPYC", "AVX2", 2), ("AMD EPYC", "DEFAULT", 0), ("Intel Xeon", "AVX512", 0)],
+)
+def test_each_cpus_rule_gives_autograds_gradient(name, capability, expected, monkeypatch, capsys):
+    """With AMD's AVX-512: three of the block's matrices and the head's first chunk, each both ways."""
+    pretend(monkeypatch, name, capability)
     model, reference = pair(WIDE, "--loss_chunk 40", "float32", scale=0.02)
     with torch.profiler.profile() as profile:
         assert gradient_error(model, reference, random_batch(WIDE, 3, 16)) < 1e-5
@@ -86,7 +95,7 @@ def test_each_cpus_rule_gives_autograds_gradient(capability, expected, monkeypat
 @pytest.mark.parametrize("capability", ["AVX512", "AVX2"])
 @pytest.mark.parametrize("rows, Vp", [(1, 128), (32, 128), (33, 1152), (64, 2048), (100, 22016)])
 def test_the_heads_tiles_cover_all_the_logits(rows, Vp, capability, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    pretend(monkeypatch, "AMD EPYC", capability)
     x, wte, logits = torch.randn(rows, 24), torch.randn(Vp, 24), torch.full((rows, Vp), math.nan)
     fused.head(x, wte, logits)
     torch.testing.assert_close(logits, x @ wte.T)
