@@ -96,7 +96,10 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
     """dout: (N, out). db is None where there is no bias, or where another kernel has summed its gradient."""
     if db is not None:
         db += _wide(dout).sum(0)
-    dw.addmm_(_wide(dout).T, _wide(x))  # dw += dout.T @ x, with no temporary
+    if x.dtype == torch.bfloat16:
+        dw += dout.T @ x  # a bf16 matmul is much faster than an fp32 one. Its result is rounded once, and dw is fp32
+    else:
+        dw.addmm_(_wide(dout).T, _wide(x))  # the same sum, with no temporary. In fp16 the product could overflow
     return dout @ w
 
 

@@ -1,4 +1,4 @@
-"""Times llm.py beside autograd and transformers: python -m dev.bench [--cases d12:4x64 ...] [--only NAME ...]"""
+"""Times llm.py beside autograd and transformers: python -m dev.bench [--dtype bfloat16] [--cases d12:4x64 ...]"""
 
 import argparse
 import re
@@ -9,23 +9,29 @@ import torch
 import dist
 from dev.contenders import WARMUP, Result, Workload, race
 from llmpy import machine
-from llmpy.settings import PRESETS
+from llmpy.settings import PRESETS, _default_dtype
 
 RIVALS = ["autograd", "autograd compiled", "transformers"]  # with PyTorch's own allocator: slower on a CPU, but leaner
 _REUSING = [f"{name} reuse" for name in RIVALS]  # with our setting
 _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
-    "tiny:8x128": "1.4x the speed",
-    "d12:4x64": "1.2x the speed",
-    "d12:2x1024": "1.08x the speed, in 0.78x the memory",
+    "float32": {
+        "tiny:8x128": "1.4x the speed",
+        "d12:4x64": "1.2x the speed",
+        "d12:2x1024": "1.08x the speed, in 0.78x the memory",
+    },
+    "bfloat16": {
+        "d12:4x64": "1.4x the speed, in 0.85x the memory",
+        "d12:2x1024": "1.2x the speed, in 0.85x the memory",
+    },
 }
 
 
-def workload(case: str, device: str) -> Workload:
+def workload(case: str, device: str, dtype: str = "") -> Workload:
     """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS. Every model has GPT-2's vocabulary here, tiny too."""
     match = re.fullmatch(rf"({'|'.join(PRESETS)}):(\d+)x(\d+)(?:x(\d+))?", case)
     if not match:
         raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64")
-    return Workload(*PRESETS[match[1]], int(match[2]), int(match[3]), device, int(match[4] or 1))
+    return Workload(*PRESETS[match[1]], int(match[2]), int(match[3]), device, int(match[4] or 1), dtype)
 
 
 def spread(values: list[float], digits: int = 2) -> str:
@@ -59,30 +65,37 @@ def report(
         print(f"\n{first}: {speedup:.2f}x the speed of the fastest rival, in {memory:.2f}x the memory of the leanest")
         if work.device == "cpu" and not any("reuse" in name.split() for name in rivals):
             print(f'No rival had our allocator setting, which is much of that lead; try "{next(iter(rivals))} reuse"')
+        if "--dtype" in first:
+            print(f"That --dtype was ours alone, and the rivals ran in {work.dtype}; give --dtype to dev.bench itself")
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: three for the CPU, d12:16x1024 for a GPU)")
+    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: those with a target; on a GPU, d12:16x1024)")
     parser.add_argument("--only", nargs="+", help='such as llm.py "llm.py --loss_chunk 0" "autograd reuse"')
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=list(_CPU_TARGETS), help="of all; in bfloat16 the rivals use autocast")
     args = parser.parse_args(argv)
     device = dist.choose_device(args.device)
-    cases = args.cases or (["d12:16x1024"] if device.is_cuda else list(_CPU_TARGETS))
-    ceiling = machine.matmul_ceiling(device.where, torch.bfloat16 if device.capability >= (8, 0) else torch.float32, 2)
-    print(f"{device.name}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
+    dtype = args.dtype or _default_dtype(device)
+    targets, emulated = _CPU_TARGETS[dtype], machine._slow_dtype_warning(device, dtype)
+    cases = args.cases or (["d12:16x1024"] if device.is_cuda else list(targets))
+    ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2, machine.precision_for(device, 1))
+    print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
     names = args.only or ["llm.py", *(RIVALS if device.is_cuda else _REUSING)]  # a GPU's allocator always reuses
     for_memory = [] if args.only or device.is_cuda else RIVALS
     complete = True
-    for case, work in [(case, workload(case, args.device)) for case in cases]:
+    for case, work in [(case, workload(case, args.device, dtype)) for case in cases]:
         print(f"\n{case}\n", flush=True)
         results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)
         if results:
             report(results, work, ceiling, untimed)
-            if for_memory and case in _CPU_TARGETS:
-                print(f"the target: {_CPU_TARGETS[case]}")
+            if for_memory and case in targets:
+                print(f"the target: {targets[case]}")
+            if emulated:
+                print(f"This CPU emulates {dtype} matmuls, so these speeds say nothing about a CPU that has them")
         complete &= len(results) + len(untimed) == len(names) + len(for_memory)
     return 0 if complete else 1
 

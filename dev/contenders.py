@@ -19,7 +19,7 @@ import dist
 import train_gpt2
 from llmpy import data, flags, machine
 from llmpy._first_writes import writing_first
-from llmpy.settings import settle
+from llmpy.settings import _default_dtype, settle
 from train_gpt2 import GPT2_VOCAB, Config
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -48,6 +48,7 @@ class Workload:
     T: int
     device: str = "cpu"
     micro_steps: int = 1
+    dtype: str = ""  # of ours, and of the rivals' autocast. Empty for the device's default
 
     @property
     def tokens(self) -> int:
@@ -67,7 +68,8 @@ def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> 
 
     ranks = ranks or dist.Ranks(dist.choose_device(work.device))
     shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0"
-    asked = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + extra)
+    dtype = ["--dtype", work.dtype] if work.dtype else []
+    asked = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + dtype + extra)
     settings = settle(asked, work.config, ranks.device, ranks.world)
     torch.set_float32_matmul_precision(machine.precision_for(ranks.device, settings.tensorcores))
     model = build_model(work.config, settings, ranks)
@@ -96,12 +98,13 @@ def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
 
 
 def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where: torch.device) -> Callable[[], None]:
-    """The usual well-tuned loop: fused AdamW, gradients set to None, no .item(), and bf16 autocast on a GPU."""
+    """The usual well-tuned loop: fused AdamW, gradients set to None, no .item(), and autocast for bf16."""
     from tests.oracle import adamw
 
     optimizer = adamw(model, 1e-4, 0.1, fused=True)
     batches = [batch.to(where) for batch in work.batches()]
-    bf16 = where.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    device = dist.Device(where, torch.cuda if where.type == "cuda" else None)
+    bf16 = (work.dtype or _default_dtype(device)) == "bfloat16"
     torch.set_float32_matmul_precision("high" if where.type == "cuda" else "highest")
 
     def step() -> None:

@@ -21,6 +21,7 @@ from dist import Device, UserError
 from kernels import Kernels
 from llmpy import _edits, machine, twins
 from llmpy._cases import TOLERANCE, Case, check, disagreement
+from llmpy.settings import _default_dtype
 from train_gpt2 import Config
 
 OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "classifier", "adamw"]
@@ -69,6 +70,8 @@ def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
         can_run = name in twins.attention_operators(device, sizes.dtype, hs, sizes.T)
     elif op == "matmul" and name in ("fused", "Triton"):
         can_run = device.is_cuda and sizes.dtype.itemsize == 2
+    elif name == "tiled":
+        can_run = not device.is_cuda and sizes.dtype == torch.bfloat16
     else:
         can_run = name != "Triton" or device.triton or os.environ.get("TRITON_INTERPRET") == "1"
     return "" if can_run else "not for this device"
@@ -124,6 +127,7 @@ def _arguments(versions: dict[str, list[Version]], argv: list[str] | None) -> ar
     parser.add_argument("--versions", nargs="+", metavar="NAME", help="only these of those below, by name or number")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu or cuda")
     parser.add_argument("--case", help="the size to time, as MODEL:BxT (default: d12:1x1024, or d12:8x1024 on a GPU)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="to time in (default: as in training)")
     parser.add_argument("--rounds", type=int, default=5, help="of timing, whose median is shown (default: 5)")
     args = parser.parse_args(argv)
     if args.rounds < 1:
@@ -183,7 +187,7 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
     try:
         device = dist.choose_device(args.device)
         work = bench.workload(args.case or ("d12:8x1024" if device.is_cuda else "d12:1x1024"), args.device)
-        dtype = torch.bfloat16 if device.capability >= (8, 0) else torch.float32
+        dtype = getattr(torch, args.dtype or _default_dtype(device))
         sizes = Sizes(work.config, work.B, work.T, dtype, device.where)
         machine.reuse_freed_memory()
         print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")

@@ -26,7 +26,7 @@ STOCK_KERNELS = {
     "layernorm_forward": "b0b10eab56c4",
     "layernorm_backward": "0ca2917a6ee3",
     "matmul_forward": "3dbd49911b4c",
-    "matmul_backward": "deac86ebdc1c",
+    "matmul_backward": "4e81f34d0a1e",
     "head": "5a26a821d951",
     "attention_forward": "e8c9b7074789",
     "attention_backward": "89503725ed86",
@@ -58,7 +58,7 @@ STOCK_STEP = {
     "train_step": "894e51f94d63",
 }
 _NO_MATHS = {"Tensors", "Chunk", "UserError", "fixed_order"}
-_OUR_TWINS = ("llmpy.fused", "llmpy.triton_kernels")
+_OUR_TWINS = ("llmpy.fused", "llmpy.triton_kernels", "llmpy._compiled_twins")
 _TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - {"block_forward", "forward", "chunked_loss"}
 _WIRING = {"block_forward", "block_backward", "drop_activations", "restore_activations"}
 _WIRING |= {"forward", "chunked_loss", "backward"}

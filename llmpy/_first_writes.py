@@ -46,7 +46,8 @@ def _leave_to_the_matmuls(grad: Tensor, *matrices: Tensor) -> None:
 @contextmanager
 def writing_first(model: Model) -> Iterator[None]:
     """Around one whole call of train_step."""
-    if not (isinstance(store := model.store, SparingStore) and model.k.matmul_backward is fused.matmul_backward):
+    our_twin = model.k.matmul_backward in (fused.matmul_backward, fused._tiled_matmul_backward)
+    if not (isinstance(store := model.store, SparingStore) and our_twin):
         yield
         return
     store.sparing = True

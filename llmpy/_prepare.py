@@ -21,6 +21,7 @@ from llmpy import (
     flags,
     inference,
     llmc,
+    machine,
     memory,
     offload,
     twins,
@@ -63,6 +64,8 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
     _edits.warn_if_stale()
+    if ranks.rank == 0 and (slow := machine._slow_dtype_warning(device, settings.dtype)):
+        print(f"warning: {slow}", file=sys.stderr)
     B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
     k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = _edits.find(config, k)
@@ -76,7 +79,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         gc.collect()  # the model that they were tried on must not take the room of the real one
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     if settings.offload == "none":
-        as_shipped_on_a_cpu = device.where.type == "cpu" and dtype.itemsize > 2 and not edits.parts
+        as_shipped_on_a_cpu = device.where.type == "cpu" and not device.is_cuda and not edits.parts
         store = (SparingStore if as_shipped_on_a_cpu else Store)(layouts, device, dtype, k, training)
     else:
         store = offload.OffloadedStore(layouts, device, dtype, k, training, settings)
@@ -210,10 +213,10 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, insists, remarks):
         settings = replace(settings, sample_every=0)
 
-    machine = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
+    hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
     notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
     job = Job(
-        settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, machine, remarks, notes
+        settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, remarks, notes
     )
     if found:
         stored = Stored(**found.fills(config.V), updates=found.state["updates"])

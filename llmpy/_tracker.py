@@ -73,8 +73,8 @@ def trace(config: Config, chosen: dict[str, str], dtype: torch.dtype, B: int, T:
     for op, version in chosen.items():
         if op == "matmul" and version != "plain":  # the twin's operator has no meta version in torch 2.11
             k = k.replace(matmul_backward=lambda dout, x, w, dw, db: dout @ w)
-        elif version not in ("plain", "compiled"):  # nor has Triton
-            k = k.replace(**twins.functions(op, "fused" if version == "Triton" else version))
+        elif version not in ("plain", "compiled"):  # nor have Triton's kernels and the compiled twins
+            k = k.replace(**twins.functions(op, "fused" if version in ("Triton", "compiled twin") else version))
     if chosen["gelu"] not in ("plain", "compiled") and _edits.find(config).rewired:  # as twins.choose will find
         k = k.replace(gelu_backward=twins._sparing_dout(k.gelu_backward))
     model = train_gpt2.new_model(config, 0, Ranks(device, alone=True), dtype=dtype, k=k, stored=Stored(None))

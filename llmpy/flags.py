@@ -158,8 +158,8 @@ class SpeedFlags:
         "Triton; plain: kernels.py alone; FILE.py: auto, with the functions that the file defines")
     flash: int = _flag(_SWITCH, 1, "fused attention; 0 for the one in kernels.py")
     tensorcores: int = _flag(_SWITCH, 1, "TF32 for float32 matmuls on CUDA")
-    compile: int = _flag(_SWITCH, 0, "have torch.compile fuse the functions of kernels.py, in place of our Triton "
-        "kernels")
+    compile: int = _flag(_SWITCH, 0, "have torch.compile fuse the work between the matmuls. On a GPU it replaces our "
+        "Triton kernels; on a CPU it needs a C++ compiler")
     overlap: int = _flag(_SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward "
         "pass")
     timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for a silent one before it ends the job")

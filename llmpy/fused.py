@@ -15,12 +15,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
 _CPU_KEYS = 256  # in one call of the CPU's attention backward
+_CPU_DW_TILE = 1 << 20  # values of a bf16 weight gradient that a CPU computes at a time, so that they stay in the cache
+_CPU_LOGIT_ROWS = 64  # rows of half-precision logits that a CPU converts to fp32 at a time
 CUDNN_TILE = 128  # cuDNN gets only multiples of this T. Its backward refuses 1, and has given NaN at other lengths
 
 
 def _cpu_wide(x: Tensor) -> Tensor:
     """Given half precision, the CPU's LayerNorm keeps its statistics and sums dw in it too. CUDA's uses fp32."""
     return x.float() if x.is_cpu and x.dtype in _HALF else x
+
+
+def _column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A CPU sums bf16 in fp32 and rounds the result once. Asked for an fp32 result, it would first copy all of x."""
+    return x.sum(0) if x.is_cpu and x.dtype == torch.bfloat16 else x.sum(0, dtype=dtype)
 
 
 def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
@@ -77,14 +84,25 @@ def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
-    """Half precision is for CUDA only: cuBLAS multiplies the bf16 inputs and adds straight into the fp32 gradient."""
+    """In half precision this is for CUDA: cuBLAS multiplies the 16-bit inputs and adds straight into the fp32 dw."""
     if db is not None:
-        db += dout.sum(0, dtype=db.dtype)
+        db += _column_sums(dout, db.dtype)
     if x.dtype != dw.dtype:
         _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
     else:
         dw.addmm_(dout.T, x, beta=0 if vars(dw).pop("_unwritten", False) else 1)  # see _first_writes.py
     return _onednn_linear(dout, w.T) if _suits_onednn(dout, w) else dout @ w
+
+
+def _tiled_matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
+    """For bf16 on a CPU, whose matmul can only return bf16. Each tile of the product is added to the fp32 dw."""
+    if db is not None:
+        db += _column_sums(dout, db.dtype)
+    store = Tensor.copy_ if vars(dw).pop("_unwritten", False) else Tensor.add_  # see _first_writes.py
+    rows = max(_CPU_DW_TILE // dw.shape[1] // 64, 1) * 64
+    for dw_tile, dout_tile in zip(dw.split(rows), dout.T.split(rows)):
+        store(dw_tile, dout_tile @ x)
+    return dout @ w
 
 
 def head(x: Tensor, wte: Tensor, logits: Tensor) -> None:
@@ -108,12 +126,16 @@ def gelu_forward(x: Tensor) -> Tensor:
 
 def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
     dx = _aten.gelu_backward.grad_input(dout, x, approximate="tanh", grad_input=dout)
-    db += dx.sum(0, dtype=db.dtype)
+    db += _column_sums(dx, db.dtype)
     return dx
 
 
 def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
     """Two passes over the logits: one for the maximum, and a softmax in place."""
+    if logits.is_cpu and logits.dtype in _HALF and len(logits) > _CPU_LOGIT_ROWS:  # keeps the fp32 copy small
+        tiles = zip(logits.split(_CPU_LOGIT_ROWS), targets.split(_CPU_LOGIT_ROWS))
+        tile_losses, tile_hits = zip(*[classifier(*tile, V) for tile in tiles])
+        return torch.cat(tile_losses), torch.cat(tile_hits)
     logits[:, V:].fill_(-math.inf)
     wide = logits.float() if logits.dtype in _HALF else logits
     rows = torch.arange(len(targets), device=targets.device)
@@ -263,7 +285,13 @@ def _attention(
 
 
 def _cpu_flash_backward(do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-    """The operator takes keys 512 at a time, masked or not. So hand it fewer, with only the queries that see them."""
+    """The operator takes keys 512 at a time, masked or not. So hand it fewer, with only the queries that see them.
+
+    It runs in fp32: in half precision, each of its many small matmuls has a high fixed cost.
+    """
+    if q.dtype in _HALF:
+        grads = _cpu_flash_backward(do.float(), q.float(), k.float(), v.float(), o.float(), lse)
+        return tuple(grad.to(q.dtype) for grad in grads)
     backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
     if k.shape[2] <= _CPU_KEYS:
         return backward(do, q, k, v, o, lse, 0.0, True)

@@ -115,6 +115,10 @@ class RunLog:
             "device": f"{ranks.device.name}, {precision}, {ranks.world} rank{'s' * (ranks.world > 1)}{link}",
             "kernels": str(model.k),
         }
+        if train and ranks.device.name == "cpu" and settings.dtype == "float32" and machine._cpu_is_fast_in("bfloat16"):
+            lines["speed"] = (
+                "this CPU has bf16 instructions, so --dtype bfloat16 should train a large model much faster"
+            )
         if edited := _edits.find(config, model.k).parts:
             trainer = Path(train_gpt2.__file__).name
             check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")

@@ -111,6 +111,12 @@ _CARDS = {
     r"B200": (2250, 1100, 75),
 }
 
+# Any one of these gives a CPU fast matmuls in that dtype. The last name of each is Arm's.
+_CPU_INSTRUCTIONS = {
+    "bfloat16": ("amx_bf16", "avx512_bf16", "bf16"),
+    "float16": ("amx_fp16", "avx512_fp16", "fp16_arith"),
+}
+
 
 def count_parameters(config: Config) -> int:
     """In the shape table, less the padding of wte."""
@@ -126,6 +132,22 @@ def flops_per_token(config: Config, T: int) -> int:
 def _muon_flops(config: Config, layout: Layout) -> int:
     """Of one update of a chunk, if its matrices are in GPT-2's proportions. MFU leaves them out."""
     return 25 * config.C * layout.n_muon
+
+
+def _cpu_is_fast_in(dtype: str) -> bool:
+    """Whether this CPU has instructions for matmuls in a 16-bit dtype, and PyTorch has oneDNN, which uses them."""
+    found = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and any(found.get(name) for name in _CPU_INSTRUCTIONS[dtype])
+
+
+def _slow_dtype_warning(device: Device, dtype: str) -> str:
+    """Empty, unless this device is a CPU that has to emulate matmuls in this dtype."""
+    if device.name != "cpu" or dtype not in _CPU_INSTRUCTIONS or _cpu_is_fast_in(dtype):
+        return ""
+    return (
+        f"PyTorch has no {dtype} matmul instructions to use on this CPU, so {dtype} is several times slower than "
+        "float32 here; for speed, use --dtype float32"
+    )
 
 
 def precision_for(device: Device, tensorcores: int) -> str:
@@ -180,7 +202,8 @@ def matmul_ceiling(where: torch.device, dtype: torch.dtype, seconds: float = 0.3
 
 
 def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    n = 8192 if where.type == "cuda" else 1024 if dtype.itemsize > 2 else 256  # half precision can crawl on a CPU
+    emulated = dtype.itemsize == 2 and not _cpu_is_fast_in(str(dtype).removeprefix("torch."))
+    n = 8192 if where.type == "cuda" else 256 if emulated else 1024  # an emulated matmul of 1024 can take seconds
     a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
     products = [lambda: torch.mm(a, b, out=out)]
     if fused._suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling

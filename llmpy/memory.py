@@ -151,7 +151,7 @@ class MemoryPredictor:
         rows = min(settings.loss_chunk or N, N)
         logits = rows * config.Vp * e
         cpu = self.device.where.type == "cpu"
-        scratch = _scratch(config, chosen, B, T, rows, e, cpu)
+        scratch = _scratch(config, chosen, B, T, rows, dtype, cpu)
         timeline = []
 
         # The most that each phase holds beside what the blocks keep. A block holds all that it makes until it returns,
@@ -194,7 +194,7 @@ class MemoryPredictor:
         moved = bytes_per_step(block, e, L, slots, micro_steps, settings.overlap, updated) if slots else (0, 0)
         most = tensors
         for b, t, their_rows, cached in _allowance.other_passes(settings, config, self.examples):
-            working = e * cached + _forward_only(config, chosen, b, t, their_rows, e, cpu)
+            working = e * cached + _forward_only(config, chosen, b, t, their_rows, dtype, cpu)
             most, logits = (
                 max(most, sum(state.values()) + gradients(L) + working),
                 max(logits, their_rows * config.Vp * e),
@@ -214,20 +214,32 @@ def _muon_scratch(block: Layout, chosen: dict[str, str], e: int, cpu: bool) -> i
     return 4 * block.n_muon * twelfths // 12
 
 
-def _forward_only(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> int:
+def _forward_only(
+    config: Config, chosen: dict[str, str], B: int, T: int, rows: int, dtype: torch.dtype, cpu: bool
+) -> int:
     """The most that a forward pass holds if it keeps nothing: in a block, or at the loss."""
-    scratch, x = _scratch(config, chosen, B, T, rows, e, cpu), B * T * config.C * e
+    e = dtype.itemsize
+    scratch, x = _scratch(config, chosen, B, T, rows, dtype, cpu), B * T * config.C * e
     block = B * T * e * sum(saved_activations(config, 0).values()) + 2 * x + scratch["forward"]
     return max(block, x + rows * config.Vp * e + scratch["loss"])
 
 
-def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, e: int, cpu: bool) -> dict[str, int]:
+def _scratch(
+    config: Config, chosen: dict[str, str], B: int, T: int, rows: int, dtype: torch.dtype, cpu: bool
+) -> dict[str, int]:
     """The most that the kernels hold at once in each phase. The plain ones keep several fp32 temporaries."""
     plain = {op: version == "plain" for op, version in chosen.items()}
-    half = e < 4
+    e, half = dtype.itemsize, dtype.itemsize < 4
     x, x32 = B * T * config.C * e, B * T * config.C * 4  # one (N, C) activation, as stored and in fp32
     scores = B * config.NH * T * T * 4
-    widened = x32 * (half and plain["matmul"])  # matmul_backward's fp32 copy of each C columns of its inputs
+
+    def for_dw(n: int, outputs: int, inputs: int) -> int:
+        """What matmul_backward holds while it adds to dw, given n rows."""
+        if chosen["matmul"] == "tiled":
+            return e * min(outputs * inputs, fused._CPU_DW_TILE)
+        if not (half and plain["matmul"]):
+            return 0
+        return e * outputs * inputs if dtype == torch.bfloat16 else 4 * n * (outputs + inputs)  # fp16 is widened
 
     # Forward: beyond the block's saved list, of which the GELU (4x) and all after the attention (10x) come later.
     gelu = (4 + half) * 4 * x32 - 4 * x if plain["gelu"] else 0
@@ -236,17 +248,19 @@ def _scratch(config: Config, chosen: dict[str, str], B: int, T: int, rows: int, 
 
     # Backward: each call's peak, on top of the gradients that block_backward has named so far.
     mlp = 8 * x if plain["gelu"] else 4 * x  # dgelu and dfch; a twin writes the second over the first
+    fused_attention = (8 + 2 * (T > fused._CPU_KEYS)) * x32 if half and cpu else 6 * x  # a CPU's works in fp32
     backward = max(
         4 * x + ((6 + half) * 4 * x32 if plain["gelu"] else 0),
-        mlp + 5 * widened,
-        mlp + 3 * x + (13 * x32 + 2 * scores if plain["attention"] else 6 * x),
-        mlp + 6 * x + 4 * widened,
+        mlp + for_dw(B * T, 4 * config.C, config.C),
+        mlp + 3 * x + (13 * x32 + 2 * scores if plain["attention"] else fused_attention),
+        mlp + 6 * x + for_dw(B * T, 3 * config.C, config.C),
         mlp + 7 * x + ((5 + half) * x32 if plain["layernorm"] else 3 * x32 if half and cpu else x),
     )
 
-    logits32, dx = rows * config.Vp * 4, rows * config.C * e
-    classifier = {"plain": (1 + half) * rows * config.V * 4, "fused": half * logits32 + logits32 // 128}
-    head = logits32 + 2 * dx if widened else dx
+    tile = min(rows, fused._CPU_LOGIT_ROWS) if half and cpu else rows  # the fused classifier's rows at a time
+    fused_classifier = 4 * tile * (half * config.Vp + max(config.Vp // 128, 128))
+    classifier = {"plain": (1 + half) * rows * config.V * 4, "fused": fused_classifier}
+    head = max(for_dw(rows, config.Vp, config.C), rows * config.C * e)
     return {"forward": forward, "backward": backward, "loss": max(classifier.get(chosen["classifier"], 0), head)}
 
 

@@ -99,6 +99,10 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
     return both
 
 
+def _default_dtype(device: Device) -> str:
+    return "bfloat16" if device.capability >= (8, 0) else "float32"
+
+
 def settle(asked: Namespace, config: Config, device: Device, world: int) -> Settings:
     """`asked` is what flags.parse returned. It is left as it is."""
     draft = Namespace(**vars(asked))
@@ -127,7 +131,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         default(muon_lr_factor=50.0)  # trained embeddings want AdamW's rate low, but Muon's need not be
     if draft.optimizer == "muon" and world > 1 and "zero_stage" not in draft.given:
         draft.zero_stage = 1  # which shares out its iteration
-    default(dtype="bfloat16" if device.capability >= (8, 0) else "float32")
+    default(dtype=_default_dtype(device))
     default(loss_chunk=8192 if device.is_cuda else 512)
     saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
     default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # beside a CPU's matmuls it is cheap

@@ -26,6 +26,9 @@ from llmpy.flags import SpeedFlags
 from train_gpt2 import Config
 
 TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
+# With --compile 1. For these ops, a CPU runs the compiled text of kernels.py more slowly than the fused twin.
+_COMPILED_ON_A_CPU = {"gelu": "compiled twin", "adamw": "compiled twin", "classifier": "fused"}
+_MODULES = {"Triton": "llmpy.triton_kernels", "compiled twin": "llmpy._compiled_twins"}  # slow to import
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -82,6 +85,10 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
     wide_on_a_cpu = not device.is_cuda and dtype.itemsize > 2
     if op == "head":
         return ["fused", "plain"] if wide_on_a_cpu and not bare else ["plain"]
+    if op == "matmul" and not device.is_cuda and dtype == torch.bfloat16 and not bare:
+        return ["tiled", "plain"]
+    if speed.compile and op in _COMPILED_ON_A_CPU and not device.is_cuda and not bare:
+        return [_COMPILED_ON_A_CPU[op], "compiled"]
     if speed.compile and op != "matmul":
         return ["compiled"]
     if bare or op == "attention" or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2)):
@@ -105,7 +112,9 @@ def functions(op: str, version: str) -> Functions:
         return dict(zip(OPS[op], fused.ATTENTION[version]))
     if version == "compiled":
         return {name: _compiled(function) for name, function in plain.items()}
-    module = {"plain": kernels, "fused": fused}.get(version) or importlib.import_module("llmpy.triton_kernels")
+    if version == "tiled":
+        return plain | {"matmul_backward": fused._tiled_matmul_backward}
+    module = {"plain": kernels, "fused": fused}.get(version) or importlib.import_module(_MODULES[version])
     return {name: getattr(module, name, function) for name, function in plain.items()}
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist
 import train_gpt2
@@ -90,6 +91,19 @@ def gradient_error(model, reference, batch):
         assert not grads[key][len(p) :].any(), "padding has a gradient"
         errors.append(((grads[key][: len(p)] / n - p.grad).norm() / p.grad.norm()).item())
     return float(np.max(errors))
+
+
+class Products(TorchDispatchMode):
+    """Notes the dtype of each matmul."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.dtypes.append(args[1].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def patterned(count, seed=0):

@@ -4,10 +4,11 @@ import re
 import shlex
 
 import pytest
+import torch
 
-from dev import bench, race
+from dev import bench, contenders, race
 from dev.contenders import Result
-from tests.helpers import metrics, train
+from tests.helpers import Products, metrics, train
 
 SECONDS = {"llm.py": 1, "autograd reuse": 1.3, "autograd compiled reuse": 1.1, "transformers reuse": 1.2}
 SECONDS |= {"autograd": 2, "autograd compiled": 3, "transformers": 4}
@@ -36,6 +37,32 @@ def test_an_unfair_race_says_so(rival, lead, warned, made_up, capsys):
     assert bench.main(["--cases", "d12:4x64", "--device", "cpu", "--only", "llm.py", rival]) == 0
     out = capsys.readouterr().out
     assert lead in out and ("No rival had our allocator" in out) == warned
+
+
+@pytest.mark.parametrize("instructions", ["amx_bf16", "avx2"])
+def test_bf16_has_targets_of_its_own_and_an_emulation_says_so(instructions, made_up, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    assert bench.main(["--dtype", "bfloat16"]) == 0
+    out = capsys.readouterr().out
+    assert re.findall("the target: (.*)x the speed, in 0.85x the memory", out) == ["1.4", "1.2"]
+    assert ("This CPU emulates bfloat16" in out) == (instructions == "avx2")
+
+
+def test_a_dtype_that_only_we_have_is_pointed_out(capsys):
+    results = {"llm.py --dtype bfloat16": Result([1], 1), "autograd reuse": Result([2], 1)}
+    bench.report(results, bench.workload("d12:4x64", "cpu", "float32"), 1e11)
+    assert "the rivals ran in float32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["llm.py", "autograd"])
+def test_all_multiply_in_the_dtype_of_the_race(kind, dtype, monkeypatch):
+    monkeypatch.setattr(bench.machine, "reuse_freed_memory", lambda: None)
+    step = contenders._KINDS[kind](contenders.Workload(1, 1, 8, 1, 4, dtype=dtype), [])
+    with Products() as products:
+        step()
+    assert set(products.dtypes) == {getattr(torch, dtype)}
 
 
 @pytest.mark.slow

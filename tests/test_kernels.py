@@ -108,7 +108,7 @@ def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     B, T, NH, hs, V = sizes
     config = Config(1, NH, NH * (hs + 2), V + 1)
     k = chosen(config, dtype)
-    assert [op for op in OPS if k.chosen[op] == "plain"] == ["encoder"] + ["matmul"] * (dtype == torch.bfloat16)
+    assert [op for op in OPS if k.chosen[op] == "plain"] == ["encoder"]
     case = Case(config, B, T, dtype, CPU.where, seed)
     assert [check(op, k, kernels, case) for op in OPS] == [None] * len(OPS)
 

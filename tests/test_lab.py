@@ -120,10 +120,17 @@ def test_a_wrong_file_is_refused(code, message, tokens, tmp_path, capsys):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.slow
-def test_compiled_kernels_give_the_same_losses(tokens, tmp_path):
-    options = f"{tokens} --num_iterations 12 --val_loss_every 0"
+@pytest.mark.parametrize(
+    "kind, versions",
+    [
+        ("auto", "compiled: layernorm, norm;.* compiled twin: gelu, adamw"),
+        ("plain", "compiled: layernorm, attention, gelu, classifier, norm, adamw"),
+    ],
+)
+def test_compiled_kernels_give_the_same_losses(kind, versions, tokens, tmp_path):
+    options = f"{tokens} --kernels {kind} --num_iterations 12 --val_loss_every 0"
     output = python(f"train_gpt2.py {options} --compile 1 --output_dir {tmp_path / 'a'}", TORCH_LOGS="graph_breaks")
-    assert "compiled: layernorm, gelu, classifier, norm, adamw" in output
+    assert re.search(versions, output) and "not using" not in output
     assert "Graph break" not in output and "recompile_limit" not in output
     assert metrics(tmp_path / "a") == pytest.approx(train(options, tmp_path / "b"), abs=1e-5)
 
