@@ -1,10 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint bench gpu-check test-old-triton
+# The Python of .venv, if torch is installed there. Otherwise $(PYTHON) as it is, since .venv is absent or half made.
+WITH_TORCH = $(shell $(BIN)/python -c "from importlib.metadata import version; version('torch')" 2>/dev/null \
+	&& echo $(BIN)/python || echo $(PYTHON))
 
-train: .venv/.installed  ## make train ARGS="--model gpt2 --input_text my.txt"
-	$(BIN)/torchrun train_gpt2.py $(ARGS)
+.PHONY: try-venv train test test-slow lint bench gpu-check test-old-triton
+
+train: try-venv  ## make train ARGS="--model gpt2 --input_text my.txt"
+	$(WITH_TORCH) -m torch.distributed.run train_gpt2.py $(ARGS)
+
+# Colab cannot make a venv, and a machine with no network cannot fill one. Both may have torch installed already.
+try-venv:
+	@$(MAKE) -s .venv/.installed || echo "warning: .venv could not be set up (see above), so the packages that are" \
+		"installed already will be used. If one is missing, run: $(PYTHON) -m pip install ." >&2
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -20,9 +29,8 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python -m dev.bench $(ARGS)
 
-# Installs nothing, so that it needs no network: it uses .venv if that is there, and else $(PYTHON) as it is.
-gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m dev.gpu_check $(ARGS)
+gpu-check:  ## installs nothing, so that it needs no network
+	$(WITH_TORCH) -m dev.gpu_check $(ARGS)
 
 # The oldest Triton that we support, beside the one that came with torch.
 test-old-triton: .venv/.installed-dev

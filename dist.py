@@ -128,7 +128,9 @@ class Device:
 
     def upload(self, x: Tensor) -> Tensor:
         """Starts a copy to the device. PyTorch does not hand out the pinned memory again until the copy has run."""
-        staged = self.pinned(x.shape, x.dtype).copy_(x) if self.is_cuda else x
+        staged = x  # a batch that is already on a GPU must not pass through the host, which would wait for it
+        if self.is_cuda and x.is_cpu:
+            staged = self.pinned(x.shape, x.dtype).copy_(x)
         with self.move("batches to the device", x.nbytes):
             return torch.empty_like(x, device=self.where).copy_(staged, non_blocking=self.is_cuda)
 
@@ -186,7 +188,8 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> Devic
     if count == 0:
         raise UserError(f"--device {name}: PyTorch {torch.__version__} sees no CUDA device here; use --device cpu")
     if local_ranks > count:
-        raise UserError(f"{local_ranks} ranks on a node with {count} GPU(s); use --nproc-per-node {count}")
+        fix = f"use --nproc-per-node {count}, or add --device cpu to run all {local_ranks} on the CPU"
+        raise UserError(f"{local_ranks} ranks on a node with {count} GPU(s); {fix}")
     if index is not None and (index >= count or local_ranks > 1):
         raise UserError(f"--device {name} with {count} GPU(s) and {local_ranks} rank(s); use --device cuda")
     where = torch.device("cuda", local_rank if index is None else index)

@@ -53,7 +53,7 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
     write_shard(folder / "tokens.bin", 10**6, V)
     train = f"train_gpt2.py --model {model} --batch_size {B} --sequence_length {T} --device {device} --sample_every 0"
     train += f" --input_bin {shlex.quote(str(folder / 'tokens.bin'))} --num_iterations 8 --log_every 4"
-    inside, tests = shlex.quote(str(folder)), "-m pytest -q -p no:cacheprovider --tb=short tests/test_gpu.py -k"
+    inside, tests = shlex.quote(str(folder)), "-m pytest -q -p no:cacheprovider --tb=short -m gpu tests/test_gpu.py -k"
     case, timing = f"{model}:{B}x{T}", f"--device {device} --rounds {1 if toy else 3}"
     beside = f"-m dev.bench {timing} --cases {case} --only llm.py"  # two trainers are alive at a time
     torchrun = "-m torch.distributed.run --standalone"
@@ -61,6 +61,7 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
     learnt = r"val loss [0-5]\.\d+ at step 10" if toy else r"val loss (1\.|2\.[0-2])\d+ at step 400"  # a CPU gets 2.03
     sampling = f"-m dev.bench_sample --device {device} --case {model}:1x{min(T, 256)}"
     speed, stalled = r"[\d.]+x the speed.*", r"[\d.]+ ms stalled"
+    lesson_ranks = {0: 2, 1: 1, 2: 2, 3: 2}.get(gpus, 4)  # the lessons' sizes divide among 1, 2 or 4
     found = [
         Check("Predicted and measured memory", train, 180, "measured peak.*"),
         Check("The default run, with its sample", default_run, 180, learnt + r"(?=\n--- sample ---\n)"),
@@ -70,6 +71,9 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
         Check("Beside eager autograd", f"{beside} autograd", 180, speed),
         Check("Collectives, with ZeRO", f"{torchrun} --nproc-per-node {gpus or 2} {train} --zero_stage 1", 120,
               "communication: .*"),
+        Check("Muon", f"{train} --optimizer muon", 120, r"(?=fused: [\w, ]*muon)"),
+        Check("Lessons", f"{torchrun} --nproc-per-node {lesson_ranks} -m tests.lesson_driver", 120,
+              r"\d+ variants give plain.py's losses"),
         Check("Offload to host memory", f"{train} --offload cpu --offload_slots 3", 120, stalled),
         Check("Offload to disk", f"{train} --offload disk --offload_dir {inside}", 120, stalled),
         Check("Profiler window", f"{train} --profile_steps 4:5 --output_dir {inside}", 120,

@@ -39,7 +39,19 @@ def join() -> None:
     else:
         c10d.init_process_group(backend, device_id=gpu, store=c10d.HashStore(), rank=0, world_size=1)
     c10d.barrier()  # waits for all. NCCL wants every rank to take part in the first message
+    connect()
     say(f"W = {world()}, on {'GPUs' if gpu else 'the CPU'}, over {backend}")
+
+
+def connect() -> None:
+    """Sends one number to every other rank, and receives one from each.
+
+    NCCL connects two ranks at their first message in each direction, and blocks until both have reached that message.
+    In the middle of a pipeline, each of the two could then wait for the other for ever.
+    """
+    others = [r for r in range(world()) if r != rank()]
+    wait(start_exchange(send={r: torch.zeros(1) for r in others}, receive={r: torch.zeros(1) for r in others}))
+    counted.clear()  # these bytes are no part of a lesson
 
 
 def leave() -> None:

@@ -12,14 +12,17 @@ import torch
 from dist import UserError
 from llmpy import hub
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+
+
+def pytest_configure(config):
+    """The tests expect the CPU, also where they name no device. So only `pytest -m gpu` sees the machine's GPUs."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 def pytest_collection_finish():
@@ -28,7 +31,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and pytest -m gpu")
     if item.get_closest_marker("hub"):
         try:
             hub.fetch("openai-community/gpt2", "vocab.json")

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import reduce
 from operator import or_
 from unittest import mock
@@ -270,6 +271,31 @@ def gpu(capability=(8, 0), where="cpu", cuda=None):
         if device.triton:
             stack.enter_context(mock.patch("llmpy.triton_kernels._launch", lambda *a, **k: None))
         yield device
+
+
+@contextmanager
+def connecting_as_nccl_does(connected, name):
+    """In a real gloo job: the first message in each direction between two ranks blocks the host until both are at it.
+
+    `connected` holds the (sender, receiver) pairs that are past that, and grows. `name` must be new for each use.
+    """
+    start_batch = c10d.batch_isend_irecv
+
+    def connect_first(batch):
+        store, rank = c10d.distributed_c10d._get_default_store(), c10d.get_rank()
+        new = {(rank, op.peer) if op.op is c10d.isend else (op.peer, rank) for op in batch} - connected
+        for pair in new:
+            store.set(f"{name} {pair} {rank}", "here")
+        for pair in new:
+            try:
+                store.wait([f"{name} {pair} {end}" for end in pair], timedelta(seconds=60))
+            except RuntimeError:
+                raise Hang(f"{name}: rank {rank} waits to connect {pair[0]} to {pair[1]}") from None
+        connected.update(new)
+        return start_batch(batch)
+
+    with mock.patch.object(c10d, "batch_isend_irecv", connect_first):
+        yield
 
 
 @contextmanager

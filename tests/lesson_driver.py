@@ -1,4 +1,7 @@
-"""Runs every variant of every lesson in one job, and notes what each rank did: python -m tests.lesson_driver FOLDER"""
+"""Runs every variant of every lesson in one job, and notes what each rank did: python -m tests.lesson_driver FOLDER
+
+Without a folder it only compares their losses with plain.py's, on GPUs if there are any. make gpu-check runs that.
+"""
 
 import contextlib
 import gc
@@ -13,11 +16,13 @@ from unittest import mock
 import torch
 
 from lessons import plain, ranks
+from tests.fake_cuda import connecting_as_nccl_does
 
 VARIANTS = [f"data_parallel --variant {name}" for name in ("after", "overlapped", "ring")]
 VARIANTS += [f"zero --stage {stage}" for stage in (1, 2, 3)]
 VARIANTS += [f"tensor_parallel --variant {name}" for name in ("gathered", "divided")]
-VARIANTS += [f"pipeline --variant {name}{M}" for name in ("afab", "1f1b") for M in ("", " --micro_batches 2")]
+MICRO_BATCHES = "", " --micro_batches 1", " --micro_batches 2"
+VARIANTS += [f"pipeline --variant {name}{M}" for name in ("afab", "1f1b") for M in MICRO_BATCHES]
 VARIANTS += [f"ring_attention --variant {name}" for name in ("gathered", "ring")]
 NAMES = list(dict.fromkeys(variant.split()[0] for variant in VARIANTS))
 DEFAULTS = {name: getattr(plain, name) for name in ("L", "NH", "C", "V", "B", "T")}
@@ -59,7 +64,7 @@ def alive():
 
 
 def as_arrays(x):
-    return x.numpy().copy() if isinstance(x, torch.Tensor) else {key: as_arrays(part) for key, part in x.items()}
+    return x.cpu().numpy().copy() if isinstance(x, torch.Tensor) else {key: as_arrays(part) for key, part in x.items()}
 
 
 def watch(command, watch_memory=False):
@@ -90,12 +95,34 @@ def watch(command, watch_memory=False):
     return seen | {"output": output.getvalue(), "counted": dict(ranks.counted)}
 
 
-def main(folder):
+def losses(output):
+    found = re.findall(r"^step (\d+) \| loss (\d+\.\d{6})$", output, re.M)
+    assert [int(step) for step, _ in found] == list(range(1, len(found) + 1))
+    return [float(loss) for _, loss in found]
+
+
+def compare_losses():
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):
+        expected = losses(watch("plain")["output"])
     ranks.join()
+    for variant in VARIANTS:
+        ranks.say(variant)
+        found = losses(watch(variant)["output"])
+        if ranks.rank() == 0:
+            torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    ranks.say(f"{len(VARIANTS)} variants give plain.py's losses")
+    ranks.leave()
+
+
+def main(folder):
+    with connecting_as_nccl_does(connected := set(), "join"):
+        ranks.join()
     gc.freeze()  # so that `alive` need not look through all of PyTorch
-    W, found = ranks.world(), {}
+    W, found = ranks.world(), {"float64": {}}
     with sized(odd_sizes(W), torch.float64):
-        found["float64"] = {variant: watch(variant) for variant in VARIANTS}
+        for variant in VARIANTS:
+            with connecting_as_nccl_does(set(connected), variant):  # as if it were a job of its own
+                found["float64"][variant] = watch(variant)
     with sized(odd_sizes(W) if W == 3 else DEFAULTS, torch.float32):
         found["float32"] = {variant: watch(variant, watch_memory=True) for variant in VARIANTS}
     torch.save(found, Path(folder) / f"{os.environ.get('RANK', 0)}.pt")
@@ -103,4 +130,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1]) if sys.argv[1:] else compare_losses()

@@ -54,6 +54,11 @@ def test_a_d48_step_reads_nothing_back(capability, options):
     assert numbers.is_meta and numbers.shape == (3,) and gpu.cuda.host_waits == 0
 
 
+def test_a_batch_that_is_already_on_the_gpu_is_not_read_back():
+    with fake_cuda.gpu(where="meta") as gpu:
+        assert train_gpt2.train_step(build(device=gpu), [random_batch(CONFIG, 2, 5).to("meta")], 1e-4).is_meta
+
+
 def test_a_whole_run(tokens, tmp_path, monkeypatch, capsys):
     options = f"{tokens} --num_iterations 20 --sample_every 20 --sample_tokens 12"
     expected = train(options, tmp_path / "cpu")

@@ -105,5 +105,5 @@ def test_local_rank_picks_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     assert dist.choose_device("cuda", 1, 2).where == chosen[0] == torch.device("cuda:1")
-    with pytest.raises(UserError, match="3 ranks on a node with 2 GPU.*--nproc-per-node 2"):
+    with pytest.raises(UserError, match="3 ranks on a node with 2 GPU.*--nproc-per-node 2.*--device cpu"):
         dist.choose_device("cuda", 0, 3)

@@ -16,6 +16,13 @@ pytestmark = pytest.mark.gpu
 CONFIG = Config(2, 2, 128, 1000, 128)
 
 
+@pytest.fixture(autouse=True)
+def no_twin_falls_back(capsys):
+    """A twin that fails on this card is replaced by a slower one, with which the test would still pass."""
+    yield
+    assert "not using" not in capsys.readouterr().err
+
+
 @contextmanager
 def syncs_forbidden():
     torch.cuda.set_sync_debug_mode("error")
@@ -27,10 +34,9 @@ def syncs_forbidden():
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), (None, 4e-2)])
-def test_gradients(kernels, dtype, tolerance, capsys):
+def test_gradients(kernels, dtype, tolerance):
     options = f"--kernels {kernels} --tensorcores 0 --loss_chunk 100 --sequence_length 128"
     model, reference = pair(CONFIG, options, dtype, dist.choose_device("cuda"), scale=0.02)
-    assert "not using" not in capsys.readouterr().err
     for T in 77, 128:  # where there is cuDNN, only the second goes to it
         assert gradient_error(model, reference, random_batch(CONFIG, 3, T)) < tolerance
 
@@ -60,7 +66,7 @@ def test_a_fixed_order_repeats_its_bits_and_never_syncs(kernels, V, B):
 @pytest.mark.parametrize("kernels", ["auto", "plain", "auto --optimizer muon", "plain --optimizer muon"])
 def test_a_step_never_syncs(kernels):
     model, _ = pair(CONFIG, f"--kernels {kernels} --sequence_length 128", None, dist.choose_device("cuda"), scale=0.02)
-    batches = [random_batch(CONFIG, 2, 128)] * 2
+    batches = [random_batch(CONFIG, 2, 128), random_batch(CONFIG, 2, 128).cuda()]
     train_gpt2.train_step(model, batches, 1e-3)
     with syncs_forbidden():
         numbers = train_gpt2.train_step(model, batches, 1e-3)
@@ -75,7 +81,8 @@ def test_nccl_on_every_gpu_gives_the_cpus_losses(options, tokens, tmp_path):
     expected = train(common, tmp_path / "cpu")
     launch = f"-m torch.distributed.run --standalone --nproc-per-node {world} train_gpt2.py {common} {options}"
     output = python(f"{launch} --device cuda --dtype float32 --tensorcores 0 --output_dir {tmp_path / 'gpu'}")
-    assert "NCCL" in output and metrics(tmp_path / "gpu") == pytest.approx(expected, abs=1e-4)
+    assert "NCCL" in output and "not using" not in output
+    assert metrics(tmp_path / "gpu") == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("tier", ["cpu", "disk"])

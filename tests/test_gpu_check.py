@@ -25,9 +25,17 @@ def test_gpu_check_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     status = gpu_check.main(["--toy", "1", "--output", str(tmp_path / "report.md")])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert status == 0 and report.count("| passed |") >= 9, report
+    assert status == 0 and report.count("| passed |") >= 11, report
+    assert "| Muon | passed |" in report and re.search(r"\| Lessons \| passed \| \d+ \| \d+ variants", report)
     assert re.search(r"\| Sampling \| passed \| \d+ \| [\d.]+ ms a token \|", report)
     assert re.search(r"\| The default run, with its sample \| passed \| \d+ \| val loss [\d.]+ at step 10 \|", report)
+
+
+def test_a_muon_twin_that_falls_back_fails_its_check(tmp_path):
+    (muon,) = [check for check in gpu_check.checks(tmp_path, toy=True, gpus=0) if check.title == "Muon"]
+    code = "import sys, train_gpt2, llmpy.fused; llmpy.fused.muon = None; sys.exit(train_gpt2.main())"
+    muon.command = muon.command.replace("train_gpt2.py", f"-c {shlex.quote(code)}")
+    assert gpu_check.perform(muon, 120)[0] == "FAILED: a kernel was replaced"
 
 
 def test_gpu_check_goes_on_past_failures(tmp_path):

@@ -16,21 +16,9 @@ import train_gpt2
 from lessons import plain, ranks
 from tests import book, oracle
 from tests.helpers import ROOT, on_ranks, python
-from tests.lesson_driver import DEFAULTS, NAMES, STEPS, VARIANTS, odd_sizes, sized, watch
+from tests.lesson_driver import DEFAULTS, NAMES, STEPS, VARIANTS, losses, odd_sizes, sized, watch
 
 TEXT = open(plain.argparse.__file__, encoding="utf-8").read().encode()  # noqa: SIM115
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
-def losses(output):
-    found = re.findall(r"^step (\d+) \| loss (\d+\.\d{6})$", output, re.M)
-    assert [int(step) for step, _ in found] == list(range(1, len(found) + 1))
-    return [float(loss) for _, loss in found]
 
 
 def test_plain_has_the_gradients_and_updates_of_autograd():
@@ -154,7 +142,7 @@ def check_counts(variant, everyone, sizes):
         if sizes == DEFAULTS and seen["written"][-1]:  # the kernel's count also has gloo's headers
             assert 0.999 * sent <= seen["written"][-1] - seen["written"][-2] <= 1.02 * sent + 4096
     if variant.startswith("pipeline"):
-        M = 2 if "micro_batches" in variant else sizes["B"]
+        M = int(variant[-1]) if "micro_batches" in variant else sizes["B"]
         assert f"busy: {(W - 1) / M:.3f}. The formula: (W-1)/M = {(W - 1) / M:.3f}" in output
         for r, line in enumerate(re.findall(r"^rank \d  (.*)", output, re.M)):
             in_flight = np.cumsum([1 if event == "F" else -1 for event in re.findall("[FB]", line)])
@@ -165,7 +153,7 @@ def check_counts(variant, everyone, sizes):
 @pytest.mark.parametrize("W", [1, 2, 3, 4])
 def test_every_variant_has_the_gradients_and_losses_of_plain_and_counts_that_fit(W, tmp_path):
     driver = f"-m tests.lesson_driver {tmp_path}"
-    python(driver, **NO_GPU) if W == 1 else on_ranks(W, driver, **NO_GPU)
+    python(driver) if W == 1 else on_ranks(W, driver)
     found = [torch.load(tmp_path / f"{r}.pt", weights_only=False) for r in range(W)]
     sizes = odd_sizes(W) if W == 3 else DEFAULTS
     with sized(odd_sizes(W), torch.float64):
@@ -192,19 +180,17 @@ def test_every_variant_has_the_gradients_and_losses_of_plain_and_counts_that_fit
 
 
 def test_a_lesson_as_the_book_launches_it():
-    output = python(
-        f"-m torch.distributed.run --standalone --nproc-per-node 2 -m lessons.zero --steps {STEPS}", **NO_GPU
-    )
+    output = python(f"-m torch.distributed.run --standalone --nproc-per-node 2 -m lessons.zero --steps {STEPS}")
     assert losses(output) == pytest.approx(losses(watch("plain")["output"]), abs=3e-6)
 
 
 def test_the_messages_are_as_the_book_shows():
     shown = book.shown_after("torchrun --nproc-per-node 3 -m lessons.ranks")
-    assert shown in on_ranks(3, "-m lessons.ranks", **NO_GPU)
+    assert shown in on_ranks(3, "-m lessons.ranks")
 
 
 def test_ranks_that_do_not_divide_end_the_job_with_one_message():
-    output = on_ranks(3, "-m lessons.pipeline", status=1, **NO_GPU)
+    output = on_ranks(3, "-m lessons.pipeline", status=1)
     assert output.count("error: 4 blocks (L) do not divide among 3 ranks; give --nproc-per-node") == 1
     assert "| loss" not in output
 
@@ -263,7 +249,7 @@ def test_gpus_are_used_if_there_is_one_for_each_rank(cards, backend, monkeypatch
     with (
         mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: cards, set_device=mock.Mock()),
         mock.patch.object(torch, "set_default_device"),
-        mock.patch.multiple(ranks, c10d=mock.Mock(), rank=lambda: 0, world=lambda: 2),
+        mock.patch.multiple(ranks, c10d=mock.Mock(), connect=mock.Mock(), rank=lambda: 0, world=lambda: 2),
     ):
         ranks.join()
         gpu = torch.device("cuda", 1) if backend == "nccl" else None

@@ -143,7 +143,6 @@ def test_a_plan_needs_no_gpu_weights_or_data(tmp_path, capsys, monkeypatch):
     assert json.loads((tmp_path / "plan.json").read_text())["peak_bytes"] == plan["peak_bytes"]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="plans for the GPU that is here")
 def test_a_plan_for_an_absent_gpu_says_what_it_assumes(capsys):
     assert run("--model d12 --device cuda --plan 1 --memory_budget 16GB") == 0
     assert re.search(r"T4, add --dtype float32.*\ntorchrun [^\n]*--dtype bfloat16", capsys.readouterr().out, re.S)

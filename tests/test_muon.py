@@ -330,7 +330,7 @@ def test_from_python(tmp_path):
     expected = -0.08 * by_svd(llmpy.gradient(model, "attprojw", 0).double())
     torch.testing.assert_close((llmpy.weight(model, "attprojw", 0) - before).double(), expected, rtol=0, atol=1e-4)
     llmpy.save(model, tmp_path / "saved")
-    assert llmpy.weight(llmpy.load(tmp_path / "saved"), "fcw", 0).equal(llmpy.weight(model, "fcw", 0))
+    assert llmpy.weight(llmpy.load(tmp_path / "saved", device="cpu"), "fcw", 0).equal(llmpy.weight(model, "fcw", 0))
     assert llmpy.load(tmp_path / "saved", optimizer="muon").muon_lr_factor == model.muon_lr_factor
     with pytest.raises(UserError, match="adamw or muon"):
         train_gpt2.new_model(CONFIG, optimizer="Muon")
