@@ -28,6 +28,14 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, where total is at least fp32."""
+    if a.dtype == torch.bfloat16:
+        total += a @ b  # multiplied in bf16, which is fast on a GPU
+    else:
+        total.addmm_(_wide(a), _wide(b))  # needs no temporary. fp16 is widened, since its product could overflow
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Encoder: a token's vector plus its position's vector
 
@@ -96,10 +104,7 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
     """dout: (N, out). db is None where there is no bias, or where another kernel has summed its gradient."""
     if db is not None:
         db += _wide(dout).sum(0)
-    if x.dtype == torch.bfloat16:
-        dw += dout.T @ x  # a bf16 matmul is much faster than an fp32 one. Its result is rounded once, and dw is fp32
-    else:
-        dw.addmm_(_wide(dout).T, _wide(x))  # the same sum, with no temporary. In fp16 the product could overflow
+    _add_product(dw, dout.T, x)  # dw += dout.T @ x
     return dout @ w
 
 

@@ -65,8 +65,9 @@ def report(
         print(f"\n{first}: {speedup:.2f}x the speed of the fastest rival, in {memory:.2f}x the memory of the leanest")
         if work.device == "cpu" and not any("reuse" in name.split() for name in rivals):
             print(f'No rival had our allocator setting, which is much of that lead; try "{next(iter(rivals))} reuse"')
-        if "--dtype" in first:
-            print(f"That --dtype was ours alone, and the rivals ran in {work.dtype}; give --dtype to dev.bench itself")
+    if any("--dtype" in name for name in results):
+        print(f"A --dtype in a name sets only that trainer. The other trainers and the ceiling ran in {work.dtype}.")
+        print("To set them all, give --dtype to dev.bench itself")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -75,7 +76,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", nargs="+", help='such as llm.py "llm.py --loss_chunk 0" "autograd reuse"')
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", choices=list(_CPU_TARGETS), help="of all; in bfloat16 the rivals use autocast")
+    parser.add_argument("--dtype", choices=list(_CPU_TARGETS), help="every trainer's dtype; rivals use autocast")
     args = parser.parse_args(argv)
     device = dist.choose_device(args.device)
     dtype = args.dtype or _default_dtype(device)
@@ -95,7 +96,7 @@ def main(argv: list[str] | None = None) -> int:
             if for_memory and case in targets:
                 print(f"the target: {targets[case]}")
             if emulated:
-                print(f"This CPU emulates {dtype} matmuls, so these speeds say nothing about a CPU that has them")
+                print(f"This CPU emulates {dtype}, so these speeds do not apply to a CPU with {dtype} instructions")
         complete &= len(results) + len(untimed) == len(names) + len(for_memory)
     return 0 if complete else 1
 

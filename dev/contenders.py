@@ -140,15 +140,19 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
 
-    return autograd_step(model, loss_of, work, torch.device(work.device))
+    chosen = torch.compile(loss_of) if "compiled" in extra else loss_of
+    return autograd_step(model, chosen, work, torch.device(work.device))
 
 
 _KINDS = {"llm.py": _ours, "autograd": _autograd, "transformers": _transformers}
+_NAMES = 'Write "llm.py" with its flags, or "autograd" or "transformers" with the optional words "compiled" and "reuse"'
 
 
 def _serve(name: str, work: Workload) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     kind, *extra = name.split()
+    if kind not in _KINDS or (kind != "llm.py" and set(extra) - {"compiled", "reuse"}):
+        raise SystemExit(f'error: "{name}" is not a trainer. {_NAMES}')
     cuda = dist.choose_device(work.device).cuda  # makes it the current GPU, which is the one that is waited for below
     step = _KINDS[kind](work, extra)
     if "reuse" in extra:  # as ours does it: only now, so that what building the model needed has been given back

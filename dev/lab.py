@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,8 @@ def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
     name, hs = version.functions, sizes.config.C // sizes.config.NH
     if name in ("flash (CPU)", "flash", "cuDNN", "efficient"):
         can_run = name in twins.attention_operators(device, sizes.dtype, hs, sizes.T)
+    elif op == "matmul" and name == "fused" and not device.is_cuda:
+        can_run = sizes.dtype.itemsize > 2
     elif op == "matmul" and name in ("fused", "Triton"):
         can_run = device.is_cuda and sizes.dtype.itemsize == 2
     elif name == "tiled":
@@ -127,7 +130,7 @@ def _arguments(versions: dict[str, list[Version]], argv: list[str] | None) -> ar
     parser.add_argument("--versions", nargs="+", metavar="NAME", help="only these of those below, by name or number")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu or cuda")
     parser.add_argument("--case", help="the size to time, as MODEL:BxT (default: d12:1x1024, or d12:8x1024 on a GPU)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="to time in (default: as in training)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="the dtype to time (default: the trainer's)")
     parser.add_argument("--rounds", type=int, default=5, help="of timing, whose median is shown (default: 5)")
     args = parser.parse_args(argv)
     if args.rounds < 1:
@@ -187,7 +190,10 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
     try:
         device = dist.choose_device(args.device)
         work = bench.workload(args.case or ("d12:8x1024" if device.is_cuda else "d12:1x1024"), args.device)
-        dtype = getattr(torch, args.dtype or _default_dtype(device))
+        dtype_name = args.dtype or _default_dtype(device)
+        dtype = getattr(torch, dtype_name)
+        if op in ("matmul", "attention") and (slow := machine._slow_dtype_warning(device, dtype_name)):
+            print(f"warning: {slow}", file=sys.stderr)
         sizes = Sizes(work.config, work.B, work.T, dtype, device.where)
         machine.reuse_freed_memory()
         print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")

@@ -31,7 +31,7 @@ VERSIONS = [
         "The backward as on paper: dout.T @ x is made, rounded to the dtype of x, and then added.",
         name="paper",
     ),
-    Version("plain", "kernels.py: the library makes its own tiles. In fp32 it adds straight into dw."),
+    Version("plain", "kernels.py: the library makes its own tiles. Except in bf16, it adds straight into dw."),
     Version("fused", "On a CPU, oneDNN's products where they win. On a GPU, bf16 products added into the fp32 dw."),
     Version("Triton", "The same products, and Triton sums the bias gradient.", None),
     Version("tiled", "For bf16 on a CPU: dout.T @ x a tile at a time, each added to dw from the cache.", None),

@@ -1,6 +1,7 @@
 """Twins of kernels.py for --compile 1 on a CPU, written so that torch.compile makes one C++ loop of each.
 
-The text of kernels.py compiles badly there. Its tanh is slow, and its AdamW needs temporaries as large as the chunk.
+On a CPU, torch.compile makes slow code from these ops in kernels.py. GELU's tanh is slower than a sigmoid, and AdamW
+needs temporaries as large as the weights that it updates.
 """
 
 import math
@@ -38,7 +39,7 @@ def gelu_forward(x: Tensor) -> Tensor:
 
 def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
     _gelu_backward_in_place(dout, x)
-    db += fused._column_sums(dout, db.dtype)  # left out of the loop, which would then run down the columns
+    db += fused._column_sums(dout, db.dtype)  # not compiled: the loop would then read down the columns, slowly
     return dout
 
 
@@ -56,12 +57,12 @@ def _adamw_loop(numbers: Tensor, master: Tensor, weights: Tensor | None, grad: T
 def adamw(
     master: Tensor, weights: Tensor | None, grad: Tensor, m: Tensor, v: Tensor, n_decay: int, **options: Any
 ) -> None:
-    """Clipping, the update and the bf16 copy in one pass. On a CPU, reading a scalar waits for nothing."""
+    """Clipping, the update and the bf16 copy in one pass. On a CPU, float() of a tensor costs no sync."""
     names = "skip", "t", "divisor", "lr", "beta1", "beta2", "eps", "weight_decay"
     skip, t, divisor, lr, beta1, beta2, eps, weight_decay = (float(options[name]) for name in names)
     for part, decay in (slice(0, n_decay), weight_decay), (slice(n_decay, len(master)), 0):
         if not skip and part.start < part.stop:
-            # As a tensor, so that new values do not mean compiling again
+            # These go in as one tensor. As Python floats, each new value would compile the loop again
             numbers = [1 / divisor, 1 - beta1, 1 - beta2, 1 / (1 - beta2**t), eps, 1 - lr * decay, lr / (1 - beta1**t)]
             parts: list[Any] = [None if x is None else x[part].detach() for x in (master, weights, grad, m, v)]
             _adamw_loop(master.new_tensor(numbers), *parts)

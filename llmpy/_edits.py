@@ -26,7 +26,7 @@ STOCK_KERNELS = {
     "layernorm_forward": "b0b10eab56c4",
     "layernorm_backward": "0ca2917a6ee3",
     "matmul_forward": "3dbd49911b4c",
-    "matmul_backward": "4e81f34d0a1e",
+    "matmul_backward": "2abd7a43bb50",
     "head": "5a26a821d951",
     "attention_forward": "e8c9b7074789",
     "attention_backward": "89503725ed86",

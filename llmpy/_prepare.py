@@ -79,8 +79,8 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         gc.collect()  # the model that they were tried on must not take the room of the real one
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     if settings.offload == "none":
-        as_shipped_on_a_cpu = device.where.type == "cpu" and not device.is_cuda and not edits.parts
-        store = (SparingStore if as_shipped_on_a_cpu else Store)(layouts, device, dtype, k, training)
+        on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors
+        store = (SparingStore if on_a_cpu and not edits.parts else Store)(layouts, device, dtype, k, training)
     else:
         store = offload.OffloadedStore(layouts, device, dtype, k, training, settings)
     model = train_gpt2.new_model(

@@ -26,7 +26,7 @@ def _cpu_wide(x: Tensor) -> Tensor:
 
 
 def _column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A CPU sums bf16 in fp32 and rounds the result once. Asked for an fp32 result, it would first copy all of x."""
+    """x.sum(0), added up in fp32. bf16 on a CPU gets a bf16 result: for an fp32 one, PyTorch would first copy x."""
     return x.sum(0) if x.is_cpu and x.dtype == torch.bfloat16 else x.sum(0, dtype=dtype)
 
 

@@ -145,8 +145,8 @@ def _slow_dtype_warning(device: Device, dtype: str) -> str:
     if device.name != "cpu" or dtype not in _CPU_INSTRUCTIONS or _cpu_is_fast_in(dtype):
         return ""
     return (
-        f"PyTorch has no {dtype} matmul instructions to use on this CPU, so {dtype} is several times slower than "
-        "float32 here; for speed, use --dtype float32"
+        f"{dtype} matmuls are emulated on this CPU, so they are several times slower than float32 ones; "
+        "for speed, use --dtype float32"
     )
 
 

@@ -183,7 +183,7 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
     if settings.offload != "none" and device.where.type == "mps":
         raise UserError("--offload does not work on mps; add --device cpu")
     if settings.dtype == "bfloat16" and device.is_cuda and device.capability < (8, 0):
-        raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32")
+        raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32 or float16")
 
 
 __getattr__ = _moved_from(__name__)

@@ -49,10 +49,18 @@ def test_bf16_has_targets_of_its_own_and_an_emulation_says_so(instructions, made
     assert ("This CPU emulates bfloat16" in out) == (instructions == "avx2")
 
 
-def test_a_dtype_that_only_we_have_is_pointed_out(capsys):
-    results = {"llm.py --dtype bfloat16": Result([1], 1), "autograd reuse": Result([2], 1)}
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dtype_that_only_we_have_is_pointed_out(order, capsys):
+    results = {name: Result([1], 1) for name in ["llm.py --dtype bfloat16", "autograd reuse"][::order]}
     bench.report(results, bench.workload("d12:4x64", "cpu", "float32"), 1e11)
-    assert "the rivals ran in float32" in capsys.readouterr().out
+    assert "the ceiling ran in float32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["autograd reuse --dtype bfloat16", "autograd compile", "transformer"])
+def test_a_word_that_a_rival_would_ignore_is_refused(name, monkeypatch):
+    monkeypatch.setattr("sys.stdout", None)  # which _serve redirects
+    with pytest.raises(SystemExit, match="is not a trainer"):
+        contenders._serve(name, contenders.Workload(1, 1, 8, 1, 4))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
