@@ -128,7 +128,7 @@ class Device:
 
     def upload(self, x: Tensor) -> Tensor:
         """Starts a copy to the device. PyTorch does not hand out the pinned memory again until the copy has run."""
-        staged = x  # a batch that is already on a GPU must not pass through the host, which would wait for it
+        staged = x  # a batch that is already on a GPU stays there. A copy to the host would make the host wait
         if self.is_cuda and x.is_cpu:
             staged = self.pinned(x.shape, x.dtype).copy_(x)
         with self.move("batches to the device", x.nbytes):

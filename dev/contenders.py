@@ -48,7 +48,7 @@ class Workload:
     T: int
     device: str = "cpu"
     micro_steps: int = 1
-    dtype: str = ""  # of ours, and of the rivals' autocast. Empty for the device's default
+    dtype: str = ""  # for llm.py and for the rivals' autocast. Empty means the device's default
 
     @property
     def tokens(self) -> int:

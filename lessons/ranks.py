@@ -51,7 +51,7 @@ def connect() -> None:
     """
     others = [r for r in range(world()) if r != rank()]
     wait(start_exchange(send={r: torch.zeros(1) for r in others}, receive={r: torch.zeros(1) for r in others}))
-    counted.clear()  # these bytes are no part of a lesson
+    counted.clear()  # a lesson's counts must not include these bytes
 
 
 def leave() -> None:

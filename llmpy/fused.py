@@ -26,7 +26,7 @@ def _cpu_wide(x: Tensor) -> Tensor:
 
 
 def _column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x.sum(0), added up in fp32. bf16 on a CPU gets a bf16 result: for an fp32 one, PyTorch would first copy x."""
+    """x.sum(0), added up in fp32. On a CPU, a bf16 x gives a bf16 result, because an fp32 result needs a copy of x."""
     return x.sum(0) if x.is_cpu and x.dtype == torch.bfloat16 else x.sum(0, dtype=dtype)
 
 
@@ -84,9 +84,9 @@ def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
-    """In half precision this is for CUDA: cuBLAS multiplies the 16-bit inputs and adds straight into the fp32 dw."""
+    """Half precision is for CUDA only: cuBLAS multiplies the bf16 inputs and adds straight into the fp32 gradient."""
     if db is not None:
-        db += _column_sums(dout, db.dtype)
+        db += dout.sum(0, dtype=db.dtype)
     if x.dtype != dw.dtype:
         _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
     else:

@@ -248,7 +248,7 @@ def _scratch(
 
     # Backward: each call's peak, on top of the gradients that block_backward has named so far.
     mlp = 8 * x if plain["gelu"] else 4 * x  # dgelu and dfch; a twin writes the second over the first
-    fused_attention = (8 + 2 * (T > fused._CPU_KEYS)) * x32 if half and cpu else 6 * x  # a CPU's works in fp32
+    fused_attention = (8 + 2 * (T > fused._CPU_KEYS)) * x32 if half and cpu else 6 * x  # in fp32 on a CPU
     backward = max(
         4 * x + ((6 + half) * 4 * x32 if plain["gelu"] else 0),
         mlp + for_dw(B * T, 4 * config.C, config.C),
