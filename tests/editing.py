@@ -4,6 +4,7 @@ import inspect
 import itertools
 import linecache
 import shutil
+import subprocess
 
 import kernels
 import train_gpt2
@@ -63,6 +64,11 @@ def checkout(folder):
         shutil.copytree(ROOT / name, folder / name)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, folder)
+    return folder
+
+
+def patched(folder, name):
+    subprocess.run(["git", "apply", ROOT / f"dev/patches/{name}.patch"], cwd=checkout(folder), check=True)
     return folder
 
 

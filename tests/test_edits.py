@@ -381,7 +381,7 @@ def test_another_optimizer_still_trains_gpt2(monkeypatch, tmp_path, capsys):
 
 
 def test_the_releases_checkpoint_is_stock(monkeypatch, capsys):
-    released = next(ROOT.glob("tests/released/**/model.safetensors")).parent
+    released = ROOT / "tests/released/run/step_000003"
     llmpy.load(released, device="cpu")
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(kernels, "LAYERNORM_EPS", 1e-3)

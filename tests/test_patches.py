@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from tests.editing import checkout, edit_file
+from tests.editing import checkout, edit_file, patched
 from tests.helpers import ROOT, metrics, on_ranks, patterned, python, refusal
 
 PATCHES = {
@@ -34,11 +33,6 @@ run("--output_dir cut --resume 1 --recompute 2 --offload disk")
 model = llmpy.load("cut", device="cpu")
 json.dump(inference.next_tokens(model, [5, 6, 8], 24, seed=1, window=model.window), open("sample.json", "w"))
 """
-
-
-def patched(folder, name):
-    subprocess.run(["git", "apply", ROOT / f"dev/patches/{name}.patch"], cwd=checkout(folder), check=True)
-    return folder
 
 
 def logits(name, w, tokens, L=2, NH=2):

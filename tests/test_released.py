@@ -1,9 +1,10 @@
-"""What a release offered still works: its names, signatures and flags, a program, and a checkpoint."""
+"""What each release offered still works: its names, signatures and flags, a program, and its checkpoints."""
 
 import dataclasses
 import importlib
 import inspect
 import json
+import os
 import pkgutil
 import shutil
 import subprocess
@@ -12,17 +13,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 
 import dist
+import llmpy
 import train_gpt2
 from llmpy import flags
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, ROOT, metrics, patterned, random_batch, run, train, write_shard
+from tests.editing import checkout, patched
+from tests.helpers import CONFIG, CPU, ROOT, metrics, patterned, python, random_batch, run, write_shard
 from tests.released.surface import parameters
 
 RELEASED = ROOT / "tests/released"
-LINES = (RELEASED / "4f80e46.txt").read_text(encoding="utf-8").splitlines()
+LINES = sorted({line for path in RELEASED.glob("*.txt") for line in path.read_text(encoding="utf-8").splitlines()})
 MODULES = sorted({line.split(":")[0] for line in LINES if not line.startswith("--")})
 
 
@@ -79,23 +83,41 @@ def flat(x):
     return [leaf for item in x for leaf in flat(item)] if isinstance(x, list | tuple) else [x]
 
 
-def test_a_program_written_against_it_finds_the_same(tmp_path):
-    command = [sys.executable, "-m", "tests.released.program", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+@pytest.mark.parametrize("folder", [RELEASED, RELEASED / "e86acbd"], ids=["4f80e46", "e86acbd"])
+def test_a_program_written_against_it_finds_the_same(folder, tmp_path):
+    command, env = [sys.executable, folder / "program.py", tmp_path], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    found, expected = json.loads(done.stdout), json.loads((RELEASED / "program.json").read_text())
+    found, expected = json.loads(done.stdout), json.loads((folder / "program.json").read_text())
     for key in expected:
         close = [pytest.approx(x, abs=2e-5) if isinstance(x, float) else x for x in flat(expected[key])]
         assert flat(found[key]) == close, key
 
 
-def test_its_checkpoint_resumes_along_its_curve(tmp_path):
-    """run/ is the folder of a six-step run, less the checkpoint of its last step."""
-    shutil.copytree(RELEASED / "run", tmp_path / "run")
-    shard = write_shard(tmp_path / "train.bin", patterned(4000))
-    losses = train(f"--resume 1 --device cpu --input_bin {shard}", tmp_path / "run")
-    assert len(losses) == 6 and losses == pytest.approx(metrics(RELEASED / "run"), abs=1e-5)
-    assert metrics(tmp_path / "run", "ms")[:3] == metrics(RELEASED / "run", "ms")[:3], "it started again"
+@pytest.mark.parametrize("name", ["run", "e86acbd/muon_run", "e86acbd/tokenizer_run", "e86acbd/edited_run"])
+def test_its_checkpoint_resumes_along_its_curve(name, tmp_path):
+    """Each is the folder of a six-step run, without the last checkpoint, and with the paths of its data made relative.
+
+    run/ is from 4f80e46. edited_run/ was trained with that release's dev/patches/rope.patch.
+    """
+    folder = shutil.copytree(RELEASED / name, tmp_path / "run")
+    write_shard(tmp_path / "train.bin", patterned(4000))
+    shutil.copy(RELEASED / "e86acbd/text.txt", tmp_path)
+    patched(tmp_path, "rope") if "edited" in name else checkout(tmp_path)
+    python("train_gpt2.py --resume 1 --device cpu --output_dir run", tmp_path)
+    assert len(metrics(folder)) == 6 and metrics(folder) == pytest.approx(metrics(RELEASED / name), abs=1e-5)
+    assert metrics(folder, "ms")[:3] == metrics(RELEASED / name, "ms")[:3], "it started again"
+
+
+def test_its_checkpoint_still_has_its_own_tokenizer():
+    saved, words = RELEASED / "e86acbd/tokenizer_run/step_000003", "Die Brücke ist groß"
+    expected = tokenizers.Tokenizer.from_file(str(saved / "tokenizer.json")).encode(words).ids
+    assert llmpy.load(saved, device="cpu").tokenizer.encode(words).tolist() == expected and max(expected) > 256
+
+
+def test_its_edited_checkpoint_is_not_taken_for_gpt2():
+    with pytest.raises(llmpy.UserError, match="weight wpe is absent there"):
+        llmpy.load(RELEASED / "e86acbd/edited_run", device="cpu")
 
 
 def test_flags_that_were_never_resolved_and_objects_as_they_were():

@@ -50,6 +50,10 @@ def main(root):
         if path.stem == "__main__" or not path.stem.startswith("_"):
             name = ".".join(path.relative_to(root).with_suffix("").parts)
             print(*_lines(f"{name}:", importlib.import_module(name), ast.parse(path.read_bytes()).body), sep="\n")
+    package = importlib.import_module("llmpy")
+    for name in getattr(package, "__all__", []):
+        value = getattr(package, name)
+        print(f"llmpy:{name}{parameters(value) if name != 'UserError' else ''}")
     flags = importlib.import_module("llmpy.flags")
     for usage, _ in (row for rows in flags.described().values() for row in rows):
         print(f"{usage} = {flags.DEFAULTS[usage.split()[0][2:]]!r}")
