@@ -35,7 +35,7 @@ gpu-check:  ## installs nothing, so that it needs no network
 # The oldest Triton that we support, beside the one that came with torch.
 test-old-triton: .venv/.installed-dev
 	test -d .venv/triton-3.6 || $(BIN)/pip install --no-deps --target .venv/triton-3.6 "triton==3.6.*"
-	PYTHONPATH=.venv/triton-3.6 $(BIN)/python -m pytest -n 2 tests/test_triton.py
+	PYTHONPATH=.venv/triton-3.6 $(BIN)/python -m pytest -n 2 tests/twins/test_triton.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -11,8 +11,8 @@ Block l's gradient is finished long before the backward pass is, so it can trave
                                                                                ^ the main stream's one wait
 
 A CUDA stream is a queue that the GPU works through in order. The host, this Python program, only adds to the queues,
-and a "wait" is an entry in one queue that holds it until another has caught up: the host never stops. gloo has no
-streams, but runs a collective on a thread of its own when asked to with async_op=True.
+and a "wait" is an entry in one queue that blocks it until another queue has caught up. The host never stops.
+gloo has no streams. With async_op=True, it runs a collective on a thread of its own.
 """
 
 import importlib.util
@@ -39,7 +39,7 @@ Done = Event | futures.Future[None]  # marks the end of work that was started: o
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause and the fix."""
+    """A problem that the user can fix. The message names the cause and the fix."""
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -52,7 +52,7 @@ class Device:
 
     where: torch.device  # where tensors live
     cuda: ModuleType | None = None  # torch.cuda, on a GPU
-    moves: "list[Move] | None" = None  # the copies and collectives of the step that is being timed
+    moves: "list[Transfer] | None" = None  # the copies and collectives of the step that is being timed
     has_peers: bool = False  # whether there are other ranks
 
     @property
@@ -80,7 +80,7 @@ class Device:
         return self.cuda.current_stream()
 
     def on(self, stream: Stream | None) -> AbstractContextManager[object]:
-        """Inside, work is queued on this stream."""
+        """Inside the `with`, work is queued on this stream."""
         return nullcontext() if self.cuda is None else self.cuda.stream(stream)
 
     def event(self) -> Event:
@@ -102,11 +102,10 @@ class Device:
             self.cuda.set_device(self.where)
 
     @contextmanager
-    def tidying(self, tidy: Callable[[], object]) -> Iterator[None]:
-        """try/finally, for a `tidy` that waits for the device or for the other ranks.
+    def cleanup(self, tidy: Callable[[], object]) -> Iterator[None]:
+        """Like try/finally, for a function `tidy` that waits for the device or for the other ranks.
 
-        After an error among several GPUs it is left undone. The ranks are out of step by then, so it could wait for a
-        collective that never ends, and hold back the error's message until the timeout.
+        After an error on one of several GPUs, `tidy` is not called. It could wait for a collective that never ends.
         """
         try:
             yield
@@ -116,11 +115,11 @@ class Device:
             raise
         tidy()
 
-    def move(self, kind: str, nbytes: int) -> "Move":
-        move = Move(self, kind, nbytes)
+    def transfer(self, kind: str, nbytes: int) -> "Transfer":
+        transfer = Transfer(self, kind, nbytes)
         if self.moves is not None:
-            self.moves.append(move)
-        return move
+            self.moves.append(transfer)
+        return transfer
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Host memory that a GPU can read and write while the host does something else."""
@@ -131,12 +130,12 @@ class Device:
         staged = x  # a batch that is already on a GPU stays there. A copy to the host would make the host wait
         if self.is_cuda and x.is_cpu:
             staged = self.pinned(x.shape, x.dtype).copy_(x)
-        with self.move("batches to the device", x.nbytes):
+        with self.transfer("batches to the device", x.nbytes):
             return torch.empty_like(x, device=self.where).copy_(staged, non_blocking=self.is_cuda)
 
     def download(self, x: Tensor) -> Tensor:
         """Starts a copy to the host. It may be read once an event recorded after this call has passed."""
-        with self.move("metrics to the host", x.nbytes):
+        with self.transfer("metrics to the host", x.nbytes):
             return self.pinned(x.shape, x.dtype).copy_(x, non_blocking=self.is_cuda)
 
 
@@ -157,7 +156,7 @@ class _HostEvent:
 
 
 @dataclass
-class Move:
+class Transfer:
     """One copy or collective. As a context, it times what is queued inside it on the current stream."""
 
     device: Device
@@ -166,7 +165,7 @@ class Move:
     start: Event | None = None
     end: Event | None = None
 
-    def __enter__(self) -> "Move":
+    def __enter__(self) -> "Transfer":
         self.start = self.device.event()
         return self
 
@@ -193,19 +192,13 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> Devic
     if index is not None and (index >= count or local_ranks > 1):
         raise UserError(f"--device {name} with {count} GPU(s) and {local_ranks} rank(s); use --device cuda")
     where = torch.device("cuda", local_rank if index is None else index)
-    try:
-        torch.cuda.set_device(where)
-    except RuntimeError as error:  # the card is counted even when its driver is too old
-        raise UserError(
-            f"PyTorch {torch.__version__} cannot use {where}; install a build that suits the driver (nvidia-smi shows "
-            f"the newest CUDA that it takes), or use --device cpu. ({str(error).splitlines()[0]})"
-        ) from error
+    torch.cuda.set_device(where)
     return Device(where, torch.cuda)
 
 
 @contextmanager
 def fixed_order() -> Iterator[None]:
-    """Inside, operators add numbers up in the same order every time. A GPU otherwise adds them as they arrive."""
+    """Inside the `with`, operators always add numbers in the same order. A GPU otherwise adds them as they arrive."""
     before = torch.get_deterministic_debug_mode()
     if before == 0:  # off
         torch.set_deterministic_debug_mode("warn")  # on; an operator that has no such order warns
@@ -218,19 +211,19 @@ def fixed_order() -> Iterator[None]:
 # ---------------------------------------------------------------------------------------------------------------------
 # The ranks
 
-# The first names replace the second from torch 2.13 on.
+# From torch 2.13 on, the *_single functions replace the *_tensor functions.
 _reduce_scatter = getattr(c10d, "reduce_scatter_single", None) or c10d.reduce_scatter_tensor
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
 
 
-def _see_through(work: c10d.Work, move: Move) -> None:
-    """A thread of ours waits for gloo, to note when it has finished."""
-    with move:
+def _wait_for(work: c10d.Work, transfer: Transfer) -> None:
+    """Runs on a thread of its own, to record when gloo has finished the collective."""
+    with transfer:
         work.wait()
 
 
 class Ranks:
-    """This process's place among the `world` ranks. Outside a job, or if it stays `alone`, there is nothing to send."""
+    """This process's place among the `world` ranks. Without torchrun, or with `alone`, there is nothing to send."""
 
     def __init__(self, device: Device, overlap: bool = True, zero_stage: int = 0, alone: bool = False) -> None:
         self.device = device
@@ -239,16 +232,16 @@ class Ranks:
         self.world = c10d.get_world_size() if self.connected else 1
         device.has_peers = self.world > 1
         self.configure(overlap, zero_stage)
-        self.may_split = True  # see splits_embedding. It is not safe for every edited backward pass
-        self.may_scatter = True  # see reduce. Muon needs the whole of each sum, even under ZeRO
+        self.may_split = True  # see splits_embedding. llmpy turns it off for an edited backward pass
+        self.may_scatter = True  # see reduce. Muon needs the whole summed gradient, even under ZeRO
         self._side = device.new_stream(priority=-1)  # high priority: a collective must not queue behind matmuls
         self._waiter = futures.ThreadPoolExecutor(1)  # for gloo
         self._running: list[Done | None] = []
 
     def configure(self, overlap: bool, zero_stage: int) -> None:
-        """With ZeRO stage 1, each rank updates one shard of every chunk, and keeps Adam's moments for that alone.
+        """With ZeRO stage 1, each rank updates one shard of every chunk, and keeps Adam's moments only for it.
 
-        A model is laid out to suit, so call this before making one.
+        A model's layout depends on this setting, so call this before making the model.
         """
         self.overlap = overlap  # whether gradients travel during the backward pass, or after it
         self.zero = self.connected and zero_stage == 1
@@ -256,18 +249,18 @@ class Ranks:
     # -----------------------------------------------------------------------------------------------------------------
     # Collectives that run beside the computation
 
-    def _start(self, collective: Callable[..., c10d.Work | None], move: Move) -> Done | None:
+    def _start(self, collective: Callable[..., c10d.Work | None], transfer: Transfer) -> Done | None:
         """Starts a collective, and returns what marks its end."""
         done: Done | None
         if self._side is None:
             work = collective(async_op=True)
             assert work is not None
-            done = self._waiter.submit(_see_through, work, move)
+            done = self._waiter.submit(_wait_for, work, transfer)
         else:
             self._side.wait_stream(self.device.current_stream())  # the chunk must be complete before NCCL reads it
-            with self.device.on(self._side), move:  # `move` puts an event before and after, for the report
+            with self.device.on(self._side), transfer:  # `transfer` puts an event before and after, for the report
                 collective(async_op=False)  # to NCCL this means "on the current stream"; the host carries on
-            done = move.end
+            done = transfer.end
         self._running.append(done)
         return done
 
@@ -283,37 +276,34 @@ class Ranks:
     def reduce(self, grad: Tensor) -> Done | None:
         """Starts summing one chunk's gradient over the ranks, in place. Under ZeRO only our shard gets the sum."""
         if not self.connected:
-            return self.device.event()  # it is its own sum, as soon as it has been computed
+            return self.device.event()  # on one rank, the gradient is already the sum
         if self.zero and self.may_scatter:
-            move = self.device.move("reduce-scatter", grad.nbytes)
-            return self._start(partial(_reduce_scatter, self._shard(grad), grad), move)
-        move = self.device.move("all-reduce", grad.nbytes)
-        return self._start(partial(c10d.all_reduce, grad), move)
+            transfer = self.device.transfer("reduce-scatter", grad.nbytes)
+            return self._start(partial(_reduce_scatter, self._shard(grad), grad), transfer)
+        transfer = self.device.transfer("all-reduce", grad.nbytes)
+        return self._start(partial(c10d.all_reduce, grad), transfer)
 
     def share_weights(self, weights: Tensor) -> Done | None:
         """Under ZeRO each rank has updated one shard of a chunk. Starts sending it, and receiving the others."""
         if not self.zero:
             return None
-        move = self.device.move("all-gather of weights", weights.nbytes)
-        return self._start(partial(_all_gather, weights, self._shard(weights)), move)
+        transfer = self.device.transfer("all-gather of weights", weights.nbytes)
+        return self._start(partial(_all_gather, weights, self._shard(weights)), transfer)
 
     def share_block(self, weights: Tensor, owner: int) -> Done | None:
-        """The same, where one rank has updated the whole chunk."""
+        """Like share_weights, for a chunk that one rank, its owner, has updated alone."""
         if not self.zero:
             return None
-        move = self.device.move("broadcast of weights", weights.nbytes)
-        return self._start(partial(c10d.broadcast, weights, owner), move)
+        transfer = self.device.transfer("broadcast of weights", weights.nbytes)
+        return self._start(partial(c10d.broadcast, weights, owner), transfer)
 
     def _shard(self, flat: Tensor) -> Tensor:
         return flat.chunk(self.world)[self.rank]
 
     def splits_embedding(self, dx_bytes: int, grad_bytes: int) -> bool:
-        """Whether to send the embedding's gradient in two parts.
+        """Whether gathering every rank's dx moves fewer bytes than reducing the outer chunk's gradient.
 
-        wte is both the head and the embedding, so its gradient is begun first and finished last, when nothing is left
-        to hide behind. But the head's part can leave at once, and the embedding's part is only dx, a row a token:
-        every rank can gather those rows and add them itself. That wins if they are fewer bytes than the reduction,
-        which moves the gradient twice (once under ZeRO).
+        An all-reduce moves the gradient twice, and a reduce-scatter once. See backward_with_split_embedding.
         """
         reduced_bytes = grad_bytes if self.zero and self.may_scatter else 2 * grad_bytes
         return self.may_split and self.world > 1 and self.overlap and self.world * dx_bytes < reduced_bytes
@@ -336,49 +326,16 @@ class Ranks:
         if not self.connected:
             return x
         everyone = x.new_empty(self.world * len(x), *x.shape[1:])
-        with self.device.move("all-gather of token rows", everyone.nbytes):
+        with self.device.transfer("all-gather of token rows", everyone.nbytes):
             _all_gather(everyone, x.contiguous())
         return everyone
 
-    # -----------------------------------------------------------------------------------------------------------------
-    # Outside the step
-
     def collect(self, value: _T) -> list[_T]:
-        """Every rank's value. The host waits for it."""
+        """Every rank's value. The host waits for the result, so a step never calls this."""
         values = [value] * self.world
         if self.world > 1:
             c10d.all_gather_object(values, value)
         return values
-
-    def together(self, work: Callable[[], _T]) -> _T:
-        """Runs host work, such as a download, on every rank. If it fails on one, it fails on all.
-
-        The ranks report to each other every second meanwhile, so slow work never trips the timeout; a dead rank does.
-        """
-        if self.world == 1:
-            return work()
-        outcome: futures.Future[_T] = futures.Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:  # not only Exception: a library's panic must not leave us waiting
-                outcome.set_exception(error)
-
-        threading.Thread(target=attempt, daemon=True).start()
-        while True:
-            futures.wait([outcome], timeout=1)
-            finished = outcome.done()
-            error = outcome.exception() if finished else None
-            problem = "" if error is None else str(error) or repr(error)
-            reports = self.collect((finished, problem))
-            if error is not None:
-                raise error
-            for rank, (_, their_problem) in enumerate(reports):
-                if their_problem:
-                    raise UserError(f"rank {rank}: {their_problem}")
-            if all(they_finished for they_finished, _ in reports):
-                return outcome.result()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -392,55 +349,51 @@ def leave() -> None:
 
 @contextmanager
 def join(device_name: str, timeout: float, stay: bool = False) -> Iterator[Ranks]:
-    """Joins the job that torchrun has described in the environment, if there is one, and leaves it unless told to stay.
+    """Joins the job that torchrun has described in the environment, if any. Leaves it at the end, unless `stay`.
 
-    A rank waits `timeout` seconds for a silent one.
+    A rank waits `timeout` seconds for a rank that does not answer.
     """
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = choose_device(device_name, local_rank, local_ranks)
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ and device.where.type != "mps"
-    try:
-        if launched and not c10d.is_initialized():
-            # Not used here. Were PyTorch to import it later, it would hold on to the job, whose threads can abort exit.
-            importlib.import_module("torch.distributed.nn")
-            if device.is_cuda:
-                c10d.init_process_group("nccl", timeout=timedelta(seconds=timeout), device_id=device.where)
-            else:
-                c10d.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-        with nullcontext() if stay else device.tidying(leave):
-            yield Ranks(device)
-    except RuntimeError as error:
-        from_gloo = "gloo" in str(error).lower() or "pair closure" in str(error)  # its errors have no class
-        if not isinstance(error, c10d.DistError) and not from_gloo:
-            raise
-        if "nccl" in str(error).lower():  # its cause is on the last line
-            raise UserError(f"NCCL failed; NCCL_DEBUG=INFO in the environment tells more.\n{error}") from error
-        raise UserError(
-            f"lost contact with another rank: it has stopped, or was silent for --timeout {timeout:g} seconds. "
-            f"Its own output says why; then start the job again. ({str(error).splitlines()[0]})"
-        ) from error
+    if launched and not c10d.is_initialized():
+        # If PyTorch imported this module later, it would keep the job's threads alive, and they can abort the exit.
+        importlib.import_module("torch.distributed.nn")
+        if device.is_cuda:
+            c10d.init_process_group("nccl", timeout=timedelta(seconds=timeout), device_id=device.where)
+        else:
+            c10d.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+    with nullcontext() if stay else device.cleanup(leave):
+        yield Ranks(device)
 
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Inside, a signal to stop is only added to the list that this yields. A second Ctrl-C stops at once."""
+    """Inside the `with`, a stop signal is only added to the yielded list. A second Ctrl-C stops at once."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]  # from Ctrl-C, and from `kill`
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup sets SIG_IGN
         numbers.append(signal.SIGHUP)  # from a terminal that has closed
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
     before = {}
-    if threading.current_thread() is threading.main_thread():  # no other may handle signals
+    if threading.current_thread() is threading.main_thread():  # only the main thread may handle signals
         for number in numbers:
             if signal.getsignal(number) is not None:  # a handler that was set from C could not be put back
-                before[number] = signal.signal(number, note)
+                before[number] = signal.signal(number, record)
     try:
         yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Not part of the trainer: earlier names, for older programs
+
+Move, Device.move, Device.tidying = Transfer, Device.transfer, Device.cleanup  # type: ignore
+Ranks.together = lambda self, work: importlib.import_module("llmpy.host_work").on_every_rank(self, work)  # type: ignore

@@ -1,8 +1,8 @@
 """The maths of GPT-2, written out. Each backward sits under its forward.
 
 This file is the specification: it runs on any device and in any float dtype. The trainer calls it as `k` (see the
-foot). For a function that is as it was shipped, the command line swaps in a faster twin. Change one, or add one, and
-it runs as you wrote it; `python -m dev.gradcheck` then says whether its backward matches its forward.
+end). The command line replaces an unedited function with a faster version, its twin. A function that you change or
+add runs as you wrote it; `python -m dev.gradcheck` then says whether its backward matches its forward.
 
     B  sequences in a micro-batch     C   channels             V   tokens in the vocabulary
     T  tokens in a sequence           NH  heads                Vp  V padded to a multiple of 128
@@ -47,7 +47,7 @@ def encoder_forward(tokens: Tensor, wte: Tensor, wpe: Tensor) -> Tensor:
 
 
 def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
-    """dout: (N, C). Each row goes back to the two rows that it was read from; a repeated token collects a sum."""
+    """dout: (N, C). Each row is added to its token's row of dwte, and to its position's row of dwpe."""
     B, T = tokens.shape
     dout = _wide(dout)
     dwpe[:T] += dout.view(B, T, -1).sum(0)
@@ -92,7 +92,7 @@ def layernorm_backward(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Matmul: nearly all of the arithmetic. The backward is two products of the same size as the forward's one
+# Matmul: nearly all of the arithmetic. The forward is one product, and the backward is two of that size
 
 
 def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ def _merge_heads(x: Tensor) -> Tensor:
 def _scores(q: Tensor, k: Tensor) -> Tensor:
     """(B, NH, T, T): how well query i matches key j, and -inf where j is in i's future."""
     T, hs = q.shape[2:]
-    future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu_(1)  # keeps the places where j >= i + 1
+    future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu_(1)  # true where j >= i + 1
     return (q @ k.mT).div_(math.sqrt(hs)).masked_fill_(future, -math.inf)
 
 
@@ -190,13 +190,13 @@ def gelu_backward(dout: Tensor, x: Tensor, db: Tensor) -> Tensor:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Classifier: softmax, cross-entropy and their backward in one, on one chunk of rows
+# Classifier: softmax, cross-entropy and their backward in one, on one tile of rows
 
 
 def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]:
     """logits: (rows, Vp); targets: (rows). Returns each row's loss, and whether its top logit was the target.
 
-    Overwrites logits with the gradient of the summed loss: softmax(logits), less 1 at the target.
+    Overwrites logits with the gradient of the summed loss: softmax(logits), minus 1 at the target.
     """
     real = _wide(logits[:, :V])  # the padding is never scored
     rows = torch.arange(len(targets), device=targets.device)
@@ -216,8 +216,13 @@ def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
-    """x: flat, a multiple of 128 long. One chunk's share of the squared gradient norm."""
+    """x: flat, a multiple of 128 long. One chunk's part of the squared gradient norm."""
     return (x**2).sum()
+
+
+def _copy_unless(skip: Tensor, new: Tensor, buffer: Tensor) -> None:
+    """`if not skip: buffer[:] = new`, but decided on the device, so that Python does not wait for `skip`."""
+    torch.where(skip.bool(), buffer, new, out=buffer)
 
 
 def adamw(
@@ -239,17 +244,20 @@ def adamw(
 ) -> None:
     """Update number t of the fp32 `master`, with the gradient grad / divisor. Only the first n_decay values decay.
 
-    `weights`, if given, receives the low-precision copy. t, divisor and skip are scalars on the device: where skip
-    is 1 nothing changes, and the host never has to know. `grad` is left as it is.
+    `weights`, if given, receives the low-precision copy. t, divisor and skip are scalars on the device. If skip
+    is 1, nothing changes. `grad` is never changed.
     """
-    keep = skip.bool()
     g = grad / divisor
-    torch.where(keep, m, beta1 * m + (1 - beta1) * g, out=m)
-    torch.where(keep, v, beta2 * v + (1 - beta2) * g**2, out=v)
+    new_m = beta1 * m + (1 - beta1) * g
+    new_v = beta2 * v + (1 - beta2) * g**2
+    _copy_unless(skip, new_m, m)
+    _copy_unless(skip, new_v, v)
+    del g, new_m, new_v  # frees their memory
     # m and v start at zero, so early on they are too small by these two factors.
     change = (m / (1 - beta1**t)) / ((v / (1 - beta2**t)).sqrt() + eps)
     change[:n_decay] += weight_decay * master[:n_decay]
-    torch.where(keep, master, master - lr * change, out=master)
+    new_master = master - lr * change
+    _copy_unless(skip, new_master, master)
     if weights is not None:
         weights.copy_(master)
 
@@ -258,14 +266,14 @@ def _orthogonalize(x: Tensor) -> Tensor:
     """x: (..., rows, columns). Every matrix is U S V.T: a rotation, a stretch along each axis, and another rotation.
     The stretches, on the diagonal of S, are its singular values. This returns nearly U V.T, in which they are all 1.
 
-    A matrix's gradient is mostly a few strong directions, so a plain step hardly moves along the rest. U V.T moves as
-    far along each. An SVD would find it exactly, but slowly; this, the Newton-Schulz iteration, needs only matmuls.
+    A matrix's gradient is mostly a few strong directions, so a plain step hardly moves along the others. U V.T moves
+    equally along all. An SVD would find U V.T exactly, but slowly. This Newton-Schulz iteration needs only matmuls.
     Each round leaves U and V alone, and turns a singular value s into a*s + b*s^3 + c*s^5. That more than triples a
-    small one, so after five rounds all from 0.002 to 1 lie between 0.68 and 1.21.
+    small s. After five rounds, all values from 0.002 to 1 lie between 0.68 and 1.21.
     """
     if x.shape[-2] > x.shape[-1]:  # the same result, with a smaller `square`. mT transposes each matrix of a stack
         return _orthogonalize(x.mT).mT
-    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's: as steep at 0 as can be, at the price of ending only near 1
+    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's values: small s grow fast, but s ends only near 1
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)  # the root of the sum of all s^2, so now s <= 1
     for _ in range(5):
         square = x @ x.mT  # U S^2 U.T
@@ -286,18 +294,19 @@ def muon(
     beta: float,
     weight_decay: float,
 ) -> None:
-    """As adamw, for whole matrices of these shapes, which lie end to end. It has one moment, and no v."""
-    keep = skip.bool()  # a skipped update keeps the old m and weights
+    """Like adamw, but for whole matrices of these shapes, which lie end to end. Muon has one moment, and no v."""
     g = grad / divisor
-    torch.where(keep, m, beta * m + (1 - beta) * g, out=m)
-    ahead = beta * m + (1 - beta) * g  # Nesterov's momentum: what m would be, were the next gradient the same
+    new_m = beta * m + (1 - beta) * g
+    _copy_unless(skip, new_m, m)
+    del new_m
+    ahead = beta * m + (1 - beta) * g  # Nesterov's momentum: the next m, if the next gradient were g again
     sizes = [math.prod(shape) for shape in shapes]
     for shape, w, direction in zip(shapes, master.split(sizes), ahead.split(sizes)):
         rows, columns = shape[-2:]
-        # The rows of U V.T have length 1, unless it is tall. Then its columns do, and its rows are shorter by this
+        # The rows of U V.T have length 1, unless the matrix is tall. Then they are shorter, by this factor
         scale = math.sqrt(max(1, rows / columns))
         change = scale * _orthogonalize(direction.view(shape)).flatten() + weight_decay * w
-        torch.where(keep, w, w - lr * change, out=w)
+        _copy_unless(skip, w - lr * change, w)
     if weights is not None:
         weights.copy_(master)
 
@@ -315,7 +324,7 @@ class Kernels:
                 setattr(self, name, value)
         self.__dict__.update(twins)
 
-        if TYPE_CHECKING:  # never runs, so yours need not be here. It tells editors and mypy what the loop has found
+        if TYPE_CHECKING:  # only for editors and mypy. It never runs, so you need not add your function here
             self.encoder_forward, self.encoder_backward = encoder_forward, encoder_backward
             self.layernorm_forward, self.layernorm_backward = layernorm_forward, layernorm_backward
             self.matmul_forward, self.matmul_backward = matmul_forward, matmul_backward

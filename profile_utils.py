@@ -1,8 +1,8 @@
 """Watching a run without slowing it down: timers, metrics, the profiler window and the closing report.
 
-`loss.item()` makes Python, the host, wait until the device has run dry, and then the device waits for it. So a step
-only queues things: timestamps, and a copy of its numbers into pinned memory, which is host memory that a GPU can
-write to by itself. They are read a step later.
+`loss.item()` makes Python, the host, wait until the device has finished its queue. Then the device is idle. So a
+step only queues work: timestamps, and a copy of its metrics into pinned memory (host memory that a GPU can write to
+by itself). The host reads them a step later.
 """
 
 import math
@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
-from dist import Device, Move, UserError
+from dist import Device, Transfer, UserError
 
-WARMUP_STEPS = 2  # they pay for compiling, autotuning and first touches of memory
+WARMUP_STEPS = 2  # left out of the report, since they include compiling, autotuning and page faults
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -58,18 +58,18 @@ class Clock:
 
     @contextmanager
     def aside(self, phase: str) -> Iterator[None]:
-        """An interruption, after which the phase that was running goes on."""
+        """Times an interruption as `phase`. Afterwards the earlier phase continues."""
         phase_before, block_before = self._now
         self.mark(phase)
         yield
         self.mark(phase_before, block_before)
 
-    def stop(self) -> tuple[list[tuple[str, Event]], list[Move]]:
+    def stop(self) -> tuple[list[tuple[str, Event]], list[Transfer]]:
         self._range.close()
         marks = [*self._marks, ("end", self.device.event())]
-        moves = self.device.moves or []
+        transfers = self.device.moves or []
         self._marks, self.device.moves = [], None
-        return marks, moves
+        return marks, transfers
 
 
 @contextmanager
@@ -107,15 +107,15 @@ class _Pending:
     numbers: Tensor  # in pinned memory, once the last mark has passed
     profiled: bool
     marks: list[tuple[str, Event]]
-    moves: list[Move]
+    transfers: list[Transfer]
 
 
 class Metrics:
-    """Steps whose numbers are on their way to the host, and what is known from those that have been read."""
+    """A queue of steps whose metrics are being copied to the host, and the state after the last step read."""
 
     def __init__(self, clock: Clock) -> None:
-        self.step = 0  # the newest that has been read
-        self.skipped = 0  # how many updates in a row, up to that one, had a gradient that was not finite
+        self.step = 0  # the newest step that has been read
+        self.skipped = 0  # how many updates in a row, up to that step, had a gradient that was not finite
         self.stop = False  # whether some rank had been asked to stop by then
         self._clock = clock
         self._queue: deque[_Pending] = deque()
@@ -124,11 +124,11 @@ class Metrics:
     def push(self, step: int, lr: float, numbers: Tensor, stop: Tensor) -> None:
         """Ends a step. `numbers` is what train_step returned, and `stop` the ranks' vote."""
         on_host = self._clock.device.download(torch.cat([numbers, stop]))
-        marks, moves = self._clock.stop()
-        self._queue.append(_Pending(step, lr, on_host, self._clock.naming, marks, moves))
+        marks, transfers = self._clock.stop()
+        self._queue.append(_Pending(step, lr, on_host, self._clock.naming, marks, transfers))
 
     def read(self, everything: bool = False) -> list[Record]:
-        """On a GPU this leaves the newest step alone, so the device has work for as long as the host is here."""
+        """On a GPU the newest step stays queued, so that the device has work while the host reads the others."""
         records = []
         while self._queue:
             if len(self._queue) == 1 and self._clock.device.is_cuda and not (everything or self.stop):
@@ -141,7 +141,7 @@ class Metrics:
         end_of_step.synchronize()  # the copy must have landed before the host reads it
         loss, accuracy, grad_norm, votes = pending.numbers.tolist()
         phases = [(phase, start.elapsed_time(end)) for (phase, start), (_, end) in pairwise(pending.marks)]
-        self._report.add(phases, pending.moves, pending.profiled)
+        self._report.add(phases, pending.transfers, pending.profiled)
         self.step = pending.step
         self.skipped = 0 if math.isfinite(grad_norm) else self.skipped + 1
         self.stop = votes > 0
@@ -163,32 +163,32 @@ class _Report:
     def __init__(self) -> None:
         self.seen = self.steps = 0
         self.phase_ms: defaultdict[str, float] = defaultdict(float)
-        self.move_ms: defaultdict[str, float] = defaultdict(float)
-        self.move_bytes: Counter[str] = Counter()
-        self.move_count: Counter[str] = Counter()
-        self._moving: list[Move] = []
+        self.transfer_ms: defaultdict[str, float] = defaultdict(float)
+        self.transfer_bytes: Counter[str] = Counter()
+        self.transfer_count: Counter[str] = Counter()
+        self._unfinished: list[Transfer] = []
 
-    def add(self, phases: list[tuple[str, float]], moves: list[Move], profiled: bool) -> None:
+    def add(self, phases: list[tuple[str, float]], transfers: list[Transfer], profiled: bool) -> None:
         self.seen += 1
         if self.seen > WARMUP_STEPS and not profiled:
             self.steps += 1
             for phase, ms in phases:
                 self.phase_ms[phase] += ms
-            self._moving += moves
-        self._count_moves()
+            self._unfinished += transfers
+        self._count_transfers()
 
-    def _count_moves(self) -> None:
-        moving, self._moving = self._moving, []
-        for move in moving:
-            if move.start is None or move.end is None or not move.end.query():
-                self._moving.append(move)  # a write-back may outlast its step: look again later
+    def _count_transfers(self) -> None:
+        unfinished, self._unfinished = self._unfinished, []
+        for transfer in unfinished:
+            if transfer.start is None or transfer.end is None or not transfer.end.query():
+                self._unfinished.append(transfer)  # offload may still be copying after its step has ended
                 continue
-            self.move_ms[move.kind] += move.start.elapsed_time(move.end)
-            self.move_bytes[move.kind] += move.nbytes
-            self.move_count[move.kind] += 1
+            self.transfer_ms[transfer.kind] += transfer.start.elapsed_time(transfer.end)
+            self.transfer_bytes[transfer.kind] += transfer.nbytes
+            self.transfer_count[transfer.kind] += 1
 
     def lines(self) -> list[str]:
-        self._count_moves()
+        self._count_transfers()
         n, warmup = self.steps, min(self.seen, WARMUP_STEPS)
         profiled = " and the profiled ones" if self.seen > n + warmup else ""
         left_out = f"{warmup} warm-up steps{profiled} are left out"
@@ -198,14 +198,14 @@ class _Report:
         lines = [f"time in a step, as the mean of {n}; {left_out}"]
         lines += [f"  {phase:26}{ms / n:12.2f} ms {ms / total:7.1%}" for phase, ms in self.phase_ms.items()]
         lines += [f"  {'step':26}{total / n:12.2f} ms {1:7.1%}", f"{'moved in a step':28}{'MB':>12}   count      MB/s"]
-        for kind, nbytes in self.move_bytes.items():
-            rate = nbytes / 1e3 / max(self.move_ms[kind], 1e-6)
-            lines.append(f"  {kind:26}{nbytes / 1e6 / n:12.3f} {self.move_count[kind] / n:7.0f} {rate:9,.0f}")
-        sending = sum(ms for kind, ms in self.move_ms.items() if kind.startswith(("all-", "reduce-", "broadcast")))
+        for kind, nbytes in self.transfer_bytes.items():
+            rate = nbytes / 1e3 / max(self.transfer_ms[kind], 1e-6)
+            lines.append(f"  {kind:26}{nbytes / 1e6 / n:12.3f} {self.transfer_count[kind] / n:7.0f} {rate:9,.0f}")
+        sending = sum(ms for kind, ms in self.transfer_ms.items() if kind.startswith(("all-", "reduce-", "broadcast")))
         if sending > 0:
             exposed = self.phase_ms.get("reduce", 0)  # the computation stood still for this long
             lines.append(f"communication: {exposed / n:.2f} ms exposed, {max(sending - exposed, 0) / n:.2f} ms hidden")
-        copying = sum(ms for kind, ms in self.move_ms.items() if kind.startswith("offload"))
+        copying = sum(ms for kind, ms in self.transfer_ms.items() if kind.startswith("offload"))
         if copying > 0:
             lines.append(f"offload: {self.phase_ms.get('stall', 0) / n:.2f} ms stalled, {copying / n:.2f} ms copying")
         return lines
@@ -247,7 +247,7 @@ class Profiler(ExitStack):
             self.close()
 
     def _open(self) -> None:
-        """Each thing started is given its stop at once; they are stopped in the opposite order."""
+        """Starts each profiler, and registers how to stop it. They are stopped in the opposite order."""
         device, cuda = self._clock.device, self._clock.device.cuda
         self._folder.mkdir(parents=True, exist_ok=True)  # on another node it may not be there yet
         device.drain()  # earlier steps' kernels must not land in the window
@@ -261,14 +261,14 @@ class Profiler(ExitStack):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*clears events")  # torch 2.11 says so even of a single window
                 tracer.start()
-            self.enter_context(device.tidying(partial(self._write_trace, tracer)))
+            self.enter_context(device.cleanup(partial(self._write_trace, tracer)))
         if cuda is not None:
-            cuda.memory._record_memory_history(stacks="python", max_entries=200_000)  # C++ ones take minutes
+            cuda.memory._record_memory_history(stacks="python", max_entries=200_000)  # C++ stacks take minutes
             self.callback(cuda.memory._record_memory_history, enabled=None)
             self.callback(cuda.memory._dump_snapshot, str(self._folder / f"memory_rank{self._rank}.pickle"))
             _check("cudaProfilerStart", cuda)
-            self.enter_context(device.tidying(partial(_check, "cudaProfilerStop", cuda)))
-        self.enter_context(device.tidying(device.drain))  # and the window's own kernels must
+            self.enter_context(device.cleanup(partial(_check, "cudaProfilerStop", cuda)))
+        self.enter_context(device.cleanup(device.drain))  # the window's own kernels must finish inside it
         self._clock.naming = True
         self.callback(setattr, self._clock, "naming", False)
 

@@ -1,14 +1,16 @@
 """Trains GPT-2 with a hand-written backward pass. Run `torchrun train_gpt2.py`; `--help` lists the flags.
 
-From the top: the model's shape, one block, where the numbers are kept, the whole model, the update, one step, the
-loop. In a hurry, start at `train_step` and follow the calls. The maths of each call, and the notation (B, T, C, N,
-...), are in kernels.py. Only the command line needs the llmpy folder. With kernels.py, dist.py and profile_utils.py
-beside it, this file trains by itself:
+Read from the top: GPT-2's definition, the forward pass, the loss, the backward pass, the update, one step, the loop.
+The sections after those can wait. The maths of each call, and the notation (B, T, C, N, ...), are in kernels.py.
+
+Only the command line needs the llmpy folder. With kernels.py, dist.py and profile_utils.py, this file trains by itself:
 
     model = new_model(Config(L=2, NH=2, C=32, V=100))
     batch = torch.randint(100, (4, 17))  # 4 sequences of 16 tokens, each with the token that follows
     loss, accuracy, norm = train_step(model, [batch], lr=1e-2)
 """
+
+from __future__ import annotations  # lets an annotation name a class that is defined further down
 
 import importlib.util
 import math
@@ -16,7 +18,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -26,16 +28,10 @@ from kernels import Kernels
 from profile_utils import Clock, Metrics, Profiler, Record
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The model's shape and first values
+# GPT-2: its shape and its initial weights
 
 GPT2_VOCAB = 50257
-LIMITS = {"L": 1024, "NH": 1024, "C": 32768, "V": 65536, "maxT": 1 << 20}  # the largest shape that a file may claim
-
 Shapes = dict[str, tuple[int, ...]]
-
-
-def _round_up(n: int, multiple: int) -> int:
-    return math.ceil(n / multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -48,31 +44,22 @@ class Config:
 
     @property
     def Vp(self) -> int:
-        """V, padded to a size that matmuls run faster on."""
-        return _round_up(self.V, 128)
+        """V, padded to a multiple of 128, on which matmuls run faster."""
+        return math.ceil(self.V / 128) * 128
 
     @property
     def outer(self) -> int:
-        """The blocks are numbered 0 to L-1, and what lies outside them, such as the embeddings, comes next."""
+        """The number of the table of weights outside the blocks. The blocks' tables are numbered 0 to L-1."""
         return self.L
-
-    def check(self, source: str) -> None:
-        """Refuses a shape from a file that is impossible or absurd, before anything is allocated for it."""
-        for name, limit in LIMITS.items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or not 1 <= value <= limit:
-                raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a GPT-2 of that range")
-        if self.C % self.NH != 0:
-            raise UserError(f"{source} gives {self.C} channels, which do not divide among {self.NH} heads; correct it")
 
     def __str__(self) -> str:
         return f"{self.L} layers, {self.NH} heads, {self.C} channels, vocabulary {self.V}, context {self.maxT}"
 
 
 def parameter_shapes(config: Config) -> list[Shapes]:
-    """A table for each of the L blocks, and then the outer one, for what lies outside the blocks.
+    """A table of weights for each of the L blocks, and then the outer table, for the weights outside the blocks.
 
-    The names are llm.c's: w is a weight and b a bias. A matrix is (out, in), and weight decay shrinks matrices alone.
+    The names are llm.c's: w is a weight and b a bias. A matrix is (out, in), and only matrices get weight decay.
     Add a tensor anywhere, and it is initialised, trained and saved with the rest.
     """
     C = config.C
@@ -91,7 +78,7 @@ def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
         if tensor.dim() < 2:
             if name.endswith("w"):  # a scale, such as LayerNorm's
                 tensor.fill_(1)
-        elif name.endswith("projw"):  # the outputs of 2L of these are added up, so each starts smaller
+        elif name.endswith("projw"):  # 2L of these add to the residual stream, so each starts smaller
             tensor.normal_(std=0.02 / math.sqrt(2 * config.L), generator=generator)
         elif name == "wte":  # its padding stays zero
             tensor[: config.V].normal_(std=0.02, generator=generator)
@@ -100,34 +87,29 @@ def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# One block. Attention and the MLP each add their output to the residual stream, a running sum for each token:
+# GPT-2: the embedding, L blocks and a final norm. Each backward function is under its forward function.
+# `k` holds the functions of kernels.py, `w` a table's weights, `dw` their gradients, and `s` the saved activations.
+#
+# In a block, attention and the MLP each add their output to the residual stream, a running sum for each token:
 #
 #     x2 = x1 + attention(LayerNorm(x1))          the next block's x1 = x2 + MLP(LayerNorm(x2))
 #
-# To save a pass over memory, each sum is left to the LayerNorm that follows it, which gets both terms, x and branch.
-# `k` holds the functions of kernels.py, `w` the block's weights and `dw` their gradients.
+# To save a pass over memory, each sum is done by the LayerNorm that follows it, which gets both terms: x and branch.
 
 
-class Tensors:
-    """Tensors by name: w.qkvw and dw.qkvw, named by parameter_shapes; s.qkv, named by block_forward."""
+def embedding_forward(k: Kernels, tokens: Tensor, w: Tensors, start: int) -> Tensor:
+    """tokens: (B, T), the first at position `start`. Returns the start of the residual stream, (N, C)."""
+    return k.encoder_forward(tokens, w.wte, w.wpe[start:])
 
-    def __init__(self, **tensors: Tensor) -> None:
-        self.__dict__.update(tensors)
 
-    def __setattr__(self, name: str, tensor: Tensor) -> None:
-        self.__dict__[name] = tensor
-
-    def __getattr__(self, name: str) -> Tensor:
-        raise AttributeError(f"there is no {name} among {self}")  # Python comes here only for a name that it lacks
-
-    def __repr__(self) -> str:
-        return f"Tensors({', '.join(self.__dict__)})"
+def embedding_backward(k: Kernels, dout: Tensor, tokens: Tensor, dw: Tensors) -> None:
+    k.encoder_backward(dout, tokens, dw.wte, dw.wpe)
 
 
 def block_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors, B: int, NH: int) -> tuple[Tensor, Tensors]:
     """Returns the MLP's output, and the activations s. The block's result is s.x2 + that output.
 
-    mean, rstd and lse are a few statistics for each row, which spare the backward pass some work.
+    mean, rstd and lse are a few statistics for each row, which save the backward pass some work.
     """
     s = Tensors()
     s.ln1, s.x1, s.mean1, s.rstd1 = k.layernorm_forward(x, branch, w.ln1w, w.ln1b)  # (N, C)
@@ -152,8 +134,19 @@ def block_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors
     return k.layernorm_backward(dln1, dx2, s.x1, s.mean1, s.rstd1, w.ln1w, dw.ln1w, dw.ln1b)
 
 
+def final_norm_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors) -> tuple[Tensor, Tensors]:
+    """Returns lnf, (N, C), from which the loss computes the logits, and the activations s."""
+    s = Tensors()
+    lnf, s.x, s.mean, s.rstd = k.layernorm_forward(x, branch, w.lnfw, w.lnfb)
+    return lnf, s
+
+
+def final_norm_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors) -> Tensor:
+    return k.layernorm_backward(dout, None, s.x, s.mean, s.rstd, w.lnfw, dw.lnfw, dw.lnfb)
+
+
 def drop_activations(s: Tensors, recompute: int) -> Tensors:
-    """What a block keeps for its backward: from level 0 to 3, about 16C, 12C, 10C or C values for each token."""
+    """Saves memory. At `recompute` 0, 1, 2 or 3, a block keeps about 16C, 12C, 10C or C values for each token."""
     if recompute == 3:
         return Tensors(x1=s.x1)
     if recompute == 2:
@@ -164,7 +157,7 @@ def drop_activations(s: Tensors, recompute: int) -> Tensors:
 
 
 def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
-    """Computes again what was dropped. These calls must repeat those of block_forward."""
+    """Computes the dropped activations again. These calls must repeat those of block_forward."""
     if recompute == 3:
         _, s = block_forward(k, s.x1, None, w, B, NH)
         return s
@@ -177,255 +170,33 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Where the numbers are kept. One table's tensors lie end to end in one flat buffer, a chunk:
+# The forward pass, the loss and the backward pass
 #
-#     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
-#
-# Its gradients and Adam's moments are laid out the same way. So a block is one AdamW call, and one message to the
-# other ranks (the processes of a job, one for each GPU; see dist.py).
-
-
-class Layout:
-    """Where each tensor lies in a chunk, and which slices of the chunk are the business of this rank, of `world`.
-
-    Normally every rank makes the same update to the whole chunk. With `zero` (ZeRO stage 1), each updates one slice,
-    its shard, and sends the result to the others. On one rank, `share` and `shard` are both the whole chunk.
-    """
-
-    def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
-        matrices = {name: shape for name, shape in shapes.items() if len(shape) >= 2}
-        vectors = {name: shape for name, shape in shapes.items() if len(shape) < 2}
-        self.shapes = matrices | vectors  # the matrices go first, so that weight decay works on one slice
-        self._sizes = [math.prod(shape) for shape in self.shapes.values()]
-        self.used = sum(self._sizes)
-        self.size = _round_up(self.used, 128 * world)  # so that it divides among the ranks. The padding stays zero
-        each = self.size // world
-        self.share = slice(rank * each, (rank + 1) * each)  # whose squares this rank adds up for the gradient's norm
-        self.shard = self.share if zero else slice(0, self.size)  # which this rank updates
-        self.shard_size = self.shard.stop - self.shard.start
-        end_of_matrices = sum(math.prod(shape) for shape in matrices.values())
-        self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # those within the shard
-        self.n_muon = 0  # values at the start of the shard that Muon updates, in place of AdamW
-
-    def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """The named tensors. They share their memory with `flat`."""
-        pieces = flat[: self.used].split(self._sizes)
-        return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces)}
-
-
-def chunk_layouts(config: Config, ranks: Ranks, optimizer: str = "adamw") -> list[Layout]:
-    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
-    if optimizer == "muon":
-        for l in range(config.L):
-            layouts[l] = MuonLayout(layouts[l].shapes, l, ranks.rank, ranks.world, ranks.zero)
-    return layouts
-
-
-_ABSENT = cast(Tensor, None)  # in place of a buffer that is not needed just now
-
-
-@dataclass
-class Chunk:
-    """Flat buffers that share a layout.
-
-    A GPU computes in 16-bit floats (bf16), too coarse to add small updates to, so AdamW has a 32-bit (fp32) master.
-    """
-
-    layout: Layout
-    weights: Tensor = _ABSENT  # in the dtype that the model computes in
-    grad: Tensor = _ABSENT  # fp32: the gradient of the loss summed over tokens
-    master: Tensor = _ABSENT  # fp32, this rank's shard. In fp32 training it is a slice of `weights`, and no copy
-    m: Tensor = _ABSENT  # Adam's two moments: fp32, this rank's shard
-    v: Tensor = _ABSENT
-
-    def __setattr__(self, name: str, value: Tensor) -> None:
-        """Cutting a buffer into named views is slow, so it is done once, when the buffer is assigned."""
-        super().__setattr__(name, value)
-        if name == "weights":
-            self._weight_views = {} if value is _ABSENT else self.layout.views(value)
-        if name == "grad":
-            self._grad_views = {} if value is _ABSENT else self.layout.views(value)
-
-    @property
-    def w(self) -> Tensors:
-        return Tensors(**self._weight_views)
-
-    @property
-    def dw(self) -> Tensors:
-        return Tensors(**self._grad_views)
-
-    @property
-    def state(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, int]:
-        """What AdamW works on, for this rank's shard. `weights` is None where it is the master itself."""
-        shard = self.layout.shard
-        weights = None if self.weights.dtype == self.master.dtype else self.weights[shard]
-        return self.master, weights, self.grad[shard], self.m, self.v, self.layout.n_decay
-
-
-Use = Literal["forward", "backward", "reduce", "update", "load", "save"]  # what a chunk is wanted for
-Fill = Callable[[int, dict[str, Tensor]], None]  # writes the values of chunk l into zeroed tensors, as initialize does
-
-
-class Store:
-    """Holds a model's chunks on the device: 0 to L-1 are the blocks, and L is the outer one.
-
-    Here `fetch` looks a chunk up, and makes its gradient when that is first needed; `release` does nothing. They mark
-    where a chunk is in use, so that the store of --offload can keep the others on a disk.
-    """
-
-    def __init__(self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool) -> None:
-        self.layouts, self.device, self.dtype, self.training = layouts, device, dtype, training
-        self.wide = torch.promote_types(dtype, torch.float32)  # fp32, unless the model is in float64
-        self.sum_of_squares = k.sum_of_squares
-        self._L = len(layouts) - 1
-        self._chunks = self._allocate()
-
-    def _allocate(self) -> dict[int, Chunk]:
-        return {l: self._new_chunk(layout) for l, layout in enumerate(self.layouts)}
-
-    def _new_chunk(self, layout: Layout) -> Chunk:
-        chunk = Chunk(layout, weights=self._zeros(layout.size, self.dtype))
-        if self.training:
-            if self.dtype == self.wide:
-                chunk.master = chunk.weights[layout.shard]
-            else:
-                chunk.master = self._zeros(layout.shard_size, self.wide)
-            chunk.m = self._zeros(layout.shard_size, self.wide)
-            chunk.v = self._zeros(layout.shard_size - layout.n_muon, self.wide)
-        return chunk
-
-    def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(size, dtype=dtype, device=self.device.where)
-
-    def fetch(self, l: int, use: Use) -> Chunk:
-        """Chunk l, ready on the device until it is released. The outer one needs no release."""
-        chunk = self._chunks[l]
-        if use == "backward" and chunk.grad is _ABSENT:
-            # Made only now, so that it takes the place of activations that the backward pass has freed.
-            chunk.grad = self._zeros(chunk.layout.size, self.wide)
-        return chunk
-
-    def release(self, l: int, after: Done | None = None) -> None:
-        """The caller has finished with chunk l, except for a message to the other ranks that ends at `after`."""
-
-    def zero_gradients(self) -> None:
-        for l, chunk in self._chunks.items():
-            if l < self._L:
-                chunk.grad = _ABSENT  # `fetch` will make a new one
-            elif chunk.grad is not _ABSENT:  # the outer one is so large that making it anew would leave gaps in memory
-                chunk.grad.zero_()
-
-    def squared_norm(self) -> Tensor:
-        """The sum of the gradient's squares, over this rank's share of every chunk."""
-        sums = [self.sum_of_squares(chunk.grad[chunk.layout.share]) for chunk in self._chunks.values()]
-        return torch.stack(sums).sum()
-
-    def load(self, **fills: Fill | None) -> None:
-        """Sets `master` (and with it the weights), `m` and `v`, a chunk at a time. What has no fill becomes zero."""
-        for l in range(self._L + 1):
-            chunk = self.fetch(l, "load")
-            self._fill(l, fills.get("master"), shard=chunk.master, whole=chunk.weights)
-            self._fill(l, fills.get("m"), shard=chunk.m)
-            self._fill(l, fills.get("v"), shard=chunk.v, first=chunk.layout.n_muon)
-            self.release(l)
-
-    def _fill(self, l: int, fill: Fill | None, shard: Tensor, whole: Tensor = _ABSENT, first: int = 0) -> None:
-        layout = self.layouts[l]
-        if fill is None:
-            for buffer in shard, whole:
-                if buffer is not _ABSENT:
-                    buffer.zero_()
-            return
-        values = torch.zeros(layout.size, dtype=self.wide)
-        fill(l, layout.views(values))
-        if whole is not _ABSENT:
-            whole.copy_(values)
-        if shard is not _ABSENT:
-            shard.copy_(values[layout.shard][first:])
-
-    def close(self) -> None:
-        """Gives back threads and files, where the store has any."""
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# A model, and the one way to make one
+# The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
+# `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
+# `store.release` and `clock.mark` change no number, so a first reading can skip them.
 
 
 @dataclass
 class Model:
     config: Config
     store: Store  # weights, gradients and Adam's moments
-    k: Kernels  # the functions of kernels.py, or faster versions of them, their twins
-    ranks: Ranks  # this process's place among the others, and its device
-    clock: Clock  # times the phases of a step. A `mark` changes no number, so a first reading can skip them
-    t: Tensor  # updates so far. It is on the device, where an update may be skipped
+    k: Kernels  # the functions of kernels.py, or faster versions of them, called twins
+    ranks: Ranks  # this process's device, and its connection to the other ranks
+    clock: Clock  # times the phases of a step
+    t: Tensor  # the number of updates so far
     loss_chunk: int  # rows of logits that exist at a time; 0 for all
     recompute: int  # 0 to 3: how much the backward pass computes again, to save memory
     muon_lr_factor: float = field(default=8, kw_only=True)  # Muon's learning rate, as a multiple of AdamW's
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Numbers that were saved earlier, as functions that read one chunk of them. None stands for zeros."""
-
-    master: Fill | None
-    m: Fill | None = None
-    v: Fill | None = None
-    updates: int = 0
-
-
-def new_model(
-    config: Config,
-    seed: int = 0,
-    ranks: Ranks | None = None,
-    *,
-    dtype: torch.dtype = torch.float32,
-    loss_chunk: int = 512,
-    recompute: int = 0,
-    optimizer: str = "adamw",
-    k: Kernels | None = None,
-    store: Store | None = None,
-    stored: Stored | None = None,
-) -> Model:
-    """A model that is ready to train: by default from random weights, on kernels.py, in this process alone on the CPU.
-
-    Ranks never compare their weights, so all must give the same seed. `k` may hold faster kernels, `store` may be an
-    empty one of another kind and dtype, and `stored` may give the numbers to start from.
-    """
-    if config.C % config.NH != 0:
-        raise UserError(f"{config.C} channels do not divide among {config.NH} heads; change C or NH")
-    if optimizer not in ("adamw", "muon"):
-        raise UserError(f"there is no optimizer called {optimizer!r}; use adamw or muon")
-    if ranks is None:
-        ranks = Ranks(Device(torch.device("cpu")), alone=True)
-    if k is None:
-        k = Kernels()
-    if store is None:
-        store = Store(chunk_layouts(config, ranks, optimizer), ranks.device, dtype, k, training=True)
-    if stored is None:
-        stored = Stored(master=partial(initialize, config, seed))
-    if isinstance(store.layouts[0], MuonLayout):
-        ranks.may_scatter = False
-
-    store.load(master=stored.master, m=stored.m, v=stored.v)
-    t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
-    return Model(config, store, k, ranks, Clock(ranks.device), t, loss_chunk, recompute)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The whole model
-
-
 def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, start: int = 0) -> Tensor:
-    """tokens: (B, T), the first at position `start`. Returns lnf, the final LayerNorm's output, (N, C).
-
-    If `saved` is given, it receives what the backward pass will need.
-    """
+    """tokens: (B, T). Returns lnf, (N, C). If `saved` is given, it receives what the backward pass will need."""
     k, store, config = model.k, model.store, model.config
     B = len(tokens)
     model.clock.mark("forward")
     outer = store.fetch(config.outer, "forward")
-    x = k.encoder_forward(tokens, outer.w.wte, outer.w.wpe[start:])
+    x = embedding_forward(k, tokens, outer.w, start)
     branch = None  # nothing has been added to the residual stream yet
 
     for l in range(config.L):
@@ -436,21 +207,20 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
         x = s.x2
         if saved is not None:
             saved.append(drop_activations(s, model.recompute))
-        del s  # frees the rest before the next block allocates
+        del s  # frees the unsaved activations before the next block allocates its own
 
-    lnf, x, mean, rstd = k.layernorm_forward(x, branch, outer.w.lnfw, outer.w.lnfb)
+    lnf, s = final_norm_forward(k, x, branch, outer.w)
     if saved is not None:
-        saved.append(Tensors(x=x, mean=mean, rstd=rstd))
+        saved.append(s)
     return lnf
 
 
 def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None) -> Tensor:
     """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and its hit: 1 if the model guessed it.
 
-    The head, which turns x into logits, is wte again. Given `dx`, this also does the head's backward, into dx and dwte.
+    The head turns x into logits, and its weights are wte again. Given `dx`, the head's backward is done here too.
     All the logits at once, (N, Vp), would be the largest tensor of the step. But a row's gradient depends on that row
-    alone, so a few rows at a time go forward and straight back, and the next few reuse their buffer. (These chunks
-    of rows have nothing to do with the store's.)
+    alone. So a tile of n_rows rows goes forward and straight back, and the next tile reuses the same buffer.
     """
     k, config, N = model.k, model.config, len(x)
     model.clock.mark("loss")
@@ -473,54 +243,34 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
 
 
 def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], reduce: bool) -> None:
-    """From dx, the gradient of forward's result, to that of every parameter.
+    """From dx, the gradient of lnf, to the gradient of every weight.
 
-    With `reduce`, each chunk's gradient sets out to be summed over the ranks as soon as it is done. On one rank
-    nothing is sent and `split` is false, so a first reading can skip both.
+    With `reduce`, the ranks start to sum each chunk's gradient (an all-reduce) as soon as that gradient is complete.
     """
-    k, store, ranks, config = model.k, model.store, model.ranks, model.config
-    B = len(tokens)
-    outer = store.fetch(config.outer, "backward")
-    s = saved.pop()
-    dx = k.layernorm_backward(dx, None, s.x, s.mean, s.rstd, outer.w.lnfw, outer.dw.lnfw, outer.dw.lnfb)
-    split = reduce and ranks.splits_embedding(dx.nbytes, outer.grad.nbytes)
-    if split:  # the head's part of dwte is done, and can travel during the whole loop
-        ranks.reduce(outer.grad)  # so from here on, only encoder_backward may add to outer.dw
+    outer = model.store.fetch(model.config.outer, "backward")
+    assert outer.grad is not None
+    if reduce and model.ranks.splits_embedding(dx.nbytes, outer.grad.nbytes):  # never on one rank
+        return backward_with_split_embedding(model, dx, tokens, saved)  # the same gradients, with less waiting
 
-    for l in reversed(range(config.L)):
-        model.clock.mark("backward", l)
-        s = saved.pop()
-        chunk = store.fetch(l, "backward")
-        s = restore_activations(k, s, chunk.w, B, config.NH, model.recompute)
-        dx = block_backward(k, dx, s, chunk.w, chunk.dw, B, config.NH)
-        del s
-        done = ranks.reduce(chunk.grad) if reduce else None  # runs while block l-1 computes
-        store.release(l, after=done)
-
-    if split:  # dwte was summed without the embedding's part, so each rank now adds every rank's rows
-        model.clock.mark("reduce")
-        ranks.wait()
-        dx, tokens = ranks.gather(dx), ranks.gather(tokens)
-        model.clock.mark("backward")
-        with fixed_order():  # otherwise each GPU would round these sums its own way, and the ranks would drift apart
-            k.encoder_backward(dx, tokens, outer.dw.wte, outer.dw.wpe)
-    else:
-        model.clock.mark("backward")
-        k.encoder_backward(dx, tokens, outer.dw.wte, outer.dw.wpe)
-        if reduce:
-            ranks.reduce(outer.grad)
+    dx = final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
+    for l in reversed(range(model.config.L)):
+        dx = backward_and_reduce_block(model, l, dx, saved.pop(), len(tokens), reduce)
+    model.clock.mark("backward")
+    embedding_backward(model.k, dx, tokens, outer.dw)
+    if reduce:
+        model.ranks.reduce(outer.grad)
 
 
-def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
-    """batch: (B, T + 1). Returns two (B, T) views of it on the device: each token's target is the next one."""
-    V, maxT = model.config.V, model.config.maxT
-    if batch.dim() != 2 or not 2 <= batch.shape[1] <= maxT + 1 or batch.dtype not in (torch.int64, torch.int32):
-        found = f"{batch.dtype} {tuple(batch.shape)}"
-        raise UserError(f"a batch is {found}; give int64 (B, T + 1) with T from 1 to {maxT}, in a list for train_step")
-    if batch.is_cpu and (batch.min() < 0 or batch.max() >= V):  # to look at a GPU's, we would have to wait for it
-        raise UserError(f"a batch holds ids from {batch.min()} to {batch.max()}; none is ignored, so give 0 to {V - 1}")
-    batch = model.store.device.upload(batch)
-    return batch[:, :-1], batch[:, 1:]
+def backward_and_reduce_block(model: Model, l: int, dx: Tensor, s: Tensors, B: int, reduce: bool) -> Tensor:
+    k, NH = model.k, model.config.NH
+    model.clock.mark("backward", l)
+    chunk = model.store.fetch(l, "backward")
+    assert chunk.grad is not None
+    s = restore_activations(k, s, chunk.w, B, NH, model.recompute)
+    dx = block_backward(k, dx, s, chunk.w, chunk.dw, B, NH)
+    done = model.ranks.reduce(chunk.grad) if reduce else None  # the all-reduce runs while block l-1 computes
+    model.store.release(l, after=done)
+    return dx
 
 
 def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tensor:
@@ -529,7 +279,7 @@ def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tenso
     tokens, targets = _tokens_and_targets(model, batch)
     saved: list[Tensors] = []
     lnf = forward(model, tokens, saved)
-    dlnf = lnf  # to save memory, chunked_loss writes each row's gradient over that row, once it has no more use for it
+    dlnf = lnf  # to save memory, chunked_loss writes each row's gradient over that row, after its last use
     scores = chunked_loss(model, lnf, targets, dlnf)
     backward(model, dlnf, tokens, saved, reduce)
     return scores.sum(1)
@@ -542,19 +292,23 @@ def token_losses(model: Model, batch: Tensor) -> Tensor:
     return losses.view(targets.shape)
 
 
+def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
+    """batch: (B, T + 1). Returns two (B, T) views of it on the device: each token's target is the next token."""
+    V, maxT = model.config.V, model.config.maxT
+    if batch.dim() != 2 or not 2 <= batch.shape[1] <= maxT + 1 or batch.dtype not in (torch.int64, torch.int32):
+        found = f"{batch.dtype} {tuple(batch.shape)}"
+        raise UserError(f"a batch is {found}; give int64 (B, T + 1) with T from 1 to {maxT}, in a list for train_step")
+    if batch.is_cpu and (batch.min() < 0 or batch.max() >= V):  # checking a batch on a GPU would mean waiting for it
+        wrong = batch.min() if batch.min() < 0 else batch.max()
+        raise UserError(f"token id {wrong} is outside the vocabulary; give 0 to {V - 1}")
+    batch = model.store.device.upload(batch)
+    return batch[:, :-1], batch[:, 1:]
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The update, and one step
 
-
-def finish_reducing(model: Model) -> None:
-    """Afterwards the gradients are sums over all ranks."""
-    model.clock.mark("reduce")
-    if not model.ranks.overlap:  # --overlap 0, for comparison: nothing has left yet, and nothing computes meanwhile
-        for l in range(model.config.L + 1):
-            chunk = model.store.fetch(l, "reduce")
-            done = model.ranks.reduce(chunk.grad)
-            model.store.release(l, after=done)
-    model.ranks.wait()
+WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95  # the defaults of train_step and of Schedule
 
 
 def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
@@ -563,9 +317,9 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
     An `if` on `norm` would make Python wait for the GPU to compute it. So clipping and skipping are arithmetic.
     """
     model.clock.mark("update")
-    longest = grad_clip if grad_clip else math.inf
-    too_long = (norm / longest).clamp(min=1)  # by this factor
-    divisor = n_tokens * too_long  # turns the summed gradient into a mean, and clips it
+    max_norm = grad_clip if grad_clip else math.inf
+    clip_factor = (norm / max_norm).clamp(min=1)
+    divisor = n_tokens * clip_factor  # turns the summed gradient into a mean, and clips it
     skip = (~norm.isfinite()).to(norm.dtype)  # 1 if the gradient holds an infinity or a NaN, else 0
     model.t += 1 - skip
 
@@ -574,6 +328,7 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
         if isinstance(chunk.layout, MuonLayout):
             done = update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)
         else:
+            assert chunk.weights is not None
             master, weights, grad, m, v, n_decay = chunk.state
             model.k.adamw(master, weights, grad, m, v, n_decay, t=model.t, divisor=divisor, skip=skip, **hyper)
             done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
@@ -583,14 +338,19 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
 
 
 def train_step(
-    model: Model, batches: list[Tensor], lr: float, weight_decay: float = 0, grad_clip: float = 1, beta2: float = 0.95
+    model: Model,
+    batches: list[Tensor],
+    lr: float,
+    weight_decay: float = WEIGHT_DECAY,
+    grad_clip: float = GRAD_CLIP,
+    beta2: float = BETA2,
 ) -> Tensor:
     """One update. This rank's part of the batch comes in pieces that fit in memory, micro-batches, each (B, T + 1).
 
     Every rank must give batches of the same shapes. Returns (loss, accuracy, gradient norm), still on the device.
     """
     if not model.store.training:
-        raise UserError("this model was made for inference only, with no optimizer; make it again without that")
+        raise UserError("this model is for inference only, and has no optimizer; load it without inference_only")
 
     model.store.zero_gradients()
     loss_and_hits = model.t.new_zeros(2)
@@ -609,48 +369,22 @@ def train_step(
     return torch.stack([loss / n_tokens, hits / n_tokens, norm])
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# --optimizer muon, which a first reading can skip. Muon takes the blocks' matrices, and AdamW keeps all the rest
-
-
-class MuonLayout(Layout):
-    """Of block l. Muon needs each matrix whole, so under ZeRO the ranks take turns to own a whole block."""
-
-    def __init__(self, shapes: Shapes, l: int, rank: int = 0, world: int = 1, zero: bool = False) -> None:
-        super().__init__(shapes, rank, world, zero=False)  # so that the shard is the whole block
-        self.owner = l % world
-        if zero and rank != self.owner:
-            self.shard, self.shard_size, self.n_decay = slice(0, 0), 0, 0
-        self.n_muon = self.n_decay  # the matrices, which come first
-        self.matrices: list[tuple[int, ...]] = []
-        for name, shape in self.shapes.items():
-            if name == "qkvw" and shape[0] == 3 * shape[1]:  # three matrices, which are joined only to save matmuls
-                self.matrices.append((3, shape[1], shape[1]))
-            elif len(shape) >= 2:
-                self.matrices.append(shape)
-
-
-def update_with_muon(
-    model: Model, chunk: Chunk, layout: MuonLayout, divisor: Tensor, skip: Tensor, hyper: dict[str, float]
-) -> Done | None:
-    """One block's part of `update`. Under ZeRO its owner does it all, while the other ranks do their own blocks."""
-    k, n = model.k, layout.n_muon
-    master, weights, grad, m, v, _ = chunk.state
-    if n > 0:
-        lr, decay = model.muon_lr_factor * hyper["lr"], hyper["weight_decay"]
-        rounded = None if weights is None else weights[:n]  # the bf16 copy of master, if there is one
-        k.muon(master[:n], rounded, grad[:n], m[:n], layout.matrices,
-               divisor=divisor, skip=skip, lr=lr, beta=0.95, weight_decay=decay)  # fmt: skip
-    if n < layout.shard_size:  # the biases and LayerNorms. Only they have a v, and 0 of them get weight decay
-        rounded = None if weights is None else weights[n:]
-        k.adamw(master[n:], rounded, grad[n:], m[n:], v, 0, t=model.t, divisor=divisor, skip=skip, **hyper)
-    return model.ranks.share_block(chunk.weights, layout.owner)
+def finish_reducing(model: Model) -> None:
+    """Afterwards the gradients are sums over all ranks."""
+    model.clock.mark("reduce")
+    if not model.ranks.overlap:  # --overlap 0, for comparison: no all-reduce was started during the backward pass
+        for l in range(model.config.L + 1):
+            chunk = model.store.fetch(l, "reduce")
+            assert chunk.grad is not None
+            done = model.ranks.reduce(chunk.grad)
+            model.store.release(l, after=done)
+    model.ranks.wait()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The loop
 
-MAX_SKIPPED = 10  # updates in a row, before a run is given up
+MAX_SKIPPED = 10  # skipped updates in a row that end a run
 
 
 def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: float) -> float:
@@ -662,7 +396,7 @@ def learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: f
 
 
 def linear_learning_rate(step: int, peak: float, warmup: int, steps: int, decay_frac: float, cooldown: float) -> float:
-    """The same way up, then flat, then a straight line down. `cooldown` is the fall's share of those last two."""
+    """The same warm-up, then flat, then a straight line down for the last `cooldown` fraction of the other steps."""
     if step < warmup:
         return peak * (step + 1) / warmup
     height = min(1, (steps - step) / (cooldown * (steps - warmup)))
@@ -671,15 +405,15 @@ def linear_learning_rate(step: int, peak: float, warmup: int, steps: int, decay_
 
 @dataclass(frozen=True)
 class Schedule:
-    """What the loop does, and when. Each means what the flag of that name does, but the defaults are the plainest."""
+    """What the loop does, and when. Each field has the meaning of the flag with the same name."""
 
     num_iterations: int
     learning_rate: float
     warmup_iters: int = 0
     learning_rate_decay_frac: float = 1
-    weight_decay: float = 0
-    grad_clip: float = 1
-    beta2: float = 0.95
+    weight_decay: float = WEIGHT_DECAY
+    grad_clip: float = GRAD_CLIP
+    beta2: float = BETA2
     val_loss_every: int = 0  # 0 for never
     checkpoint_every: int = 0  # 0 for only after the last step
     sample_every: int = 0  # 0 for never
@@ -696,14 +430,14 @@ class Schedule:
         return learning_rate(step - 1, peak, warmup, self.num_iterations, decay_frac)
 
     def is_due(self, step: int, every: int) -> bool:
-        """What is done every so many steps is also done after the last."""
+        """True every `every` steps, and after the last step."""
         return every > 0 and (step % every == 0 or step == self.num_iterations)
 
 
 class Run:
-    """The loop's dealings with the world: data, files and text. A subclass writes `batches`, and what else it needs."""
+    """Everything the loop needs from outside: batches, logging, validation, checkpoints. Subclass it."""
 
-    signals: Sequence[int] = ()  # Ctrl-C and its like, as they arrive, so that a long validation or sample can give up
+    signals: Sequence[int] = ()  # stop signals such as Ctrl-C, as they arrive. A long validation can check for them
 
     def batches(self, step: int) -> list[Tensor]:
         """This rank's micro-batches for a step, which is counted from 1."""
@@ -714,6 +448,11 @@ class Run:
 
     def log(self, record: Record) -> None:
         print(f"step {record.step} | loss {record.loss:.6f}")
+
+    def check(self, metrics: Metrics) -> None:
+        """Every rank calls this after each step. To end the run, raise an error."""
+        if metrics.skipped >= MAX_SKIPPED:
+            raise UserError(f"the gradient was non-finite in {metrics.skipped} steps in a row; lower the learning rate")
 
     def validate(self, model: Model, step: int) -> None:
         raise NotImplementedError("the schedule has a val_loss_every, so give your Run a validate method")
@@ -727,7 +466,7 @@ class Run:
 
 
 def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics:
-    """Takes the steps after `start`, up to the last or until Ctrl-C. The result says which it reached, and how fast."""
+    """Takes the steps after `start`, up to the last step or until Ctrl-C. Returns the run's metrics."""
     ranks, steps = model.ranks, schedule.num_iterations
     metrics = Metrics(model.clock)  # brings each step's numbers from the device
     profiler = Profiler(schedule.profile_steps, schedule.output_dir, model.clock, ranks.rank)
@@ -752,57 +491,335 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
             for record in metrics.read(everything=validate or save or sample):
                 if ranks.rank == 0:
                     run.log(record)
+            run.check(metrics)
 
-            # An update is skipped if its gradient is not finite, and metrics.skipped is how many in a row have been.
-            # Weights that have diverged must not be saved, as they would push good checkpoints out.
-            healthy = metrics.skipped == 0
-            none_has_worked = metrics.skipped == step - start
-            diverged = metrics.skipped >= 2 or none_has_worked  # just one may be the fault of its batch
-            if diverged and (last or metrics.skipped >= MAX_SKIPPED):  # until then, it may yet recover
-                raise _giving_up(metrics.step, metrics.skipped)
-
-            if metrics.stop and not last:  # Ctrl-C, on any rank. All read the same vote, so all stop at this step
-                if not diverged:
-                    run.save(model, step)
+            if metrics.stop and not last:  # Ctrl-C on any rank. All ranks read the same vote, so all stop at this step
+                run.save(model, step)
                 break
-
             if validate:
                 run.validate(model, step)
-            if save and (healthy or last):
+            if save:
                 run.save(model, step)
-            if sample and healthy:
+            if sample:
                 run.sample(model)
     return metrics
 
 
-def _giving_up(step: int, skipped: int) -> UserError:
-    return UserError(
-        f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
-        "lower --learning_rate, or use --dtype float32. If you have edited the maths, run python -m dev.gradcheck"
-    )
+# ---------------------------------------------------------------------------------------------------------------------
+# Storage. One table's tensors lie end to end in one flat buffer, a chunk:
+#
+#     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
+#
+# The gradients and Adam's moments have the same layout. So a block needs one AdamW call and one all-reduce.
+
+
+class Tensors:
+    """Tensors by name: w.qkvw and dw.qkvw, named by parameter_shapes; s.qkv, named by block_forward."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self.__dict__.update(tensors)
+
+    def __setattr__(self, name: str, tensor: Tensor) -> None:
+        self.__dict__[name] = tensor
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(f"there is no {name} among {self}")  # Python calls this only for a missing name
+
+    def __repr__(self) -> str:
+        return f"Tensors({', '.join(self.__dict__)})"
+
+
+class Layout:
+    """Where each tensor lies in a chunk, and which slices of the chunk this rank works on. There are `world` ranks.
+
+    Normally every rank makes the same update to the whole chunk. With `zero` (ZeRO stage 1), each rank updates one
+    slice, its shard, and sends the result to the others. On one rank, `norm_slice` and `shard` are the whole chunk.
+    """
+
+    def __init__(self, shapes: Shapes, rank: int = 0, world: int = 1, zero: bool = False) -> None:
+        matrices = {name: shape for name, shape in shapes.items() if len(shape) >= 2}
+        vectors = {name: shape for name, shape in shapes.items() if len(shape) < 2}
+        self.shapes = matrices | vectors  # the matrices go first, so that weight decay works on one slice
+        self._sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.used = sum(self._sizes)
+        per_rank = math.ceil(self.used / (128 * world)) * 128
+        self.size = per_rank * world  # padded, so that it divides among the ranks. The padding stays zero
+        self.norm_slice = slice(rank * per_rank, (rank + 1) * per_rank)  # this rank's part of the gradient norm
+        self.shard = self.norm_slice if zero else slice(0, self.size)  # the part that this rank updates
+        self.shard_size = self.shard.stop - self.shard.start
+        end_of_matrices = sum(math.prod(shape) for shape in matrices.values())
+        self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # in this shard
+        self.n_muon = 0  # values at the start of the shard that Muon updates, in place of AdamW
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """The named tensors. They share their memory with `flat`."""
+        pieces = flat[: self.used].split(self._sizes)
+        return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces)}
+
+
+def chunk_layouts(config: Config, ranks: Ranks, optimizer: str = "adamw") -> list[Layout]:
+    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+    if optimizer == "muon":
+        for l in range(config.L):
+            layouts[l] = MuonLayout(layouts[l].shapes, l, ranks.rank, ranks.world, ranks.zero)
+    return layouts
+
+
+@dataclass
+class Chunk:
+    """Flat buffers that share a layout. A buffer that is not needed at the moment is None.
+
+    A GPU computes in 16-bit floats (bf16), too coarse to add small updates to, so AdamW has a 32-bit (fp32) master.
+    """
+
+    layout: Layout
+    weights: Tensor | None = None  # in the dtype that the model computes in
+    grad: Tensor | None = None  # fp32: the gradient of the loss summed over tokens
+    master: Tensor | None = None  # fp32, this rank's shard. In fp32 training it is a slice of `weights`, not a copy
+    m: Tensor | None = None  # Adam's two moments: fp32, this rank's shard
+    v: Tensor | None = None
+
+    def __setattr__(self, name: str, value: Tensor | None) -> None:
+        """Cutting a buffer into named views is slow, so it is done once, when the buffer is assigned."""
+        super().__setattr__(name, value)
+        if name == "weights":
+            self._weight_views = {} if value is None else self.layout.views(value)
+        if name == "grad":
+            self._grad_views = {} if value is None else self.layout.views(value)
+
+    @property
+    def w(self) -> Tensors:
+        return Tensors(**self._weight_views)
+
+    @property
+    def dw(self) -> Tensors:
+        return Tensors(**self._grad_views)
+
+    @property
+    def state(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, int]:
+        """What AdamW works on, for this rank's shard. In fp32 training, None takes the place of `weights`."""
+        assert self.weights is not None and self.grad is not None and self.master is not None
+        assert self.m is not None and self.v is not None
+        shard = self.layout.shard
+        weights = None if self.weights.dtype == self.master.dtype else self.weights[shard]
+        return self.master, weights, self.grad[shard], self.m, self.v, self.layout.n_decay
+
+
+Use = Literal["forward", "backward", "reduce", "update", "load", "save"]  # what a chunk is fetched for
+Fill = Callable[[int, dict[str, Tensor]], None]  # writes the values of chunk l into zeroed tensors, as initialize does
+
+
+class Store:
+    """Holds a model's chunks on the device: 0 to L-1 are the blocks, and L is the outer chunk.
+
+    Here `fetch` only looks a chunk up, and `release` does nothing. Together they mark where a chunk is in use, so that
+    the store of --offload can keep the other chunks on a disk.
+    """
+
+    def __init__(self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool) -> None:
+        self.layouts, self.device, self.dtype, self.training = layouts, device, dtype, training
+        self.wide = torch.promote_types(dtype, torch.float32)  # fp32, unless the model is in float64
+        self.sum_of_squares = k.sum_of_squares
+        self.L = len(layouts) - 1
+        self.chunks = {l: self._new_chunk(layouts[l]) for l in self.resident()}
+
+    def resident(self) -> Sequence[int]:
+        """The chunks that stay on the device."""
+        return range(self.L + 1)
+
+    def _new_chunk(self, layout: Layout) -> Chunk:
+        weights = self.zeros(layout.size, self.dtype)
+        chunk = Chunk(layout, weights)
+        if self.training:
+            if self.dtype == self.wide:
+                chunk.master = weights[layout.shard]
+            else:
+                chunk.master = self.zeros(layout.shard_size, self.wide)
+            chunk.m = self.zeros(layout.shard_size, self.wide)
+            chunk.v = self.zeros(layout.shard_size - layout.n_muon, self.wide)
+        return chunk
+
+    def zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self.device.where)
+
+    def fetch(self, l: int, use: Use) -> Chunk:
+        """Chunk l, ready on the device until it is released. The outer chunk needs no release."""
+        chunk = self.chunks[l]
+        if use == "backward" and chunk.grad is None:
+            # Allocated only now, so that it reuses the memory of activations that the backward pass has freed.
+            chunk.grad = self.zeros(chunk.layout.size, self.wide)
+        return chunk
+
+    def release(self, l: int, after: Done | None = None) -> None:
+        """The caller has finished with chunk l, except for a collective that ends at `after`."""
+
+    def zero_gradients(self) -> None:
+        for l, chunk in self.chunks.items():
+            if l < self.L:
+                chunk.grad = None  # `fetch` will make a new one
+            elif chunk.grad is not None:  # the outer chunk is so large that allocating it again would fragment memory
+                chunk.grad.zero_()
+
+    def squared_norm(self) -> Tensor:
+        """The sum of the gradient's squares, over this rank's norm_slice of every chunk."""
+        grads = [chunk.grad[chunk.layout.norm_slice] for chunk in self.chunks.values() if chunk.grad is not None]
+        return torch.stack([self.sum_of_squares(grad) for grad in grads]).sum()
+
+    def load(self, **fills: Fill | None) -> None:
+        """Sets `master` (and with it the weights), `m` and `v`, a chunk at a time. What has no fill becomes zero."""
+        for l, layout in enumerate(self.layouts):
+            chunk = self.fetch(l, "load")
+            own, with_v = layout.shard, slice(layout.shard.start + layout.n_muon, layout.shard.stop)
+            self._fill(l, fills.get("master"), (chunk.weights, slice(None)), (chunk.master, own))
+            self._fill(l, fills.get("m"), (chunk.m, own))
+            self._fill(l, fills.get("v"), (chunk.v, with_v))
+            self.release(l)
+
+    def _fill(self, l: int, fill: Fill | None, *buffers: tuple[Tensor | None, slice]) -> None:
+        """Each buffer receives its slice of the whole chunk's values."""
+        if fill is not None:
+            values = torch.zeros(self.layouts[l].size, dtype=self.wide)
+            fill(l, self.layouts[l].views(values))
+        for buffer, part in buffers:
+            if buffer is not None:
+                buffer[:] = 0 if fill is None else values[part]
+
+    def close(self) -> None:
+        """Releases threads and files, if the store has any."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Saved weights and moments, as functions that read one chunk at a time. None stands for zeros."""
+
+    master: Fill | None
+    m: Fill | None = None
+    v: Fill | None = None
+    updates: int = 0
+
+
+def new_model(
+    config: Config,
+    seed: int = 0,
+    ranks: Ranks | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    loss_chunk: int = 512,
+    recompute: int = 0,
+    optimizer: str = "adamw",
+    k: Kernels | None = None,
+    store: Store | None = None,
+    stored: Stored | None = None,
+) -> Model:
+    """A model that is ready to train: by default from random weights, on kernels.py, in this process alone on the CPU.
+
+    Ranks never compare their weights, so all must give the same seed. `k` may hold faster kernels, `store` may be an
+    empty store of another class or dtype, and `stored` may give the weights to start from.
+    """
+    if config.C % config.NH != 0:
+        raise UserError(f"{config.C} channels do not divide among {config.NH} heads; change C or NH")
+    if optimizer not in ("adamw", "muon"):
+        raise UserError(f"there is no optimizer called {optimizer!r}; use adamw or muon")
+    if ranks is None:
+        ranks = Ranks(Device(torch.device("cpu")), alone=True)
+    if k is None:
+        k = Kernels()
+    if store is None:
+        store = Store(chunk_layouts(config, ranks, optimizer), ranks.device, dtype, k, training=True)
+    if stored is None:
+        stored = Stored(master=partial(initialize, config, seed))
+    if isinstance(store.layouts[0], MuonLayout):
+        ranks.may_scatter = False
+
+    store.load(master=stored.master, m=stored.m, v=stored.v)
+    t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
+    return Model(config, store, k, ranks, Clock(ranks.device), t, loss_chunk, recompute)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The command line. Flags, data and checkpoints are the business of the package llmpy, which stands on these four files
+# The embedding split, for several ranks. wte is both the head and the embedding, so its gradient is begun first and
+# finished last. Its all-reduce would then run alone, with no computation left to overlap. So dwte is sent in two parts
+
+
+def backward_with_split_embedding(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors]) -> None:
+    """Like `backward` with `reduce`. The head's part of dwte is reduced first. The embedding's part is only dx."""
+    outer, ranks = model.store.fetch(model.config.outer, "backward"), model.ranks
+    assert outer.grad is not None
+    dx = final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
+    ranks.reduce(outer.grad)  # runs during the whole loop. From here on, only embedding_backward may add to outer.dw
+    for l in reversed(range(model.config.L)):
+        dx = backward_and_reduce_block(model, l, dx, saved.pop(), len(tokens), reduce=True)
+    model.clock.mark("reduce")
+    ranks.wait()
+    dx, tokens = ranks.gather(dx), ranks.gather(tokens)  # each rank then adds the rows of all ranks
+    model.clock.mark("backward")
+    with fixed_order():  # otherwise each GPU would round these sums differently, and the ranks would drift apart
+        embedding_backward(model.k, dx, tokens, outer.dw)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# --optimizer muon. Muon updates the blocks' matrices, and AdamW updates all other weights
+
+
+class MuonLayout(Layout):
+    """Block l's layout. Muon needs each matrix whole, so under ZeRO the ranks take turns to own a whole block."""
+
+    def __init__(self, shapes: Shapes, l: int, rank: int = 0, world: int = 1, zero: bool = False) -> None:
+        super().__init__(shapes, rank, world, zero=False)  # so that the shard is the whole block
+        self.owner = l % world
+        if zero and rank != self.owner:
+            self.shard, self.shard_size, self.n_decay = slice(0, 0), 0, 0
+        self.n_muon = self.n_decay  # the matrices, which come first
+        self.matrices: list[tuple[int, ...]] = []
+        for name, shape in self.shapes.items():
+            if name == "qkvw" and shape[0] == 3 * shape[1]:  # three matrices, which are joined only to save matmuls
+                self.matrices.append((3, shape[1], shape[1]))
+            elif len(shape) >= 2:
+                self.matrices.append(shape)
+
+
+def update_with_muon(
+    model: Model, chunk: Chunk, layout: MuonLayout, divisor: Tensor, skip: Tensor, hyper: dict[str, float]
+) -> Done | None:
+    """One block's part of `update`. Under ZeRO the block's owner does it, while other ranks do their own blocks."""
+    k, n = model.k, layout.n_muon
+    master, weights, grad, m, v, _ = chunk.state
+    if n > 0:
+        lr, decay = model.muon_lr_factor * hyper["lr"], hyper["weight_decay"]
+        rounded = None if weights is None else weights[:n]  # the bf16 copy of master, if there is one
+        k.muon(master[:n], rounded, grad[:n], m[:n], layout.matrices,
+               divisor=divisor, skip=skip, lr=lr, beta=0.95, weight_decay=decay)  # fmt: skip
+    if n < layout.shard_size:  # the biases and LayerNorms. They have a v, and no weight decay (n_decay is 0)
+        rounded = None if weights is None else weights[n:]
+        k.adamw(master[n:], rounded, grad[n:], m[n:], v, 0, t=model.t, divisor=divisor, skip=skip, **hyper)
+    assert chunk.weights is not None
+    return model.ranks.share_block(chunk.weights, layout.owner)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The command line. Flags, data and checkpoints are in the package llmpy, which imports these four files
 
 
 def main(argv: list[str] | None = None) -> int:
     """llmpy reads the flags, and then calls this file's new_model and train."""
     if importlib.util.find_spec("llmpy") is None:
         sys.exit("error: the command line needs the llmpy folder beside this file; without it, see this file's top")
-    import llmpy
+    from llmpy import loader
 
-    return llmpy._main(argv, trainer=__file__)
+    return loader.main(argv, trainer=__file__)
 
 
 def __getattr__(name: str) -> object:
-    """No part of the trainer: it finds what an earlier release had in this file, for programs that still use it."""
+    """Not part of the trainer. For older programs, it finds the names that have moved from this file to llmpy."""
     if (name == "__all__" or not name.startswith("_")) and importlib.util.find_spec("llmpy") is not None:
-        import llmpy
+        from llmpy import loader
 
-        return llmpy._moved_out_of(__file__, name)
+        return loader.moved_from_trainer(__file__, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+Config.check = lambda self, source: __getattr__("check_limits")(self, source)  # type: ignore  # for older programs
+Layout.share = property(lambda self: self.norm_slice)  # type: ignore  # for older programs
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,7 +9,7 @@ import torch
 import dist
 from dev.contenders import WARMUP, Result, Workload, race
 from llmpy import machine
-from llmpy.settings import PRESETS, _default_dtype
+from llmpy.settings import PRESETS, default_dtype
 
 RIVALS = ["autograd", "autograd compiled", "transformers"]  # with PyTorch's own allocator: slower on a CPU, but leaner
 _REUSING = [f"{name} reuse" for name in RIVALS]  # with our setting
@@ -79,8 +79,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--dtype", choices=list(_CPU_TARGETS), help="every trainer's dtype; rivals use autocast")
     args = parser.parse_args(argv)
     device = dist.choose_device(args.device)
-    dtype = args.dtype or _default_dtype(device)
-    targets, emulated = _CPU_TARGETS[dtype], machine._slow_dtype_warning(device, dtype)
+    dtype = args.dtype or default_dtype(device)
+    targets, emulated = _CPU_TARGETS[dtype], machine.slow_dtype_warning(device, dtype)
     cases = args.cases or (["d12:16x1024"] if device.is_cuda else list(targets))
     ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2, machine.precision_for(device, 1))
     print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist
 from dev import bench, contenders
-from tests.oracle import GPT2
+from dev.oracle import GPT2
 
 SILENT, AFTER, OURS, DDP = "no communication", "--overlap 0", "overlapped (the default)", "PyTorch DDP"
 
@@ -34,7 +34,7 @@ def _steps(work: contenders.Workload, ranks: dist.Ranks) -> dict[str, Callable[[
         changed = copy.copy(model)
         changed.ranks = copy.copy(ranks)
         vars(changed.ranks).update(changes)
-        return partial(contenders._our_step, changed, batches, 1e-4, 0.1)
+        return partial(contenders.our_step, changed, batches, 1e-4, 0.1)
 
     reference = GPT2(work.L, work.NH, work.C, work.config.Vp).to(ranks.device.where)
     ddp = DistributedDataParallel(reference, gradient_as_bucket_view=True)

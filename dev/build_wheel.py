@@ -26,10 +26,12 @@ class _Hook(BuildHookInterface):
         self._folder, root = tempfile.TemporaryDirectory(), Path(self.root)
         if version == "editable":  # it runs the checkout's own files
             return
-        for path in [*root.glob("llmpy/*.py"), *(root / f"{name}.py" for name in _FOUR_FILES)]:
-            copy = Path(self._folder.name) / path.name
+        for path in [*root.glob("llmpy/**/*.py"), *(root / f"{name}.py" for name in _FOUR_FILES)]:
+            inside = "llmpy/" + path.relative_to(root).as_posix().removeprefix("llmpy/")
+            copy = Path(self._folder.name) / inside
+            copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(_relocated(path.read_text(encoding="utf-8")), encoding="utf-8")
-            build_data["force_include"][str(copy)] = f"llmpy/{path.name}"
+            build_data["force_include"][str(copy)] = inside
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

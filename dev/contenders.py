@@ -18,8 +18,8 @@ import torch
 import dist
 import train_gpt2
 from llmpy import data, flags, machine
-from llmpy._first_writes import writing_first
-from llmpy.settings import _default_dtype, settle
+from llmpy.settings import default_dtype, settle
+from llmpy.twins.first_writes import writing_first
 from train_gpt2 import GPT2_VOCAB, Config
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -64,7 +64,7 @@ class Workload:
 
 def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> train_gpt2.Model:
     """Our model, and the process, as `train_gpt2.py --model d12` with this shape and these flags would make them."""
-    from llmpy._prepare import build_model  # here, so that what it imports does not count in a rival's memory
+    from llmpy.run.model import build_model  # here, so that what it imports does not count in a rival's memory
 
     ranks = ranks or dist.Ranks(dist.choose_device(work.device))
     shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0"
@@ -77,7 +77,7 @@ def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> 
     return model
 
 
-def _our_step(model: train_gpt2.Model, batches: list[torch.Tensor], *rates: float) -> torch.Tensor:
+def our_step(model: train_gpt2.Model, batches: list[torch.Tensor], *rates: float) -> torch.Tensor:
     """As a run takes it."""
     with writing_first(model):
         return train_gpt2.train_step(model, batches, *rates)
@@ -94,17 +94,17 @@ def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
 
         train_gpt2.forward_backward = reading
     model, batches = build(work, [word for word in extra if word != "item"]), work.batches()
-    return lambda: _our_step(model, batches, 1e-4, 0.1)
+    return lambda: our_step(model, batches, 1e-4, 0.1)
 
 
 def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where: torch.device) -> Callable[[], None]:
     """The usual well-tuned loop: fused AdamW, gradients set to None, no .item(), and autocast for bf16."""
-    from tests.oracle import adamw
+    from dev.oracle import adamw
 
     optimizer = adamw(model, 1e-4, 0.1, fused=True)
     batches = [batch.to(where) for batch in work.batches()]
     device = dist.Device(where, torch.cuda if where.type == "cuda" else None)
-    bf16 = (work.dtype or _default_dtype(device)) == "bfloat16"
+    bf16 = (work.dtype or default_dtype(device)) == "bfloat16"
     torch.set_float32_matmul_precision("high" if where.type == "cuda" else "highest")
 
     def step() -> None:
@@ -120,14 +120,14 @@ def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where
 
 
 def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
-    from tests.oracle import GPT2
+    from dev.oracle import GPT2
 
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
 
 def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
-    import tests.oracle  # noqa: F401  (found while the checkout is still on the path)
+    import dev.oracle  # noqa: F401  (found while the checkout is still on the path)
 
     sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
     del sys.modules["kernels"]

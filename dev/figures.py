@@ -13,8 +13,10 @@ from pathlib import Path
 
 from dev import bench_overlap, plot
 from dev.contenders import ROOT
-from llmpy import _edits, flags
-from llmpy.plan import new_figure
+from llmpy import flags
+from llmpy.architectures import edits
+from llmpy.architectures.edits import current_digests
+from llmpy.run.plan import new_figure
 
 DOCS = ROOT / "docs"
 
@@ -70,9 +72,9 @@ def flag_page(folder: Path) -> None:
 
 
 def digests(folder: Path) -> None:
-    source = Path(_edits.__file__)
+    source = Path(edits.__file__)
     text = source.read_text(encoding="utf-8")
-    for name, table in zip(("STOCK_KERNELS", "STOCK_STEP"), _edits.shipped()):
+    for name, table in zip(("STOCK_KERNELS", "STOCK_STEP"), current_digests()):
         rows = "".join(f'    "{function}": "{digest}",\n' for function, digest in table.items())
         text = re.sub(rf"(?<=\n{name} = {{\n)[^}}]*", rows, text)
     source.write_text(text, encoding="utf-8")

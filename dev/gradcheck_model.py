@@ -13,9 +13,9 @@ import train_gpt2
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from dist import Device
 from kernels import Kernels
-from llmpy import _edits
-from llmpy._edits import functions_of, op_of
-from llmpy._probe import Probe, argument_names, as_tuple, copied, watched
+from llmpy.architectures.defaults import empty_model
+from llmpy.architectures.edits import STOCK_KERNELS, added_fields, find_edits, functions_of, op_of
+from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
 from train_gpt2 import Config
 
 # A model, B, T and the loss chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
@@ -54,12 +54,12 @@ def first_fault(own: list[int] | None = None) -> str | None:
         try:
             config = _with_other_fields(config) if i % 2 == 0 and not own else config
             if edited is None:
-                edited = _edits.find(config).parts
+                edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
-            shape += "".join(f", {name}={value!r}" for name, value in _edits.added_fields(config).items())
+            shape += "".join(f", {name}={value!r}" for name, value in added_fields(config).items())
             print(f"\n{shape}", flush=True)
-            probe = Probe(config, Kernels(), Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
+            probe = Probe(config, empty_model(config).k, Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
             calls = _record(probe)
         except AssertionError as error:
             print(f"  passed over, as the model refuses this shape ({error!r})")
@@ -74,18 +74,18 @@ def first_fault(own: list[int] | None = None) -> str | None:
         told |= {*found.warnings}
     if not checked:
         return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
-    return _check_uncalled({name for name in functions_of(Kernels()) if name not in {*checked, *_edits.STOCK_KERNELS}})
+    return _check_uncalled({name for name in functions_of(Kernels()) if name not in {*checked, *STOCK_KERNELS}})
 
 
 def _with_other_fields(config: Config) -> Config:
     """A float that has been added to Config often starts at 0 or 1, where it hides a slip."""
-    moved = {name: 0.75 * x + 0.125 for name, x in _edits.added_fields(config).items() if isinstance(x, float)}
+    moved = {name: 0.75 * x + 0.125 for name, x in added_fields(config).items() if isinstance(x, float)}
     return replace(config, **moved)  # type: ignore[arg-type]
 
 
 def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str | None:
     L, T = probe.model.config.L, probe.batch.shape[1] - 1
-    with probe.same_random_numbers() as dice:
+    with probe.same_random_numbers() as use:
         loss = train_gpt2.forward_backward(probe.model, probe.batch)[0]
     if not loss.isfinite():
         for call in found.calls:
@@ -105,9 +105,9 @@ def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str 
     if T > 1 and _sees_the_future(probe):
         found.warnings.append("a token's loss depends on later tokens, so the model can cheat")
     for level in (1, 2, 3) if T < 1000 else (3,):
-        if spoilt := probe.spoilt_by(level):
-            if not (dice.thrown and level == 3):
-                return f"restore_activations does not repeat the forward pass: --recompute {level} changes d{spoilt}"
+        if corrupted := probe.corrupted_by(level):
+            if not (use.rng_was_used and level == 3):
+                return f"restore_activations does not repeat the forward pass: --recompute {level} changes d{corrupted}"
             found.warnings.append("--recompute 3 would draw other random numbers, so a run will refuse it")
     return None
 
@@ -155,7 +155,6 @@ def _check_kernels(found: _Findings) -> None:
 def _check_weights(probe: Probe, found: _Findings, training_loss: float) -> None:
     """The gradient is taken twice over, so that one which is overwritten, and not added to, comes out at half."""
     store, L, gradient = probe.model.store, probe.model.config.L, probe.gradient(times=2)
-    grads = [store.fetch(l, "backward").grad / 2 for l in range(L + 1)]
 
     def validation_loss() -> Tensor:
         with probe.same_random_numbers():
@@ -175,9 +174,11 @@ def _check_weights(probe: Probe, found: _Findings, training_loss: float) -> None
         weight.copy_(before)
         return how
 
+    halves = {l: chunk.grad / 2 for l, chunk in store.chunks.items() if chunk.grad is not None}
     for l in reversed(range(L + 1)):
-        chunk = store.fetch(l, "forward")
-        if (L > 2 or probe.batch.shape[1] > 1000) and not wrong(chunk.weights, grads[l]):  # all of a table at once
+        chunk = store.fetch(l, "backward")
+        assert chunk.weights is not None
+        if (L > 2 or probe.batch.shape[1] > 1000) and not wrong(chunk.weights, halves[l]):  # all of a table at once
             continue
         for name, weight in vars(chunk.w).items():
             if how := wrong(weight, gradient[l, name] / 2):
@@ -214,15 +215,19 @@ def _blame(found: _Findings, edited: dict[str, str], L: int, l: int, weight: str
         if call.name in edited and (sums_anothers or (unchecked and "block_backward" not in edited)):
             return f"{call.name} is wrong: {symptom}"
 
-    outside = bool(edited.keys() & {"forward", "backward"})
+    outside, pairs = bool(edited.keys() & {"forward", "backward"}), set(map(op_of, edited))
     if l < L:
-        suspects = {"block_backward": not outside or any(x.startswith("block_") for x in edited), "backward": outside}
+        suspects = {"final_norm_backward": "final_norm" in pairs, "backward": outside}
+        suspects["backward_and_reduce_block"] = "backward_and_reduce_block" in edited
+        suspects = {"block_backward": "block" in pairs or not any(suspects.values())} | suspects
     else:
-        in_the_heads_reach = weight == "wte" or weight in _before_the_blocks(found)
-        suspects = {"chunked_loss": "chunked_loss" in edited and (in_the_heads_reach or not outside)}
+        early = weight in _before_the_blocks(found)
+        suspects = {"chunked_loss": "chunked_loss" in edited and (early or weight == "wte" or not outside)}
         if "head" in edited and not suspects["chunked_loss"]:
             return f"head is edited, and chunked_loss still does a plain matmul's backward for it: {symptom}"
-        suspects["backward"] = outside or not suspects["chunked_loss"]
+        suspects["final_norm_backward"] = early and "final_norm" in pairs
+        suspects["embedding_backward"] = not early and "embedding" in pairs
+        suspects["backward"] = outside or not any(suspects.values())
     callers = " or ".join(name for name in suspects if suspects[name])
     return f"{callers} does not mirror the forward pass: {symptom}"
 

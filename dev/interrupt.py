@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmpy import checkpoints, data
+from llmpy import data, run_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 KINDS = ["kill", "hang-up", "closed pipe", "Ctrl-C on a pipe", "overlap"]
@@ -89,7 +89,7 @@ def _rows(folder: Path) -> list[dict[str, float]]:
 
 
 def _saved(folder: Path) -> int:
-    return max((int(path.name.removeprefix("step_")) for path in checkpoints.in_folder(folder)), default=0)
+    return max((run_folder.step_of(path) for path in run_folder.checkpoints(folder)), default=0)
 
 
 def _round(kind: str, folder: Path, world: int, dice: random.Random) -> None:

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,9 +19,11 @@ import dist
 from dev import bench, contenders
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy import _edits, machine, twins
-from llmpy._cases import TOLERANCE, Case, check, disagreement
-from llmpy.settings import _default_dtype
+from llmpy import machine, twins
+from llmpy.architectures.edits import STOCK_KERNELS, kernel_digest
+from llmpy.console import warn
+from llmpy.settings import default_dtype
+from llmpy.twins.cases import TOLERANCE, Case, check, disagreement
 from train_gpt2 import Config
 
 OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "classifier", "adamw"]
@@ -149,7 +150,7 @@ def _right_ones(
 ) -> tuple[dict[str, Kernels], bool]:
     """By number and name, as two cells of the table; and whether any was wrong."""
     plain, right, wrong = twins.functions(op, "plain"), {}, False
-    edited = any(_edits.digest(Kernels(), name) != _edits.STOCK_KERNELS[name] for name in plain)
+    edited = any(kernel_digest(Kernels(), name) != STOCK_KERNELS[name] for name in plain)
     files = [Version(twins.read_file(path), "Your file.", torch.float32, path.name) for path in args.files]
     for number, version in enumerate(versions + files, 1):
         functions, ours = version.functions, number <= len(versions)
@@ -190,10 +191,10 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
     try:
         device = dist.choose_device(args.device)
         work = bench.workload(args.case or ("d12:8x1024" if device.is_cuda else "d12:1x1024"), args.device)
-        dtype_name = args.dtype or _default_dtype(device)
+        dtype_name = args.dtype or default_dtype(device)
         dtype = getattr(torch, dtype_name)
-        if op in ("matmul", "attention") and (slow := machine._slow_dtype_warning(device, dtype_name)):
-            print(f"warning: {slow}", file=sys.stderr)
+        if op in ("matmul", "attention") and (slow := machine.slow_dtype_warning(device, dtype_name)):
+            warn(f"{slow}")
         sizes = Sizes(work.config, work.B, work.T, dtype, device.where)
         machine.reuse_freed_memory()
         print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")

@@ -1,17 +1,16 @@
 """Draws the metrics of runs side by side: python -m dev.plot RUN... [--x tokens] [--output plot.png]"""
 
 import argparse
-import json
 import math
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dist import UserError
-from llmpy.plan import new_figure
+from llmpy.run.plan import new_figure
+from llmpy.run_folder import read_metrics
 
 PANELS = {"loss": "training loss", "val_loss": "validation loss", "grad_norm": "gradient norm"}
 PANELS |= {"tokens_per_s": "tokens/s", "hellaswag": "HellaSwag accuracy"}
@@ -23,11 +22,7 @@ def read(run: Path) -> list[dict[str, Any]]:
     path = run / "metrics.jsonl" if run.is_dir() else run
     if not path.is_file():
         raise UserError(f"{path} does not exist; give the --output_dir of a run")
-    rows = []
-    for line in path.read_bytes().splitlines():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    if not (rows := [row for row in rows if isinstance(row, dict) and "step" in row]):
+    if not (rows := list(read_metrics(path).values())):
         raise UserError(f"{path} holds no steps; give the --output_dir of a run that has begun")
     return rows
 

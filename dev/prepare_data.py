@@ -20,11 +20,14 @@ import numpy as np
 from tqdm import tqdm
 
 from dist import UserError
-from llmpy import _tokenizer_choice, data, hub, text
-from llmpy._inputs import splits, template_for
-from llmpy._own_tokenizer import Own
-from llmpy._records import Reading
-from llmpy.tokenizer import BYTE_VOCAB
+from llmpy import data, hub
+from llmpy.console import warn
+from llmpy.data import text
+from llmpy.data.documents import Reading
+from llmpy.data.splits import held_out_files, template_for
+from llmpy.tokenizer.builtin import BYTE_VOCAB
+from llmpy.tokenizer.huggingface import HFTokenizer
+from llmpy.tokenizer.loading import BESIDE_SHARDS, load_tokenizer
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
@@ -34,7 +37,7 @@ FINEWEB = {  # name -> the data set on the hub, and llm.c's name for its shards
 }
 
 
-def _shakespeare_in(folder: Path, flag: str) -> Path:
+def shakespeare_in(folder: Path, flag: str) -> Path:
     """Downloads it, unless it is there. `flag` is how a user can give a copy instead."""
     path = folder / "tiny_shakespeare.txt"
     if not path.exists():
@@ -52,7 +55,7 @@ def _shakespeare_in(folder: Path, flag: str) -> Path:
 
 def _shakespeare(source: str | None, folder: Path) -> Iterator[text.Piece]:
     """As llm.c has it: each paragraph, with the blank line after it, is a document."""
-    path = Path(source) if source else _shakespeare_in(folder, "--source")
+    path = Path(source) if source else shakespeare_in(folder, "--source")
     *paragraphs, last = "".join(piece for _, piece in text.pieces(path, "utf-8", "text")).split("\n\n")
     yield from ((True, paragraph + "\n\n") for paragraph in paragraphs)
     yield True, last
@@ -106,12 +109,12 @@ def _counted(stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             yield tokens
 
 
-def _apart(files: list[Path], val_files: list[Path], remarks: list[str]) -> tuple[list[Path], list[Path]]:
+def _apart(files: list[Path], val_files: list[Path]) -> tuple[list[Path], list[Path]]:
     """For training, and for validation, as a run would divide them."""
-    for_validation, for_testing = splits(files)
+    for_validation, for_testing = held_out_files(files)
     held = {path.resolve() for path in val_files + for_validation + for_testing}
     if left_out := [path for path in files if path.resolve() in held]:
-        remarks.append(f"not for training, as validation or test data: {', '.join(map(str, left_out))}")
+        warn(f"not for training, as validation or test data: {', '.join(map(str, left_out))}")
     return [path for path in files if path.resolve() not in held], val_files or for_validation
 
 
@@ -122,8 +125,8 @@ def _prepare(args: argparse.Namespace) -> None:
     if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
         raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
     reading = Reading(args.encoding, args.text_field, args.text_template, args.separator)
-    remarks: list[str] = []
-    tokenizer = _tokenizer_choice.named(args.tokenizer, remarks=remarks)
+    notes: list[str] = []
+    tokenizer = load_tokenizer(args.tokenizer)
     stream: Iterable[np.ndarray]
     shards: Any
     if args.input == "tinyshakespeare":
@@ -138,30 +141,30 @@ def _prepare(args: argparse.Namespace) -> None:
         if known:
             name, val = FINEWEB[name][1], args.shard_tokens
         else:
-            files, val_files = _apart(list(files), val_files, remarks)
+            files, val_files = _apart(list(files), val_files)
             size = sum(path.stat().st_size for path in files)  # for a tenth: English takes some 4 bytes a GPT-2 token
             val = min(size // (10 if tokenizer.size <= BYTE_VOCAB else 40) + 1, args.shard_tokens)
-        stream = text._Tokens(files, reading, tokenizer, args.workers)
+        stream = text.TokenStream(files, reading, tokenizer, args.workers)
         if val_files:  # read twice: first for the size of its shard
             how = replace(reading, template=template_for(val_files, reading.template))
-            val = sum(map(len, text._Tokens(val_files, how, tokenizer, args.workers)))
+            val = sum(map(len, text.TokenStream(val_files, how, tokenizer, args.workers)))
             if args.val_tokens or not 0 < val <= data.MAX_SHARD_TOKENS:
                 raise UserError(
                     f"{val_files[0]} gives the validation shard, with {val:,} tokens; give another, or no --val_tokens"
                 )
-            remarks += how.notes.values()
-            stream = itertools.chain(text._Tokens(val_files, how, tokenizer, args.workers), stream)
+            notes += how.notes.values()
+            stream = itertools.chain(text.TokenStream(val_files, how, tokenizer, args.workers), stream)
         train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
         shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
     folder.mkdir(parents=True, exist_ok=True)
     counts = write_shards(_counted(stream), shards)
     use = args.tokenizer
-    if isinstance(tokenizer, Own):  # so that a run finds it, and notices a model that has another
-        (use := folder / _tokenizer_choice.BESIDE_SHARDS).mkdir(exist_ok=True)
-        for file, content in tokenizer._files.items():
+    if isinstance(tokenizer, HFTokenizer):  # so that a run finds it, and notices a model that has another
+        (use := folder / BESIDE_SHARDS).mkdir(exist_ok=True)
+        for file, content in tokenizer.files.items():
             (use / file).write_bytes(content)
-    for remark in dict.fromkeys([*remarks, *reading.notes.values()]):
-        print(f"warning: {remark}", file=sys.stderr)
+    for note in dict.fromkeys([*notes, *reading.notes.values()]):
+        warn(note)
     print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
     patterns = f"--input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'"
     print(f"--tokenizer {shlex.quote(str(use))} {patterns}")

@@ -25,12 +25,14 @@ import dist
 import llmpy
 import train_gpt2
 from dev import prepare_data
-from dev.contenders import ROOT, WARMUP, _our_step
+from dev.contenders import ROOT, WARMUP, our_step
 from dist import UserError
-from llmpy import _edits, flags, machine
-from llmpy._prepare import Job, build_model, prepare
-from llmpy._run import exit_status
-from llmpy.plan import new_figure
+from llmpy import flags, machine
+from llmpy.architectures.edits import find_edits
+from llmpy.errors import exit_status
+from llmpy.run.job import Job, prepare
+from llmpy.run.model import build_model
+from llmpy.run.plan import new_figure
 
 _ROUNDS = 20
 _VALIDATED = {0, 2, 4, 6, 8, 10, 12, 14, 16, 17, 18, 19, 20}  # after these rounds: a race is decided near its end
@@ -60,17 +62,17 @@ _Runner = tuple[Callable[[list[torch.Tensor], float], object], Callable[[torch.T
 def _ours(job: Job, model: train_gpt2.Model) -> _Runner:
     s = job.settings
     return (
-        lambda batches, lr: _our_step(model, batches, lr, s.weight_decay, s.grad_clip, s.beta2),
+        lambda batches, lr: our_step(model, batches, lr, s.weight_decay, s.grad_clip, s.beta2),
         lambda batch: train_gpt2.token_losses(model, batch).sum(),
     )
 
 
 def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
     """The usual well-tuned loop, as in dev.bench, from the weights that ours has."""
-    from tests.oracle import GPT2, adamw
+    from dev.oracle import GPT2, adamw
 
     s, config, where = job.settings, job.config, ours.ranks.device.where
-    if edited := _edits.find(config).of_the_model:
+    if edited := find_edits(config).of_the_model:
         raise UserError(f"autograd's model is GPT-2, and yours differs in {', '.join(edited)}; undo that edit")
     model = GPT2(config.L, config.NH, config.C, config.V if where.type == "cpu" else config.Vp, s.sequence_length)
     for (l, name), p in model.to(where).by_llmc_name().items():
@@ -100,7 +102,7 @@ def _described(name: str, job: Job) -> str:
     idle = {"optimizer"} | ({"muon_lr_factor"} if name != "muon" else set())
     idle |= {"cooldown_frac"} if job.settings.schedule != "linear" else set()
     recipe = " ".join(f"{flag}={getattr(job.settings, flag)}" for flag in [*sorted(_OF_A_RECIPE - idle), "compile"])
-    edited = {} if name == "autograd" else _edits.find(job.config).parts
+    edited = {} if name == "autograd" else find_edits(job.config).parts
     return f"{_TITLES[name]}: {recipe}" + (f"; edited: {', '.join(edited)}" if edited else "")
 
 
@@ -241,7 +243,7 @@ def _main(argv: list[str] | None) -> None:
     if not Path(args.output).parent.is_dir() or Path(args.output).suffix[1:] not in ("png", "svg", "pdf"):
         raise UserError(f"--output {args.output} must be a .png, .svg or .pdf in a folder that exists")
     if not (asked.input_text or asked.input_bin):
-        common += ["--input_text", str(prepare_data._shakespeare_in(Path("data/tinyshakespeare"), "--input_text"))]
+        common += ["--input_text", str(prepare_data.shakespeare_in(Path("data/tinyshakespeare"), "--input_text"))]
 
     recipes["muon"].insert(0, "--optimizer=muon")
     print(f"{dist.choose_device(asked.device).name}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -16,8 +16,8 @@ import dist
 import train_gpt2
 from dev import bench, contenders
 from llmpy import flags
-from llmpy._prepare import build_model
 from llmpy.machine import DescribedGpu
+from llmpy.run.model import build_model
 from llmpy.settings import settle
 
 # Assumed of an H100 SXM: 60% of its bf16 peak in matmuls (half that in TF32), 30% in attention, 80% of its bandwidth.
@@ -69,7 +69,7 @@ def count(work: contenders.Workload, kernels: str) -> Counting:
     batches = work.batches()
     with (
         mock.patch.object(model, "clock", counting),
-        mock.patch("llmpy.triton_kernels._launch", counting.launch),
+        mock.patch("llmpy.twins.triton_kernels._launch", counting.launch),
         counting,
     ):
         train_gpt2.train_step(model, batches, 1e-4)

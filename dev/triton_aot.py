@@ -17,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kernels import Kernels
-from llmpy import triton_kernels, twins
+from llmpy import twins
 from llmpy.settings import PRESETS
-from llmpy.twins import Case
+from llmpy.twins import triton_kernels
+from llmpy.twins.cases import Case
 from train_gpt2 import Config
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int8: "i8"}

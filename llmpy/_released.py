@@ -5,6 +5,7 @@ arguments have changed, it leads to an adapter here, which turns the old ones in
 """
 
 import hashlib
+import importlib
 import json
 import math
 import sys
@@ -13,6 +14,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -25,28 +27,32 @@ import llmpy
 import train_gpt2
 from dist import Device, Ranks
 from llmpy import (
-    _cases,
-    _one_checkpoint,
-    _prepare,
-    _records,
-    _run,
-    _sources,
-    _tokenizer_choice,
     checkpoints,
+    errors,
     flags,
+    host_work,
     inference,
-    llmc,
-    log,
     machine,
     memory,
     offload,
-    plan,
+    run_folder,
     settings,
     twins,
 )
 from llmpy import tokenizer as tokenizers
-from llmpy.data import Dataset
-from llmpy.settings import _MUON_LR_FACTOR, Settings
+from llmpy.architectures.edits import functions_of
+from llmpy.checkpoints import files
+from llmpy.console import warn
+from llmpy.data import Dataset, documents
+from llmpy.flags import Settings
+from llmpy.formats import gather, llmc, source
+from llmpy.inference import sampling, scoring
+from llmpy.memory import budget, predictor
+from llmpy.report import log
+from llmpy.run import job as jobs
+from llmpy.run import model as models
+from llmpy.run import plan
+from llmpy.twins import cases
 from profile_utils import Record
 from train_gpt2 import Config, Layout, Model
 
@@ -58,7 +64,7 @@ def _settings(args: Any) -> Any:
     """The flags were one Namespace, which might hold only those that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
     values["schedule"] = values["schedule"] or "cosine"
-    values["muon_lr_factor"] = values["muon_lr_factor"] or _MUON_LR_FACTOR
+    values["muon_lr_factor"] = values["muon_lr_factor"] or Model.muon_lr_factor
     return Settings(**values, given=frozenset(getattr(args, "given", ())))
 
 
@@ -130,7 +136,7 @@ def due(args: Namespace, step: int) -> set[str]:
 def build_model(config: Config, args: Namespace, ranks: Ranks) -> Model:
     torch.set_float32_matmul_precision(machine.precision_for(ranks.device, args.tensorcores))
     found = replace(_settings(args), sequence_length=_length(args, config))
-    return _prepare.build_model(config, found, ranks, train_gpt2.Stored(master=None))
+    return models.build_model(config, found, ranks, train_gpt2.Stored(master=None))
 
 
 class AnyModel(Model):
@@ -188,18 +194,8 @@ def expected(config: Config, device: Device, args: Namespace) -> dict[str, str]:
 
 
 def choose(spec: ModuleType, config: Config, device: Device, args: Namespace) -> twins.KernelSet:
-    with _swapped(twins, kernels=spec):
-        return twins.choose(config, device, _settings(args), _length(args, config))
-
-
-def functions(op: str, version: str, spec: ModuleType) -> twins.Functions:
-    with _swapped(twins, kernels=spec):
-        return twins.functions(op, version)
-
-
-def read_file(path: Path, spec: ModuleType) -> twins.Functions:
-    with _swapped(twins, kernels=spec):
-        return twins.read_file(path)
+    plain = twins.KernelSet(**functions_of(spec))
+    return twins.choose(config, device, _settings(args), _length(args, config), spec=plain)
 
 
 def absent_gpu(capability: tuple[int, int] = (8, 0)) -> Device:
@@ -227,11 +223,11 @@ class _PredictorsFields:
 
 class Predictor(_PredictorsFields, memory.MemoryPredictor):
     def layouts(self, args: Any) -> tuple[Layout, Layout]:
-        with _calling(memory, parameter_shapes=self.parameter_shapes):
+        with _calling(predictor, parameter_shapes=self.parameter_shapes):
             return super().layouts(_settings(args))
 
     def __call__(self, args: Any, chosen: dict[str, str] | None = None) -> memory.Prediction:
-        with _swapped(memory, saved_activations=self.saved_activations):
+        with _swapped(predictor, saved_activations=self.saved_activations):
             return super().__call__(_settings(args), chosen)
 
 
@@ -272,7 +268,7 @@ def _scorer(ranks: Ranks) -> Any:
 
 
 def validation_loss(token_losses: Function, val: Dataset, args: Namespace, ranks: Ranks) -> float:
-    with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
+    with _calling(scoring, token_losses=lambda _, batch: token_losses(batch)):
         return inference.validation_loss(
             _scorer(ranks), val, args.val_max_steps * args.total_batch_size, args.batch_size
         )
@@ -284,7 +280,7 @@ class HellaSwag:
     labels: list[int]
 
     def scores(self, token_losses: Function, B: int, ranks: Ranks) -> Tensor:
-        with _calling(inference, token_losses=lambda _, batch: token_losses(batch)):
+        with _calling(scoring, token_losses=lambda _, batch: token_losses(batch)):
             return inference.HellaSwag(self.rows, self.labels).scores(_scorer(ranks), B)
 
     def accuracy(self, token_losses: Function, B: int, ranks: Ranks) -> float:
@@ -318,14 +314,14 @@ def generate(
     window: int | None = None,
     vocab: int | None = None,
 ) -> list[int]:
-    with _calling(inference, forward=forward):
+    with _calling(sampling, forward=forward):
         return inference.next_tokens(
             model, prompt, count, temperature=temperature, top_k=top_k, seed=seed, window=window, vocab=vocab
         )
 
 
 def continue_prompt(model: Model, forward: Function, job: "Job", args: Namespace) -> str:
-    with _calling(inference, forward=forward):
+    with _calling(sampling, forward=forward):
         return inference.continue_text(
             model, job.tokenizer, args.prompt, args.sample_tokens, args.temperature, args.top_k, args.seed, job.window
         )
@@ -333,7 +329,7 @@ def continue_prompt(model: Model, forward: Function, job: "Job", args: Namespace
 
 def write_tensors(model: Model, batch: Tensor, args: Namespace, forward: Function, forward_backward: Function) -> None:
     with _calling(llmc, forward=forward, forward_backward=forward_backward):
-        llmc.export(model, batch, args.model, _tokenizer_choice.named(args.tokenizer), Path(args.output_dir))
+        llmc.export(model, batch, args.model, tokenizers.load_tokenizer(args.tokenizer), Path(args.output_dir))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -352,7 +348,7 @@ def save(model: Model, args: Namespace, step: int, window: int, vocabulary: dict
     return checkpoints.save(model, _settings(args), step, window, vocabulary, **state)
 
 
-class Writer(_one_checkpoint.Writer):
+class Writer(files.Writer):
     def finish(self, args: Any, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:  # type: ignore[override]
         super().finish(_settings(args), window, vocabulary, **state)
 
@@ -371,7 +367,7 @@ class Job:
     step: int = 0
     updates: int = 0
     position: int = 0
-    _reading = _records.VERSION
+    _reading = documents.READING_VERSION
 
     def next_batches(self, args: Namespace, ranks: Ranks) -> list[Tensor]:
         rows, position = args.total_batch_size // args.sequence_length, self.position
@@ -384,8 +380,8 @@ class Job:
 
 
 def prepare(args: Namespace, ranks: Ranks, predictor: Function) -> Job:
-    with _swapped(_prepare, MemoryPredictor=predictor):
-        new = _prepare.prepare(args, ranks)
+    with _swapped(jobs, MemoryPredictor=predictor):
+        new = jobs.prepare(args, ranks)
     _write_back(args, new.settings)
     job = Job(new.config, new.tokenizer, new.window, new.memory, {}, new.vocabulary)
     job.train, job.val, job.step, job.position = new.train, new.val, new.step, new.position
@@ -423,7 +419,7 @@ class Log(log.RunLog):
             self.skipped = 0 if math.isfinite(record.grad_norm) else self.skipped + 1
             last = record.step == self._settings.num_iterations
             if self.skipped >= (min(len(self._recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
-                raise train_gpt2._giving_up(record.step, self.skipped)
+                raise errors.divergence_error(record.step, self.skipped)
 
     def worth_saving(self, step: int) -> bool:
         return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self._settings.num_iterations))
@@ -433,42 +429,49 @@ class Log(log.RunLog):
 # The table: for each module of the release, where its names are now. OLD=NEW is one that is called something else there
 
 _HERE = sys.modules[__name__]
+_RENAMED = {"llmpy.fused": "twins.fused", "llmpy.triton_kernels": "twins.triton_kernels", "llmpy.text": "data.text"}
+_RENAMED |= {"llmpy.hf_model": "formats.huggingface", "llmpy.llmc": "formats.llmc"}
+_RENAMED |= {"llmpy.log": "report.log", "llmpy.plan": "run.plan"}
 MOVED: dict[str, dict[ModuleType, str]] = {
     "train_gpt2": {
         _HERE: "build_model memory_predictor Log",
-        _run: "exit_status",
-        memory: "saved_activations",
+        errors: "exit_status",
+        flags: "LIMITS",
+        source: "check_limits",  # for Config.check
+        predictor: "saved_activations",
         llmpy: "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder "
         "sample",
     },
-    "llmpy.checkpoint": {_one_checkpoint: "VERSION Checkpoint examine whole_chunk sync_folder", _HERE: "Writer"},
+    "llmpy.checkpoint": {files: "VERSION Checkpoint examine sync_folder", gather: "whole_chunk", _HERE: "Writer"},
+    "llmpy.checkpoints": {run_folder: "in_folder=checkpoints holds_a_run", host_work: "on_rank_0"},
     "llmpy.chunks": {train_gpt2: "Shapes Use Fill Layout Chunk", _HERE: "Store"},
-    "llmpy.config": {train_gpt2: "GPT2_VOCAB LIMITS Config", tokenizers: "BYTE_VOCAB", settings: "PRESETS PRETRAINED"},
+    "llmpy.config": {
+        train_gpt2: "GPT2_VOCAB Config",
+        flags: "LIMITS",
+        tokenizers: "BYTE_VOCAB",
+        settings: "PRESETS PRETRAINED",
+    },
     "llmpy.device": {dist: "Move Device fixed_order choose=choose_device", _HERE: "absent_gpu"},
-    "llmpy.errors": {dist: "UserError", _run: "exit_status"},
     "llmpy.evaluate": {_HERE: "TokenLosses=Function validation_loss HellaSwag read_hellaswag"},
     "llmpy.flops": {machine: "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
     "llmpy.host": {machine: "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
-    "llmpy.jobs": {_sources: "open_source", _HERE: "Job due prepare data_name"},
-    "llmpy.kernel_check": {_cases: "TOLERANCE OPS Results Case disagreement check"},
+    "llmpy.jobs": {models: "open_source", _HERE: "Job due prepare data_name"},
+    "llmpy.kernel_check": {cases: "TOLERANCE OPS Results Case disagreement check"},
     "llmpy.kernel_set": {
-        twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators",
-        _HERE: "expected functions choose read_file",
+        twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators functions read_file",
+        _HERE: "expected choose",
     },
     "llmpy.lanes": {offload: "wait_for Lane"},
     "llmpy.llmc": {_HERE: "write_tensors"},
     "llmpy.log": {train_gpt2: "MAX_SKIPPED", _HERE: "Log"},
     "llmpy.memory": {_HERE: "Predictor"},
-    "llmpy.memory_tracker": {plan: "Tracker"},
-    "llmpy.offload": {memory: "bytes_per_step", _HERE: "slot_count open_store OffloadStore"},
+    "llmpy.memory_tracker": {memory: "Tracker"},
+    "llmpy.offload": {predictor: "bytes_per_step", _HERE: "slot_count open_store OffloadStore"},
     "llmpy.pictures": {plan: "new_figure"},
     "llmpy.plan": {_HERE: "show"},
-    "llmpy.planner": {memory: "KNOBS Candidate describe", _HERE: "candidates fit"},
+    "llmpy.planner": {budget: "KNOBS Candidate describe", _HERE: "candidates fit"},
     "llmpy.protocols": {_HERE: "Ranks=AnyRanks Model=AnyModel"},
-    "llmpy.run_folder": {
-        checkpoints: "checkpoints=in_folder holds_a_run on_rank_0",
-        _HERE: "starting_point claim save",
-    },
+    "llmpy.run_folder": {host_work: "on_rank_0", _HERE: "starting_point claim save"},
     "llmpy.sample": {_HERE: "Forward=Function generate continue_prompt"},
     "llmpy.settings": {_HERE: "default preset_config inherit resolve"},
     "llmpy.signals": {dist: "stop_requests"},
@@ -478,7 +481,7 @@ MOVED: dict[str, dict[ModuleType, str]] = {
 
 
 def _places(module: str) -> dict[str, tuple[ModuleType, str]]:
-    words = [(home, word.split("=")) for home, names in MOVED[module].items() for word in names.split()]
+    words = [(home, word.split("=")) for home, names in MOVED.get(module, {}).items() for word in names.split()]
     return {word[0]: (home, word[-1]) for home, word in words}
 
 
@@ -509,7 +512,7 @@ def warn_of_patches() -> None:
     for name, value in _adapters(vars).items():
         if _UNPATCHED.get(name, value) is not value:
             fix = "subclass train_gpt2.Run, or see llmpy/_released.py for what it calls now"
-            print(f"warning: {name} has been replaced, but a run no longer calls it; {fix}", file=sys.stderr)
+            warn(f"{name} has been replaced, but a run no longer calls it; {fix}")
 
 
 def find(module: str, name: str) -> object:
@@ -519,8 +522,21 @@ def find(module: str, name: str) -> object:
     return getattr(*_place(module, name))
 
 
-class Module(ModuleType):
-    """One that no longer has a file. A patch made to it is made where the table leads."""
+def had_module(name: str) -> bool:
+    return name in MOVED or name in _RENAMED
+
+
+def old_module(name: str) -> ModuleType:
+    if name not in _RENAMED:
+        return _Module(name)
+    module = importlib.import_module(f"llmpy.{_RENAMED[name]}")
+    if name in MOVED:
+        vars(module)["__getattr__"] = partial(find, name)
+    return module
+
+
+class _Module(ModuleType):
+    """A module whose names are now in several files. A patch to one of its names is made where the table leads."""
 
     def __getattr__(self, name: str) -> Any:
         return find(self.__name__, name)

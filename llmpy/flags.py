@@ -6,15 +6,21 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NoReturn
 
 import torch
 
 from dist import UserError
-from train_gpt2 import LIMITS
+from llmpy.architectures import edited_defaults
+from llmpy.tokenizer import MAX_VOCAB
+from train_gpt2 import Model, Schedule
+
+LIMITS = {"L": 1024, "NH": 1024, "C": 32768, "V": MAX_VOCAB, "maxT": 1 << 20}  # the largest shape of a model
 
 
 def _checked(kind: Callable[[str], Any], good: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
@@ -134,10 +140,10 @@ class OptimizerFlags:
     optimizer: str = _flag(["adamw", "muon"], "adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     schedule: Literal["cosine", "linear"] = _flag(["cosine", "linear"], None, "of the learning rate after the warm-up; "
         "linear is flat, then a straight line down (default: cosine; linear with Muon)")
-    cooldown_frac: float = _flag(_SHARE, 0.6, "the share of the steps after the warm-up in which --schedule linear "
-        "falls")
-    muon_lr_factor: float = _flag(_AMOUNT, None, "Muon's learning rate, as a multiple of --learning_rate (default: 8; "
-        "50 for trained weights)")
+    cooldown_frac: float = _flag(_SHARE, Schedule.cooldown_frac, "the fraction of the steps after the warm-up in "
+        "which --schedule linear falls")
+    muon_lr_factor: float = _flag(_AMOUNT, None, "Muon's learning rate, as a multiple of --learning_rate "
+        f"(default: {Model.muon_lr_factor:g}; 50 for trained weights)")
     learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
         "1e-4 for trained weights; with Muon, 4e-3 for tiny and 2e-3 to 3e-4 from d6 to d48)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "
@@ -145,8 +151,8 @@ class OptimizerFlags:
     learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a share of the peak "
         "(default: 0.1; 1 for trained weights; 0 with --schedule linear)")
     weight_decay: float = _flag(_AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)")
-    grad_clip: float = _flag(_AMOUNT, 1.0, "largest gradient norm; 0 for no clipping")
-    beta2: float = _flag(_BETA, 0.95, "how slowly Adam forgets squared gradients")
+    grad_clip: float = _flag(_AMOUNT, float(Schedule.grad_clip), "largest gradient norm; 0 for no clipping")
+    beta2: float = _flag(_BETA, Schedule.beta2, "how slowly Adam forgets squared gradients")
 
 
 @dataclass(frozen=True)
@@ -219,13 +225,34 @@ class OutputFlags:
 # fmt: on
 
 
+@dataclass(frozen=True)
+class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags):
+    """Every flag, with its value. A function that needs only one group of them takes that group's class."""
+
+    given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
+
+    @property
+    def for_the_loop(self) -> Schedule:
+        return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule)})
+
+
 _FLAGS: dict[str, list[tuple[Any, ...]]] = {
     part.__name__.removesuffix("Flags"): [(flag.name, *flag.metadata["flag"]) for flag in fields(part)]
     for part in (ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags)
 }
 DEFAULTS = {name: default for rows in _FLAGS.values() for name, _, default, _ in rows}
-_PATHS = [name for rows in _FLAGS.values() for name, kind, _, _ in rows if kind is _path]
+PATHS = [name for rows in _FLAGS.values() for name, kind, _, _ in rows if kind is _path]
 GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
+
+
+_MOST_USED = ["model", "input_text", "input_bin", "output_dir", "resume", "num_iterations", "batch_size"]
+_MOST_USED += ["sequence_length", "learning_rate", "device", "inference_only", "prompt"]
+_EXAMPLES = """Train GPT-2, with no autograd. With no flags, it trains a tiny model on Python's own source.
+
+examples:
+  torchrun train_gpt2.py --input_text my.txt --output_dir runs/tiny                train a tiny model on your text
+  torchrun train_gpt2.py --model gpt2 --input_text my.txt --output_dir runs/mine   fine-tune OpenAI's GPT-2
+  python train_gpt2.py --model runs/mine --inference_only 1 --prompt "Once upon"   sample from the result"""
 
 
 def _help(default: Any, text: str) -> str:
@@ -243,27 +270,43 @@ def described() -> dict[str, list[tuple[str, str]]]:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (--help lists the flags)")
+        raise UserError(f"{message} (--help all lists the flags)")
+
+
+def _parser(explained: Collection[str]) -> _Parser:
+    """It takes every flag. Its help explains some, and only names the others."""
+    others = [f"{group}: " + " ".join(f"--{x}" for x in GROUPS[group] if x not in explained) for group in GROUPS]
+    names = "\n".join(textwrap.fill(line, 116, initial_indent="  ", subsequent_indent="    ") for line in others)
+    parser = _Parser(usage="%(prog)s [flags]", description=_EXAMPLES, allow_abbrev=False, add_help=False)
+    parser.formatter_class = partial(argparse.RawDescriptionHelpFormatter, max_help_position=28, width=120)
+    parser.epilog = f"other flags, which --help all explains:\n{names}" if explained != DEFAULTS else None
+    most_used = parser.add_argument_group("most used")
+    most_used.add_argument("-h", "--help", nargs="?", choices=["all"], default=argparse.SUPPRESS, help="show this help")
+    for title, rows in _FLAGS.items():
+        group = parser.add_argument_group(title)
+        for name, kind, default, text in rows:
+            how: dict[str, Any] = {"help": _help(default, text) if name in explained else argparse.SUPPRESS}
+            how |= (
+                {"type": type(kind[0]), "choices": kind} if isinstance(kind, list) else {"type": kind, "metavar": "X"}
+            )
+            (most_used if name in _MOST_USED else group).add_argument("--" + name, default=argparse.SUPPRESS, **how)
+    return parser
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     """What the user has asked for: every flag as an attribute, and `given`, the names of those that were set."""
-    parser = _Parser(usage="%(prog)s [flags]", description="Train GPT-2, with no autograd.", allow_abbrev=False)
-    for title, rows in _FLAGS.items():
-        group = parser.add_argument_group(title)
-        for name, kind, default, text in rows:
-            choices = isinstance(kind, list)
-            how: dict[str, Any] = (
-                {"type": type(kind[0]), "choices": kind} if choices else {"type": kind, "metavar": "X"}
-            )
-            group.add_argument("--" + name, default=argparse.SUPPRESS, help=_help(default, text), **how)
+    parser = _parser(_MOST_USED)
     given, unknown = parser.parse_known_args(argv)
+    if "help" in given:
+        (_parser(DEFAULTS) if given.help else parser).print_help()
+        parser.exit()
     if unknown:
         close = difflib.get_close_matches(unknown[0].lstrip("-").split("=")[0], DEFAULTS, n=1)
         hint = f"; did you mean --{close[0]}?" if close else ""
         parser.error(f"unknown flag {unknown[0]}{hint}" if unknown[0][:1] == "-" else
                      f"{unknown[0]} belongs to no flag; put a glob or a prompt in quotes")  # fmt: skip
-    return argparse.Namespace(**DEFAULTS | vars(given), given=set(vars(given)))
+    edited = parser.parse_args([f"--{name}={spelt(value)}" for name, value in edited_defaults().items()])
+    return argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
 
 
 def from_keywords(**flags: object) -> argparse.Namespace:

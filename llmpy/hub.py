@@ -1,9 +1,18 @@
-"""Files from the Hugging Face hub or from a local folder, with failures put into words."""
+"""Files from the Hugging Face hub or from a local folder, with clear errors."""
 
 import os
+import re
 from pathlib import Path
 
 from dist import UserError
+
+HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{,95}(/[\w.-]{1,96})?")
+OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+
+
+def is_openais(name: str) -> bool:
+    """Whether this names one of OpenAI's models. As in transformers, a folder of the same name comes first."""
+    return name in OPENAI_MODELS and not (Path(name) / "config.json").exists()
 
 
 def fetch(repo: str, name: str, repo_type: str = "model") -> Path:

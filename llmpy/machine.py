@@ -13,12 +13,13 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 
 import train_gpt2
 from dist import Device
-from llmpy import fused
 from llmpy.flags import SpeedFlags
+from llmpy.twins import fused
 from train_gpt2 import Config, Layout
 
 
@@ -54,9 +55,8 @@ def _field(path: str, name: str) -> int | None:
 
 
 def free_memory() -> int:
-    """Bytes that could be had without swapping, within a container's limit. Off Linux, all that are installed."""
-    available = _field("/proc/meminfo", "MemAvailable")
-    free = 1024 * available if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Bytes that could be had without swapping, within a container's limit."""
+    free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # the limit reads "max" where there is none
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, limit - (_field("/sys/fs/cgroup/memory.stat", "anon") or 0))
@@ -64,11 +64,13 @@ def free_memory() -> int:
 
 
 def peak_resident() -> int:
-    if kilobytes := _field("/proc/self/status", "VmHWM"):  # getrusage would count the parent's peak too
-        return 1024 * kilobytes
-    import resource
+    """The most memory that this process has held. psutil knows that only on Windows."""
+    if sys.platform == "darwin":
+        import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory = psutil.Process().memory_info()
+    return 1024 * (_field("/proc/self/status", "VmHWM") or 0) or getattr(memory, "peak_wset", memory.rss)
 
 
 def cached_share() -> float:
@@ -129,20 +131,20 @@ def flops_per_token(config: Config, T: int) -> int:
     return 6 * count_parameters(config) + 6 * config.L * config.C * T
 
 
-def _muon_flops(config: Config, layout: Layout) -> int:
+def muon_flops(config: Config, layout: Layout) -> int:
     """Of one update of a chunk, if its matrices are in GPT-2's proportions. MFU leaves them out."""
     return 25 * config.C * layout.n_muon
 
 
-def _cpu_is_fast_in(dtype: str) -> bool:
+def cpu_is_fast_in(dtype: str) -> bool:
     """Whether this CPU has instructions for matmuls in a 16-bit dtype, and PyTorch has oneDNN, which uses them."""
     found = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and any(found.get(name) for name in _CPU_INSTRUCTIONS[dtype])
 
 
-def _slow_dtype_warning(device: Device, dtype: str) -> str:
+def slow_dtype_warning(device: Device, dtype: str) -> str:
     """Empty, unless this device is a CPU that has to emulate matmuls in this dtype."""
-    if device.name != "cpu" or dtype not in _CPU_INSTRUCTIONS or _cpu_is_fast_in(dtype):
+    if device.name != "cpu" or dtype not in _CPU_INSTRUCTIONS or cpu_is_fast_in(dtype):
         return ""
     return (
         f"{dtype} matmuls are emulated on this CPU, so they are several times slower than float32 ones; "
@@ -202,12 +204,12 @@ def matmul_ceiling(where: torch.device, dtype: torch.dtype, seconds: float = 0.3
 
 
 def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    emulated = dtype.itemsize == 2 and not _cpu_is_fast_in(str(dtype).removeprefix("torch."))
+    emulated = dtype.itemsize == 2 and not cpu_is_fast_in(str(dtype).removeprefix("torch."))
     n = 8192 if where.type == "cuda" else 256 if emulated else 1024  # an emulated matmul of 1024 can take seconds
     a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
     products = [lambda: torch.mm(a, b, out=out)]
-    if fused._suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
-        products.append(lambda: fused._onednn_linear(a, b))
+    if fused.suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
+        products.append(lambda: fused.onednn_linear(a, b))
     products[0]()[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
     best, end, turns = 0.0, time.perf_counter() + seconds, itertools.cycle(products)
     while (start := time.perf_counter()) < end or not best:

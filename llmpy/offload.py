@@ -20,10 +20,11 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
-from dist import Device, Move, UserError
+from dist import Device, Transfer, UserError
 from kernels import Kernels
-from llmpy import _moved_from, machine
+from llmpy import machine
 from llmpy.flags import MemoryFlags
+from llmpy.loader import keep_released_names
 from profile_utils import Clock
 from train_gpt2 import Chunk, Layout, Store, Use
 
@@ -68,29 +69,29 @@ class OffloadedStore(Store):
             raise UserError("--offload passes blocks through equal slots, and these blocks' tables differ; drop it")
         super().__init__(layouts, device, dtype, k, training)
         self.clock = Clock(device)  # times the stalls. Set it to the model's, to have them in the report
-        slots, folder = memory.slots(self._L), memory.offload_dir
+        slots, folder = memory.slots(self.L), memory.offload_dir
         each = [buffer_bytes(layout, self.dtype.itemsize, self.training) for layout in layouts[:-1]]
         sizes = {kind: max(block[kind] for block in each) for kind in each[0]}
         # For each kind, the blocks that have such a buffer. With Muon and ZeRO, only a block's owner has its state
         self._having = {kind: [l for l, block in enumerate(each) if block[kind]] for kind in sizes}
         dtypes = dict.fromkeys(sizes, self.wide) | {"weights": self.dtype}
-        self._squares = self._zeros(self._L, self.wide)  # of each block's gradient, taken on its way out
+        self._squares = self.zeros(self.L, self.wide)  # of each block's gradient, taken on its way out
         lengths = {kind: size // dtypes[kind].itemsize for kind, size in sizes.items()}
         self._slots = {
-            kind: [_Slot(self._zeros(length, dtypes[kind]), device.event()) for _ in range(slots)]
+            kind: [_Slot(self.zeros(length, dtypes[kind]), device.event()) for _ in range(slots)]
             for kind, length in lengths.items()
         }
         on_disk = memory.offload == "disk"
         counts = {kind: len(blocks) for kind, blocks in self._having.items()}
-        tier = {kind: size for kind, size in sizes.items() if size}, self._L, self.device, counts
+        tier = {kind: size for kind, size in sizes.items() if size}, self.L, self.device, counts
         self._tier = Files(folder, *tier) if on_disk else Pinned(*tier)
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
-        self._zero = set(range(self._L))  # blocks whose gradient is zero, whatever the tier holds
+        self._zero = set(range(self.L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
-        self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self._L)]  # each keeps its views
+        self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self.L)]  # each keeps its views
 
-    def _allocate(self) -> dict[int, Chunk]:
-        return {self._L: self._new_chunk(self.layouts[self._L])}
+    def resident(self) -> list[int]:
+        return [self.L]
 
     def _kinds(self, kinds: set[str]) -> list[str]:
         """In fp32 the master weights are a slice of the weights."""
@@ -123,11 +124,11 @@ class OffloadedStore(Store):
                 slot.last = self._inward.run(job, "offload in", slot.buffer[part].nbytes, after=slot.last)
 
     def fetch(self, l: int, use: Use) -> Chunk:
-        if l == self._L:
+        if l == self.L:
             return super().fetch(l, use)
         reads, changes, direction = _USES[use]
         self._copy_in(l, use)
-        if 0 <= l + direction < self._L:
+        if 0 <= l + direction < self.L:
             self._copy_in(l + direction, use)  # arrives while block l computes
         chunk, self._use = self._in_slots[l][use], use
         with self.clock.aside("stall"):
@@ -141,7 +142,7 @@ class OffloadedStore(Store):
         return chunk
 
     def release(self, l: int, after: _End | None = None) -> None:
-        if l == self._L:
+        if l == self.L:
             return
         reads, changes, _ = _USES[self._use]
         computed = self.device.event()
@@ -158,13 +159,13 @@ class OffloadedStore(Store):
 
     def _copy_out(self, kind: str, l: int, buffer: Tensor, part: slice, reduced: bool) -> None:
         if reduced:
-            self._squares[l] = self.sum_of_squares(buffer[self.layouts[l].share])
+            self._squares[l] = self.sum_of_squares(buffer[self.layouts[l].norm_slice])
         if part.stop != 0:
             self._tier.write(kind, self._having[kind].index(l), part.start, buffer[part])
 
     def zero_gradients(self) -> None:
         super().zero_gradients()
-        self._zero = set(range(self._L))
+        self._zero = set(range(self.L))
 
     def squared_norm(self) -> Tensor:
         with self.clock.aside("stall"):
@@ -199,17 +200,17 @@ class Lane:
 
     def run(self, job: Callable[[], None], kind: str, nbytes: int, after: _End) -> _End:
         """Queues job, to start once `after` has ended. Returns its own end. A failure reaches whoever waits for it."""
-        work = job, self._device.move(kind, nbytes), after
+        work = job, self._device.transfer(kind, nbytes), after
         self.last = self._thread.submit(self._perform, *work) if self._thread else self._perform(*work)
         return self.last
 
-    def _perform(self, job: Callable[[], None], move: Move, after: _End) -> Event:
+    def _perform(self, job: Callable[[], None], transfer: Transfer, after: _End) -> Event:
         with self._device.on(self._stream):
             wait_for(after, self._device)
-            with move:
+            with transfer:
                 job()
-        assert move.end is not None
-        return move.end
+        assert transfer.end is not None
+        return transfer.end
 
     def close(self) -> None:
         if self._thread:
@@ -327,4 +328,4 @@ class Files:
             file.close()
 
 
-__getattr__ = _moved_from(__name__)
+keep_released_names(__name__)

@@ -2,15 +2,17 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dist import Device, UserError
-from llmpy import _moved_from, flags
-from llmpy._records import Reading
-from llmpy.flags import DataFlags, MemoryFlags, ModelFlags, OptimizerFlags, OutputFlags, SpeedFlags, StepFlags
+from llmpy import flags
+from llmpy.architectures import STOCK_DEFAULTS
+from llmpy.data import Reading
+from llmpy.flags import Settings
+from llmpy.hub import OPENAI_MODELS
+from llmpy.loader import keep_released_names
 from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
-from train_gpt2 import Config, Schedule
+from train_gpt2 import Config, Model
 
 # (L, NH, C) of the models that start from random weights
 PRESETS = {
@@ -23,13 +25,12 @@ PRESETS = {
 }
 
 # OpenAI's models, and the preset with the same shape
-PRETRAINED = {"gpt2": "d12", "gpt2-medium": "d24", "gpt2-large": "d36", "gpt2-xl": "d48"}
+PRETRAINED = dict(zip(OPENAI_MODELS, ["d12", "d24", "d36", "d48"]))
 
 # d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
 # Beside Muon. docs/23-muon.md has the runs behind the first three, and the rest fall as those above do.
 _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
-_MUON_LR_FACTOR = 8.0
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
@@ -39,17 +40,6 @@ _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "t
 _NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor"}
 # On resuming, one of these that is given takes the place of the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
-
-
-@dataclass(frozen=True)
-class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, MemoryFlags, OutputFlags):
-    """Every flag, with its value. A function that needs only one group of them takes that group's class."""
-
-    given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
-
-    @property
-    def for_the_loop(self) -> Schedule:
-        return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule)})
 
 
 def preset_shape(asked: Namespace, V: int | None = None) -> Config:
@@ -66,23 +56,24 @@ def preset_shape(asked: Namespace, V: int | None = None) -> Config:
 def check_saved(saved: dict[str, Any]) -> None:
     """Holds the settings that a checkpoint hands on to the checks that flags get."""
     names = sorted(_INHERITED - (_NEWER_THAN_SOME_CHECKPOINTS - set(saved)))
-    read = flags.from_keywords(**{name: saved.get(name) for name in names if name not in flags._PATHS})
+    read = flags.from_keywords(**{name: saved.get(name) for name in names if name not in flags.PATHS})
     for name in names:
         value = saved.get(name)
-        good = isinstance(value, str) if name in flags._PATHS else value == getattr(read, name)
+        good = isinstance(value, str) if name in flags.PATHS else value == getattr(read, name)
         if not good or (value is None and name != "val_loss_every"):
             raise UserError(f"{name} is {value!r}")
 
 
 def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) -> Namespace:
     """On resuming, what was not given is as it was, apart from the flags for speed and memory."""
+    saved = {"optimizer": "adamw", "schedule": "cosine"} | saved  # the first release had no others
     for name in _FIXED_FOR_A_RUN:
         if name in asked.given and getattr(asked, name) not in (saved[name], os.path.expanduser(str(saved[name]))):
             raise UserError(
                 f"--{name} is {getattr(asked, name)}, and {source} was trained with {saved[name]}; "
                 "drop the flag to resume, or give another --output_dir"
             )
-    if "optimizer" in asked.given and asked.optimizer != (before := saved.get("optimizer", "adamw")):
+    if "optimizer" in asked.given and asked.optimizer != (before := saved["optimizer"]):
         raise UserError(
             f"--optimizer is {asked.optimizer}, and {source} holds the moments of {before}; drop the flag to resume, "
             f"or start a new run from its weights, with --model {source} and another --output_dir. "
@@ -90,7 +81,7 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
         )
     new_data = {name for pair in _ALTERNATIVES if asked.given & pair for name in pair}
     kept = (_INHERITED & set(saved)) - asked.given - new_data
-    if asked.schedule not in (None, saved.get("schedule", "cosine")):
+    if asked.schedule not in (None, saved["schedule"]):
         kept.discard("learning_rate_decay_frac")  # each schedule has its own end
     both = Namespace(**vars(asked) | {name: saved[name] for name in kept})
     if "batch_size" not in asked.given:  # the global batch stays, whatever the number of ranks
@@ -99,7 +90,7 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
     return both
 
 
-def _default_dtype(device: Device) -> str:
+def default_dtype(device: Device) -> str:
     return "bfloat16" if device.capability >= (8, 0) else "float32"
 
 
@@ -125,14 +116,14 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     if draft.model in PRESETS:
         rates = _RATES_WITH_MUON if draft.optimizer == "muon" else _LEARNING_RATES
         default(learning_rate=rates[draft.model], warmup_iters=min(draft.num_iterations // 10, 700))
-        default(learning_rate_decay_frac=0.1, weight_decay=0.1, muon_lr_factor=_MUON_LR_FACTOR)
+        default(learning_rate_decay_frac=0.1, weight_decay=0.1, muon_lr_factor=float(Model.muon_lr_factor))
     else:
         default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
         default(muon_lr_factor=50.0)  # trained embeddings want AdamW's rate low, but Muon's need not be
     if draft.optimizer == "muon" and world > 1 and "zero_stage" not in draft.given:
         draft.zero_stage = 1  # which shares out its iteration
-    default(dtype=_default_dtype(device))
-    default(loss_chunk=8192 if device.is_cuda else 512)
+    default(dtype=default_dtype(device))
+    default(loss_chunk=8192 if device.is_cuda else STOCK_DEFAULTS["loss_chunk"])
     saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
     default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # beside a CPU's matmuls it is cheap
     default(log_every=min(max(draft.num_iterations // 25, 1), 20), sample_every=max(draft.num_iterations, 1))
@@ -186,4 +177,4 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32 or float16")
 
 
-__getattr__ = _moved_from(__name__)
+keep_released_names(__name__)

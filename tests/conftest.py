@@ -1,7 +1,6 @@
 import gc
 import hashlib
 import os
-import shutil
 import urllib.request
 import zipfile
 from pathlib import Path
@@ -63,10 +62,11 @@ def shakespeare(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     """A folder that the wheel has been unpacked into, as pip would."""
-    from tests.helpers import ROOT, python
+    from tests.editing import clone
+    from tests.helpers import python
 
     folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "data", "docs", "__pycache__"))
+    clone(folder / "source")
     python(f"-m hatchling build -t wheel -d {folder}", cwd=folder / "source")
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as built:
         assert len(built.namelist()) == len(set(built.namelist()))
@@ -81,3 +81,15 @@ def tokens(tmp_path):
 
     train, val = write_shard(tmp_path / "train.bin", patterned(4000)), write_shard(tmp_path / "val.bin", patterned(500))
     return f"{SMALL} --input_bin {train} --input_val_bin {val}"
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """A run that knows one document by heart."""
+    from tests.helpers import SMALL, train
+
+    folder = tmp_path_factory.mktemp("reciter")
+    (folder / "a.jsonl").write_text('{"text": "Q:\\nabcdef"}\n' * 99)
+    options = f"{SMALL} --n_embd 32 --sequence_length 7 --num_iterations 80 --learning_rate 0.01"
+    train(f"{options} --input_text {folder / 'a.jsonl'}", folder / "run")
+    return folder

@@ -67,6 +67,14 @@ def checkout(folder):
     return folder
 
 
+def clone(folder):
+    """A copy of all that installs."""
+    checkout(folder)
+    for name in "pyproject.toml", "README.md", "LICENSE", "Makefile", ".gitignore":
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
 def patched(folder, name):
     subprocess.run(["git", "apply", ROOT / f"dev/patches/{name}.patch"], cwd=checkout(folder), check=True)
     return folder

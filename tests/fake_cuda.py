@@ -192,8 +192,8 @@ def _operators(cuda):
         assert bias is None and mq == mk == q.shape[2]
         if mq == 1:
             raise RuntimeError("cuDNN's backward does not take a sequence length of 1")
-        spoilt = mq % 128 and cuda.cudnn <= 91500
-        return backward("cuDNN", do * math.nan if spoilt else do, q, k, v, o, lse, dropout, causal, (seed, offset))
+        corrupted = mq % 128 and cuda.cudnn <= 91500
+        return backward("cuDNN", do * math.nan if corrupted else do, q, k, v, o, lse, dropout, causal, (seed, offset))
 
     def efficient(q, k, v, bias, keep_lse, dropout=0.0, causal=False):
         assert bias is None and keep_lse
@@ -269,7 +269,7 @@ def gpu(capability=(8, 0), where="cpu", cuda=None):
         for patch in _patches(cuda):
             stack.enter_context(patch)
         if device.triton:
-            stack.enter_context(mock.patch("llmpy.triton_kernels._launch", lambda *a, **k: None))
+            stack.enter_context(mock.patch("llmpy.twins.triton_kernels._launch", lambda *a, **k: None))
         yield device
 
 

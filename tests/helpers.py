@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +19,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist
 import train_gpt2
+from dev import oracle
 from dist import Device
-from llmpy import flags
-from llmpy._prepare import build_model
+from llmpy import flags, memory, run_folder
+from llmpy.memory.tracker import Tracker
+from llmpy.run.model import build_model
 from llmpy.settings import settle
-from tests import oracle, warm
+from tests import fake_cuda, warm
 from train_gpt2 import Config, Stored
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -197,3 +201,67 @@ def with_transformers(folder, code):
 
 def page_examples():
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(encoding="utf-8"), re.S)
+
+
+SAVING = "--num_iterations 8 --checkpoint_every 2 --val_loss_every 4 --total_batch_size 96"
+
+
+def checkpoint_names(folder):
+    return [path.name for path in run_folder.checkpoints(folder)]
+
+
+def tensor_bytes(folder):
+    return [path.read_bytes() for path in sorted(run_folder.checkpoints(folder)[-1].glob("*.safetensors"))]
+
+
+def assert_identical(folder, expected):
+    assert metrics(folder, "step") == metrics(expected, "step") and metrics(folder) == metrics(expected)
+    assert tensor_bytes(folder) == tensor_bytes(expected)
+
+
+def cut_short(options, folder, keep="step_000004"):
+    """A run as if it had died some time after one of its checkpoints, in the middle of a line of metrics."""
+    train(f"{options} --keep_checkpoints 0", folder)
+    for path in run_folder.checkpoints(folder):
+        if path.name > keep:
+            shutil.rmtree(path)
+    with open(folder / "metrics.jsonl", "a") as file:
+        file.write('{"step": 9, "lo')
+
+
+def job(world, scenario, *runs, status=0):
+    return on_ranks(world, f"-m tests.rank_driver {scenario} {shlex.join(runs)}", status=status)
+
+
+def bare_ranks(scenario, options):
+    """Two ranks with no torchrun above them to clean up: what ranks on different nodes are to each other."""
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    return [start(f"-m tests.rank_driver {scenario} {shlex.quote(options)}", RANK=str(r), **env) for r in range(2)]
+
+
+def assert_same_run(folder, expected):
+    for key in "loss", "accuracy", "grad_norm", "val_loss":
+        assert metrics(folder, key) == pytest.approx(metrics(expected, key), abs=1e-4), (folder.name, key)
+
+
+def sampled(options, capsys):
+    capsys.readouterr()
+    assert run(f"--inference_only 1 --device cpu {options}") == 0
+    return capsys.readouterr().out.split("--- sample ---\n")[1].split("\n--------------\n")[0]
+
+
+def predicted_and_counted(config, options, device, world):
+    with fake_cuda.one_rank_of(world):
+        predict = memory.MemoryPredictor(config, device, world)
+        settings, _ = memory.fit(settings_for(config, options, device, world), predict)
+        batches = [random_batch(config, settings.batch_size, settings.sequence_length)] * settings.micro_steps(world)
+        with Tracker(device.where) as tracker:
+            model = build(config, f"{options} {memory.describe(vars(settings))}", device=device)
+            model.clock = tracker
+            with closing(model.store):
+                for _ in range(2):
+                    train_gpt2.train_step(model, batches, 1e-4)
+        return predict(settings), tracker.peaks, settings
+
+
+BOOK = "".join(f"Chapter {i}: the café was {'very ' * (i % 4)}quiet, 静か.\n" for i in range(200))

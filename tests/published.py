@@ -4,15 +4,19 @@ python -m tests.published FOLDER builds them there. With further arguments, it o
 """
 
 import json
+import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import llmpy
+import train_gpt2
 
 CORPUS = "Der Bär läuft über die Brücke, und  die Vögel singen.\nÜbermorgen regnet's 12 Stunden!\n\n东京 ist groß. " * 9
 TEXT = "\nDie Brücke ist groß, <sep> und der  Bär läuft.\n\nÜber 21 Vögel singen 东京! " * 3
@@ -125,6 +129,31 @@ def answers(folder, transformers):
     for _ in range(6):
         greedy.append(int(model(torch.tensor([greedy])).logits[0, -1, : len(tokenizer)].argmax()))
     return found | {"greedy": tokenizer.decode(greedy), "eos": [tokenizer.eos_token_id, model.config.eos_token_id]}
+
+
+STEP = f"--device cpu --batch_size 2 --sequence_length {T} --sample_tokens 3"
+
+
+def loss_of(model, ids):
+    return train_gpt2.token_losses(model, torch.tensor(ids).unfold(0, T + 1, T)[:2]).mean().item()
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def characters(folder):
+    folder.mkdir(parents=True)
+    itos = dict(enumerate(sorted(set(TEXT))))
+    stoi = {c: i for i, c in itos.items()}
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(itos), "itos": itos, "stoi": stoi}))
+    for name in "train", "val":
+        np.array([stoi[c] for c in TEXT], np.uint16).tofile(folder / f"{name}.bin")
+    return folder
 
 
 if __name__ == "__main__":

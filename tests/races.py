@@ -11,6 +11,7 @@ import weakref
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,11 +19,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import profile_utils
+import train_gpt2
 from dist import Device
 from llmpy import offload
+from llmpy.formats.gather import whole_chunk
 from llmpy.offload import Files
 from tests import fake_cuda
-from tests.helpers import ROOT
+from tests.helpers import ROOT, build, random_batch
+from train_gpt2 import Config
 
 
 def _site(depth):
@@ -30,7 +35,7 @@ def _site(depth):
     frame, lines = sys._getframe(), []
     while frame and len(lines) < depth:
         path = Path(frame.f_code.co_filename)
-        if path.parent in (ROOT, ROOT / "llmpy"):
+        if path.parent == ROOT or path.is_relative_to(ROOT / "llmpy"):
             lines.append(f"{path.name}:{frame.f_lineno}")
         frame = frame.f_back
     return " < ".join(lines)
@@ -146,3 +151,34 @@ def watched_gpu(without=None):
         mock.patch.object(torch.Tensor, "tolist", watched_tolist),
     ):
         yield gpu, checker
+
+
+DEEP = Config(L=5, NH=2, C=16, V=100, maxT=16)
+
+
+SPLIT, WHOLE = 1, 24  # micro-batch sizes on either side of the point where splitting the embedding stops paying
+
+
+@cache
+def watch(options, B, without=None):
+    with watched_gpu(without) as (gpu, checker):
+        model = build(DEEP, options, device=gpu)
+        metrics, batches = profile_utils.Metrics(model.clock), [random_batch(DEEP, B, 16)] * 2
+        with checker:
+            model.store.load(master=partial(train_gpt2.initialize, DEEP, 0))
+            for step in 1, 2:
+                model.clock.start()
+                host_waits = gpu.cuda.host_waits
+                metrics.push(step, 0.1, train_gpt2.train_step(model, batches, 1e-3), model.ranks.vote(False))
+                assert gpu.cuda.host_waits == host_waits or "disk" in options, "the host waited during a step"
+                try:
+                    metrics.read()
+                except fake_cuda.NotReady:
+                    assert without
+            train_gpt2.token_losses(model, batches[0])
+            for l in range(DEEP.L + 1):
+                whole_chunk(model, l, "master", "m", "v")
+            model.store.load(master=partial(train_gpt2.initialize, DEEP, 0))  # leaves copies in flight
+            model.store.close()
+        del model, metrics  # freeing the buffers is the last thing that could race
+    return checker

@@ -15,7 +15,9 @@ import torch.distributed as c10d
 
 import dist
 import train_gpt2
-from llmpy import inference, text
+from llmpy import inference
+from llmpy.data import text
+from llmpy.inference import sampling
 from tests import fake_cuda
 from tests.helpers import run, tensors
 
@@ -75,7 +77,7 @@ def main(scenario, *runs):
         if scenario == "panic" and RANK == 1:
             text.tokenize_once = panic
         if scenario == "late":
-            inference._pick = signalling_pick
+            sampling._pick = signalling_pick
         if scenario == "scores":
             inference.HellaSwag.scores = checked_scores
         if scenario == "cuda":

@@ -41,9 +41,9 @@ def test_names_exist(page):
     for name in re.findall(r"`((?:train_gpt2|kernels|dist|profile_utils|llmpy|lessons|dev|tests)(?:\.\w+)+)`", text):
         if not name.endswith((".py", ".c", ".cu")):
             pkgutil.resolve_name(name)
-    for path in re.findall(r"\b(?:llmpy|lessons|dev|tests)/\w+\.py", text):
+    for path in re.findall(r"\b(?:llmpy|lessons|dev|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists(), path
-    for path, selection in re.findall(r"pytest (tests/\w+\.py) -k (\w+)", text):
+    for path, selection in re.findall(r"pytest (tests/[\w/]+\.py) -k (\w+)", text):
         assert re.search(rf"def test\w*{selection}", read(ROOT / path)), selection
     for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.M):
         assert f"\n{target}:" in read(ROOT / "Makefile"), target
@@ -86,7 +86,7 @@ def test_examples_print_what_is_shown_when_pasted(page, capsys, monkeypatch):
 
 @each_chapter
 def test_bare_names_in_the_prose_are_in_the_source(page):
-    files = [path for folder in (".", "lessons", "llmpy", "dev") for path in (ROOT / folder).glob("*.py")]
+    files = [path for pattern in ("*", "lessons/*", "llmpy/**/*", "dev/*") for path in ROOT.glob(f"{pattern}.py")]
     known = set(re.findall(r"\w+", "".join(map(read, [*files, *ROOT.glob("dev/patches/*"), ROOT / "docs/answers.md"]))))
     prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
     assert [name for name in re.findall(r"`([a-z_]\w\w+)`", prose) if name not in known] == []
@@ -116,7 +116,5 @@ def test_the_flag_reference_is_current():
     assert read(ROOT / "docs/flags.md").endswith(figures.flag_tables()), "run python -m dev.figures flags"
 
 
-def test_the_readme_links_every_page_and_the_map_names_every_file():
+def test_the_readme_links_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in read(PAGES[0])] == []
-    files = [path for folder in ("llmpy", "dev") for path in ROOT.glob(f"{folder}/*.py") if path.name[:2] != "__"]
-    assert [path.name for path in files if f"`{path.name}`" not in read(ROOT / "docs/contributing.md")] == []

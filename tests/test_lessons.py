@@ -13,8 +13,9 @@ import torch.distributed as c10d
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train_gpt2
+from dev import oracle
 from lessons import plain, ranks
-from tests import book, oracle
+from tests import book
 from tests.helpers import ROOT, on_ranks, python
 from tests.lesson_driver import DEFAULTS, NAMES, STEPS, VARIANTS, losses, odd_sizes, sized, watch
 

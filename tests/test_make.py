@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.editing import clone
 from tests.helpers import ROOT, python
 
 # `python -m venv` as on Colab, which has no ensurepip; and as on a machine with no network, where pip then fails
@@ -19,21 +20,20 @@ VENVS = {
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 @pytest.mark.parametrize("venv", [pytest.param("cannot be filled", marks=pytest.mark.slow), "cannot be made"])
 def test_make_uses_the_installed_torch_where_a_venv_fails(venv, tokens, tmp_path):
-    clone, wrapper = tmp_path / "clone", tmp_path / "python3"
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "data", "docs", "tests"))
+    folder, wrapper = clone(tmp_path / "clone"), tmp_path / "python3"
     script = f'#!/bin/sh\nif [ "$2" = venv ]; then {VENVS[venv]}; fi\nexec {{python}} "$@"\n'
     wrapper.write_text(script.format(python=sys.executable))
     wrapper.chmod(0o755)
 
     def make(target, arguments):
         command, env = ["make", target, f"PYTHON={wrapper}", f"ARGS={arguments}"], os.environ | {"MAKEFLAGS": ""}
-        done = subprocess.run(command, cwd=clone, env=env | {"PET_STANDALONE": "1"}, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=env | {"PET_STANDALONE": "1"}, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
 
     output = make("train", f"{tokens} --num_iterations 2")
     assert "step 2/2" in output and "warning: .venv could not be set up" in output
-    assert (clone / ".venv/bin/python").exists() and "--toy" in make("gpu-check", "--help")
+    assert (folder / ".venv/bin/python").exists() and "--toy" in make("gpu-check", "--help")
 
 
 @pytest.mark.parametrize("selection, visible", [("-m 'not slow'", ""), ("-m gpu", "0")])

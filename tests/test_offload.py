@@ -12,12 +12,23 @@ import pytest
 
 import dist
 import train_gpt2
-from llmpy import checkpoints, machine, memory
-from llmpy.plan import Tracker
+from llmpy import machine, memory, run_folder
+from llmpy.memory.tracker import Tracker
 from tests import fake_cuda
-from tests.helpers import CPU, build, metrics, random_batch, refusal, run, slow, train
-from tests.test_checkpoints import assert_identical, cut_short
-from tests.test_dist import assert_same_run, job
+from tests.helpers import (
+    CPU,
+    assert_identical,
+    assert_same_run,
+    build,
+    cut_short,
+    job,
+    metrics,
+    random_batch,
+    refusal,
+    run,
+    slow,
+    train,
+)
 from train_gpt2 import Config
 
 STEPS = "--n_layer 5 --num_iterations 6 --learning_rate 0.01 --grad_clip 0.1 --val_loss_every 3 --checkpoint_every 2"
@@ -127,7 +138,7 @@ def test_a_failed_write_stops_the_run_and_loses_nothing(writes, tokens, tmp_path
     monkeypatch.setattr(os, "pwritev", failing_once)
     assert run(f"{tokens} {STEPS} --offload disk --output_dir {tmp_path / 'run'}") == 1
     assert "No space left on device; make room" in capsys.readouterr().err
-    assert len(checkpoints.in_folder(tmp_path / "run")) >= (writes > 2)
+    assert len(run_folder.checkpoints(tmp_path / "run")) >= (writes > 2)
     assert train(f"{tokens} {STEPS} --offload disk --resume 1", tmp_path / "run") == expected
 
 

@@ -17,7 +17,7 @@ _CONFIG = train_gpt2.Config(L=2, NH=2, C=12, V=50, maxT=8)
 
 def sgd_step(yours: Yours) -> None:
     model = train_gpt2.new_model(_CONFIG, dtype=torch.float64)
-    chunks = [model.store.fetch(l, "forward").weights for l in range(_CONFIG.L + 1)]
+    chunks = [chunk.weights for chunk in model.store.chunks.values() if chunk.weights is not None]
     for call in 1, 2:
         batch = torch.randint(_CONFIG.V, (3, 6))
         before = [chunk.clone() for chunk in chunks]

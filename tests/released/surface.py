@@ -1,6 +1,8 @@
 """Lists what a checkout offers to programs: python tests/released/surface.py CHECKOUT > tests/released/COMMIT.txt
 
-One line for each public name, with the parameters of those that are called, and one for each flag.
+One line for each promised name, with the parameters of those that are called, and one for each flag. A release promises
+the public names of the four files, llmpy.__all__ and the flags. 4f80e46 and e86acbd also promised the public names of
+every module in llmpy/ and dev/ whose own name had no underscore, so their lists are longer.
 """
 
 import ast
@@ -46,10 +48,8 @@ def _lines(prefix, owner, body):
 
 def main(root):
     sys.path.insert(0, str(root))
-    for path in [*sorted(root.glob("*.py")), *sorted(root.glob("llmpy/*.py")), *sorted(root.glob("dev/*.py"))]:
-        if path.stem == "__main__" or not path.stem.startswith("_"):
-            name = ".".join(path.relative_to(root).with_suffix("").parts)
-            print(*_lines(f"{name}:", importlib.import_module(name), ast.parse(path.read_bytes()).body), sep="\n")
+    for path in sorted(root.glob("*.py")):
+        print(*_lines(f"{path.stem}:", importlib.import_module(path.stem), ast.parse(path.read_bytes()).body), sep="\n")
     package = importlib.import_module("llmpy")
     for name in getattr(package, "__all__", []):
         value = getattr(package, name)

@@ -1,0 +1,236 @@
+"""What `import llmpy` offers a notebook: load, generate, train, and a look inside a model. See docs/python.md."""
+
+import atexit
+import copy
+import importlib
+import os
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+import dist
+import kernels
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import checkpoints, console, inference, machine
+from llmpy.architectures import compare_edits
+from llmpy.checkpoints import check_savable
+from llmpy.console import muted, warn
+from llmpy.errors import explained
+from llmpy.flags import DEFAULTS, GROUPS, Settings, from_keywords, parse
+from llmpy.formats import whole_buffer
+from llmpy.host_work import on_every_rank
+from llmpy.memory import MemoryPredictor
+from llmpy.run import build_model, execute, find_model, predict_and_check, tokenizer_files, trained_positions
+from llmpy.settings import settle
+from llmpy.tokenizer import Tokenizer, tokenizer_for
+from train_gpt2 import Model, Stored, Tensors
+
+# The flags that make a difference to a model, and not only to a run
+_FOR_A_MODEL = {*GROUPS["Model"], "tokenizer", "batch_size", "sequence_length", "device", "dtype", "kernels", "flash"}
+_FOR_A_MODEL |= {"compile", "loss_chunk", "recompute", "offload", "offload_dir", "offload_slots", "inference_only"}
+_FOR_A_MODEL |= {"optimizer", "muon_lr_factor"}
+
+
+@dataclass
+class LanguageModel(Model):
+    """A train_gpt2.Model that also knows its tokenizer."""
+
+    settings: Settings = field(repr=False)  # those that it was made with
+    window: int  # how many positions have been trained, and so how far back a sample looks
+    tokenizer: Tokenizer = field(repr=False)
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C, another signal or a closed pipe has ended a run after `step` steps, saved if it had an output_dir."""
+
+    def __init__(self, model: LanguageModel, step: int) -> None:
+        super().__init__(f"stopped after step {step}; the model so far is this exception's `model`")
+        self.model, self.step = model, step
+
+
+def _warn_of_another_copy() -> None:
+    for name, ours, mark in ("train_gpt2", train_gpt2, "new_model"), ("kernels", kernels, "gelu_backward"):
+        theirs = sys.modules.get(name) or ours
+        if theirs is not ours and mark in vars(theirs):  # other packages have these names too
+            fix = "to have it run those, put the llmpy folder of a checkout beside them"
+            warn(f"llmpy runs its own four files, and not {theirs.__file__}; {fix}")
+            return
+
+
+@explained()
+def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, **flags: object) -> LanguageModel:
+    """Whatever --model takes, ready to train or sample. Other flags are keywords: device="cpu", kernels="plain".
+
+    Without `ranks`, from dist.join, it is this process's alone. With them, it is on their device.
+    """
+    _warn_of_another_copy()
+    useful = _FOR_A_MODEL - {"device"} if ranks else _FOR_A_MODEL
+    if unused := from_keywords(**flags).given - useful:
+        warn(f"llmpy.load makes no use of {', '.join(sorted(unused))}; see docs/python.md")
+    asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
+    ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
+    with muted(ranks.rank > 0):
+        found = on_every_rank(ranks, lambda: find_model(asked))
+        source, config = found.source, found.config
+        if source:
+            compare_edits(config, source.edits, asked.model, resuming=False)
+        if found.asked.muon_lr_factor is None:  # the caller gives the rate, so it must mean the same for a saved model
+            found.asked.muon_lr_factor = float(Model.muon_lr_factor)
+        settings = settle(found.asked, config, ranks.device, ranks.world)
+        predict_and_check(settings, MemoryPredictor(config, ranks.device, ranks.world))
+        stored = Stored(on_every_rank(ranks, source.open_weights)) if source else None
+        with machine.matmul_precision("highest"):  # for checking the twins
+            built = build_model(config, settings, ranks, stored)
+    window = trained_positions(source) or settings.sequence_length
+    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=found.tokenizer)
+
+
+@explained()
+def train(model: str | os.PathLike[str] | None = None, **flags: object) -> LanguageModel:
+    """A whole run, as the command line would make it with these flags. Under torchrun, every rank must call it."""
+    _warn_of_another_copy()
+    if isinstance(model, Model):
+        raise UserError("llmpy.train starts from a name or a path; to train a model in hand, use train_gpt2.train_step")
+    asked = from_keywords(model=model, **flags)
+    if asked.plan:
+        raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
+    joined = dist.join(asked.device, asked.timeout, stay=True)  # the model that is returned still needs the ranks
+    with console.forgiving(own_process=False), joined as ranks:
+        if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
+            atexit.register(dist.leave)
+        job, trained, stopped_after = execute(asked, ranks, own_process=False)
+    result = LanguageModel(**vars(trained), settings=job.settings, window=job.window, tokenizer=job.tokenizer)
+    if stopped_after is not None:
+        raise Stopped(result, stopped_after)
+    return result
+
+
+def save(model: Model, folder: str | os.PathLike[str]) -> Path:
+    """Writes a checkpoint into a new folder, for `load` and --model, and returns its path. Every rank must call it."""
+    if not model.store.training:
+        raise UserError("this model was made for inference only, and is still what it was loaded from; use that")
+    if isinstance(model, LanguageModel):
+        settings, window = model.settings, model.window
+        vocabulary = tokenizer_files(model.tokenizer, model.config.V)
+    else:
+        settings, window, vocabulary = settle(parse([]), model.config, model.ranks.device, 1), model.config.maxT, {}
+    path = Path(from_keywords(output_dir=folder).output_dir)
+    if any(model.ranks.collect(any(path.glob("*")))):  # what is there could be loaded in this one's place
+        raise UserError(f"{path} is not empty; give another folder")
+    check_savable(model.config)
+    settings = replace(settings, output_dir=str(path))
+    with checkpoints.claim(settings, 0, model.ranks):
+        return checkpoints.save(model, settings, int(model.t), window, vocabulary, position=0, data="your own batches")
+
+
+def generate(
+    model: Model,
+    prompt: str = "",
+    count: int = 64,
+    *,
+    temperature: float = DEFAULTS["temperature"],
+    top_k: int = DEFAULTS["top_k"],
+    seed: int = DEFAULTS["seed"],
+    window: int | None = None,
+    stop_at_end: bool = False,
+) -> str:
+    """The prompt and `count` more tokens, as text. Each is chosen from at most `window` tokens before it."""
+    if isinstance(model, LanguageModel):
+        tokenizer, trained = model.tokenizer, model.window
+    else:
+        tokenizer, trained = Tokenizer(tokenizer_for(model.config.V)), model.config.maxT
+    window = trained if window is None else window
+    if not isinstance(prompt, str):
+        raise UserError(f"the prompt is a {type(prompt).__name__}; give text")
+    if count < 0:
+        raise UserError(f"cannot write {count} tokens; give a count of 0 or more")
+    if not 1 <= window <= model.config.maxT:
+        raise UserError(f"a window of {window} is outside the model's context; give 1 to {model.config.maxT}")
+    how = from_keywords(temperature=temperature, top_k=top_k, seed=seed)
+    inference.check_sampling(tokenizer, prompt, model.config.V, window, stop_at_end)
+    ends_it = tokenizer.end_ids.__contains__ if stop_at_end else None
+    return inference.continue_text(
+        model, tokenizer, prompt, count, how.temperature, how.top_k, how.seed, window, ends_it=ends_it
+    )
+
+
+def import_transformers() -> ModuleType:
+    """`import transformers`, for a checkout. There our kernels.py hides a package of that name that it needs."""
+    path, ours = sys.path[:], sys.modules.get("kernels")
+    sys.path[:] = [entry for entry in path if not Path(entry, "kernels.py").is_file()]
+    if hidden := sys.path != path:
+        sys.modules.pop("kernels", None)
+        os.environ["USE_HUB_KERNELS"] = "0"  # or it would import that package again for each model
+    try:
+        importlib.import_module("transformers.models.gpt2.modeling_gpt2")
+    finally:
+        sys.path[:] = path
+        if hidden:
+            sys.modules.pop("kernels", None)
+            sys.modules.update({"kernels": ours} if ours else {})
+    return importlib.import_module("transformers")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Looking inside. Each gives a copy, and means the same on any kernels and any store
+
+
+def _check_block(model: Model, block: int | None) -> int:
+    if block is None or not 0 <= block < model.config.L:
+        raise UserError(f"the model's blocks are 0 to {model.config.L - 1}; give one of them, not block={block}")
+    return block
+
+
+def _chunk_of(model: Model, name: str, block: int | None) -> int:
+    in_a_block, outer = model.store.layouts[0].shapes, model.store.layouts[-1].shapes
+    if name in in_a_block:
+        return _check_block(model, block)
+    if name not in outer:
+        raise UserError(
+            f"there is no {name!r}; a block has {', '.join(in_a_block)}, and the rest are {', '.join(outer)}"
+        )
+    if block is not None:
+        raise UserError(f"{name} is not in a block; leave out block={block}")
+    return model.config.outer
+
+
+def weight(model: Model, name: str, block: int | None = None) -> Tensor:
+    """A parameter as the forward pass uses it, by its name in train_gpt2.parameter_shapes."""
+    l = _chunk_of(model, name, block)
+    found = getattr(model.store.fetch(l, "forward").w, name).clone()
+    model.store.release(l)
+    return found
+
+
+def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
+    """Its gradient in the last step, before clipping, of the loss summed over every token of the batch.
+
+    Divide by the number of tokens to have that of the mean loss. Under ZeRO, every rank must call it.
+    """
+    l = _chunk_of(model, name, block)
+    never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
+    if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
+        raise UserError("there is no gradient yet; call train_gpt2.train_step first")
+    whole = whole_buffer(model.ranks, chunk.layout, chunk.grad[chunk.layout.shard])
+    found = chunk.layout.views(whole)[name].clone()
+    model.store.release(l)
+    return found
+
+
+def activations(model: Model, tokens: Tensor, block: int) -> Tensors:
+    """All that train_gpt2.block_forward names in this block, for tokens (B, T), with the weights as they are now."""
+    config = model.config
+    _check_block(model, block)
+    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int64, torch.int32) or tokens.dim() != 2:
+        raise UserError("tokens must be a tensor of whole numbers, (B, T); for one sequence, use torch.tensor([ids])")
+    if tokens.shape[1] > config.maxT or tokens.numel() == 0 or tokens.min() < 0 or tokens.max() >= config.V:
+        raise UserError(f"these tokens do not fit the model; give 1 to {config.maxT} in a row, each below {config.V}")
+    keeps_all, saved = copy.copy(model), list[Tensors]()
+    keeps_all.recompute = 0
+    train_gpt2.forward(keeps_all, model.store.device.upload(tokens), saved)
+    return saved[block]

@@ -1,0 +1,8 @@
+"""Our own checkpoints: writing them safely, checking them, and choosing which to keep."""
+
+from llmpy.checkpoints.files import CheckedSource, Checkpoint, check_savable, examine
+from llmpy.checkpoints.folder import claim, in_output_dir, reserve, save, starting_point
+from llmpy.checkpoints.pruning import Keeper
+from llmpy.loader import keep_released_names
+
+keep_released_names(__name__)

@@ -1,0 +1,259 @@
+"""One checkpoint: its files, how they are written, and how they are found to be whole.
+
+It is a folder that transformers loads as it is, plus what resuming needs. Tensors are stored whole and by name, so
+nothing in it depends on the ranks, ZeRO or offload that wrote it.
+"""
+
+import json
+import math
+import os
+import re
+import zlib
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import train_gpt2
+from dist import UserError
+from llmpy import flags
+from llmpy.architectures import find_edits
+from llmpy.console import warn
+from llmpy.data import tokenizer_of_shards
+from llmpy.flags import Settings
+from llmpy.formats import check_limits, huggingface, names_in
+from llmpy.settings import check_saved
+from llmpy.tokenizer import BUILT_IN, Tokenizer
+from train_gpt2 import Config, Fill, Model, MuonLayout
+
+VERSION = 1
+_WITH_MUON_OR_LINEAR = 2  # the version of those runs alone, which a reader of version 1 could not resume
+_STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+_GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# For each file, the buffers that it holds and the prefix of their tensors' names
+_TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, _OPTIMIZER: {"m": "m.", "v": "v."}}
+_FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    def fills(self, V: int) -> dict[str, Fill]:
+        """For Store.load."""
+        model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
+        m, v = (huggingface.reader(optimizer, V, f"{x}.") for x in "mv")
+
+        def v_beside_muon(l: int, tensors: dict[str, Tensor]) -> None:
+            outer = l == self.state["settings"]["n_layer"]
+            v(l, {name: x for name, x in tensors.items() if outer or x.dim() < 2})
+
+        muon = self.state["settings"].get("optimizer") == "muon"
+        return {"master": huggingface.reader(model, V), "m": m, "v": v_beside_muon if muon else v}
+
+
+def _version(settings: dict[str, Any]) -> int:
+    needs_more = settings.get("optimizer") == "muon" or settings.get("schedule") == "linear"
+    return _WITH_MUON_OR_LINEAR if needs_more else VERSION
+
+
+def examine(path: Path) -> Checkpoint | str:
+    """The checkpoint in this folder if it is whole, or else what is wrong with it."""
+    try:
+        state = json.loads((path / _STATE).read_bytes())
+        if state["version"] > _WITH_MUON_OR_LINEAR or state["version"] > _version(dict(state["settings"])):
+            raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
+        fault = _fault_of_state(path, state) or _fault_of_config(path, state) or _changed(path, state["crc32"])
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        return f"there is no file {Path(error.filename).name}"
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        return f"{_STATE} is not as it was written: {error!r}"
+    except OSError as error:  # the disk's fault or the permissions', which says nothing about the checkpoint
+        raise UserError(f"cannot read the checkpoint {path}: {error}; put that right and resume again") from error
+    return fault or Checkpoint(path, state)
+
+
+def _fault_of_state(path: Path, state: dict[str, Any]) -> str | None:
+    """Those of the first release have no checksum, so the values are checked too."""
+    if state.get("checksum", _checksum(state)) != _checksum(state):
+        return f"{_STATE} has changed since it was written"
+    for name, kind in _FIELDS.items():
+        if type(state.get(name)) is not kind or (kind is int and state[name] < 0):
+            return f"{name} in {_STATE} is {state.get(name)!r}"
+    if state["updates"] > state["step"] or not state["crc32"].keys() >= _TENSOR_FILES.keys():
+        return f"{_STATE} is at odds with itself"
+    if (named := re.fullmatch(r"step_(\d+)", path.name)) and int(named[1]) != state["step"]:
+        return f"{_STATE} is that of step {state['step']}"
+    try:
+        check_saved(state["settings"])
+    except UserError as error:
+        return f"the settings in {_STATE}: {error}"
+    return None
+
+
+def _fault_of_config(path: Path, state: dict[str, Any]) -> str | None:
+    """config.json has no checksum, as people have reasons to edit it."""
+    (path / "config.json").open("rb").close()
+    try:
+        config = huggingface.Source(str(path.absolute())).config
+    except UserError:
+        return "config.json is not that of a model"
+    trained = [state["settings"][name] for name in ("n_layer", "n_head", "n_embd")]
+    return None if trained == [config.L, config.NH, config.C] else "config.json is that of another model"
+
+
+def _changed(path: Path, crc32: dict[str, int]) -> str | None:
+    wrong = (name for name, expected in crc32.items() if _crc32(path / name) != expected)
+    return next((f"{name} has changed since it was written" for name in wrong), None)
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state | {"checksum": 0}, sort_keys=True).encode())
+
+
+class CheckedSource(huggingface.Source):
+    """A model that --model names. If it is a checkpoint of ours, it is checked against its state.json."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        if self._recorded("health", "blown_up"):
+            step = self._recorded("health", "before_blow_up")
+            before = f"; the last from before that is step_{step:06}" if step else ""
+            warn(f"{self.repo} is a checkpoint from after its run blew up{before}")
+
+    def _recorded(self, *keys: str) -> Any:
+        """A value of state.json, or None."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return reduce(getitem, keys, json.loads((Path(self.repo) / _STATE).read_bytes()))
+        return None
+
+    def trained_with(self, flag: str) -> str | None:
+        return self._recorded("settings", flag)
+
+    def tokenizer(self, name: str) -> Tokenizer | None:
+        """The first release did not save nanoGPT's characters, but they may still be beside the shards."""
+        return super().tokenizer(name) or tokenizer_of_shards([self.trained_with("input_bin") or ""], self.config.V)
+
+    def assumed_tokenizer(self, name: str) -> Tokenizer:
+        recorded = self.trained_with("tokenizer") or ""
+        return Tokenizer(recorded) if recorded in BUILT_IN else super().assumed_tokenizer(name)
+
+    def open_weights(self) -> Fill:
+        path, crc32 = Path(self.repo), self._recorded("crc32", _WEIGHTS)
+        if crc32 is None and (path / _OPTIMIZER).exists():
+            warn(f"{path} has no whole {_STATE}, so its weights cannot be checked")
+        if crc32 is not None and (path / _WEIGHTS).exists():
+            fault = _changed(path, {_WEIGHTS: crc32})
+            if self._recorded("settings", "n_head") not in (None, self.config.NH):  # no tensor's shape would show it
+                fault = "config.json is that of another model"
+            if fault:
+                raise UserError(
+                    f"{path} is damaged: {fault}. Copy it again, or give --model an earlier step_* folder; "
+                    f"if you changed it yourself, delete its {_STATE}"
+                )
+        return super().open_weights()
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def check_savable(config: Config) -> None:
+    """Refuses now a shape, or a table, that a checkpoint could not hold, or not give back."""
+    check_limits(config, "the model")
+    stored: set[str] = set()
+    for l, table in enumerate(train_gpt2.parameter_shapes(config)):
+        for name, shape in table.items():
+            if (key := huggingface.stored_name(l, name)) in stored:
+                raise UserError(f"a checkpoint would have two tensors called {key}; rename {name} in parameter_shapes")
+            if name == "wte" and tuple(shape[:1]) not in [(config.V,), (config.Vp,)]:
+                raise UserError(f"a checkpoint keeps V rows of wte, which is {shape}; give other rows another name")
+            stored.add(key)
+
+
+def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
+    """The library wants every tensor at once. The format is only this index and then the bytes, so we stream it."""
+    index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for l, layout in enumerate(model.store.layouts):
+        for kind, prefix in prefixes.items():
+            for name in names_in(layout, kind):
+                shape = huggingface.stored_shape(name, layout.shapes[name], model.config.V)
+                start, end = end, end + 4 * math.prod(shape)
+                entry = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+                index[prefix + huggingface.stored_name(l, name)] = entry
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+class Writer:
+    """Writes a checkpoint's files into a new folder, a chunk at a time, and makes them durable."""
+
+    def __init__(self, folder: Path, model: Model, open_files: ExitStack) -> None:
+        folder.mkdir()
+        self._folder, self._model = folder, model
+        self._files = {name: open_files.enter_context(open(folder / name, "wb")) for name in _TENSOR_FILES}  # noqa: SIM115
+        self._crc = dict.fromkeys(_TENSOR_FILES, 0)
+        for name, prefixes in _TENSOR_FILES.items():
+            self._append(name, _safetensors_header(model, prefixes))
+
+    def _append(self, name: str, data: Any) -> None:
+        self._files[name].write(data)
+        self._crc[name] = zlib.crc32(data, self._crc[name])
+
+    def add(self, chunk: dict[str, dict[str, Tensor]]) -> None:
+        for file, prefixes in _TENSOR_FILES.items():
+            for kind in prefixes:
+                for name, tensor in chunk[kind].items():
+                    stored = huggingface.as_stored(name, tensor, self._model.config.V)
+                    self._append(file, stored.float().contiguous().numpy().data)
+
+    def finish(self, settings: Settings, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
+        values["optimizer"] = "muon" if isinstance(self._model.store.layouts[0], MuonLayout) else "adamw"
+        for name in "input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag":
+            values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
+        config = self._model.config
+        documents = {"config.json": huggingface.config_json(config, window, find_edits(config, self._model.k))}
+        generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
+        documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
+        crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
+        state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
+        state = json.loads(json.dumps(state))  # as if read
+        documents[_STATE] = state | {"checksum": _checksum(state)}
+        if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
+            documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
+        for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
+            _write_durably(self._folder / name, content)
+        sync_folder(self._folder)
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """A new name is only safe from a power cut once its folder has been synced too."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

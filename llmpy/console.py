@@ -1,0 +1,80 @@
+"""Warnings, and printing that cannot end a run: a terminal may close, `| head` may exit, or a disk may fill up."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+from dist import UserError
+
+_muted = ContextVar("muted", default=False)
+
+
+def warn(text: str, every_rank: bool = False) -> None:
+    """The one way to warn. All ranks but 0 are muted, so give `every_rank` for a problem that one rank may have."""
+    if every_rank or not _muted.get():
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def muted(condition: bool) -> Iterator[None]:
+    before = _muted.set(_muted.get() or condition)
+    try:
+        yield
+    finally:
+        _muted.reset(before)
+
+
+class _Forgiving:
+    """A stream that notes an error instead of raising it. Python gives None for one that was closed from the start."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self.stream = stream
+        self.failure: OSError | None = None
+
+    def _attempt(self, method: str, *arguments: str) -> None:
+        try:
+            if self.stream is not None:
+                getattr(self.stream, method)(*arguments)
+        except OSError as error:
+            self.failure = error
+
+    def write(self, text: str) -> int:
+        self._attempt("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextmanager
+def forgiving(own_process: bool) -> Iterator[None]:
+    """Inside, no print fails: neither ours, nor a progress bar's, nor one that a reader has put into a kernel."""
+    streams = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    sys.stdout, sys.stderr = streams
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = (wrapper.stream for wrapper in streams)
+        for wrapper in streams:
+            wrapper.flush()
+            if wrapper.failure and own_process:  # or Python would try again as it exits, and change the status to 120
+                with suppress(OSError), open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), wrapper.fileno())
+
+
+def reader_has_left() -> bool:
+    """Whether stdout is a pipe that has been closed. Like any command, a run takes that as a request to stop."""
+    return isinstance(getattr(sys.stdout, "failure", None), BrokenPipeError)
+
+
+def require_printed() -> None:
+    """For a command whose only result is what it prints."""
+    sys.stdout.flush()
+    if (failure := getattr(sys.stdout, "failure", None)) and not reader_has_left():
+        raise UserError(f"cannot print the result: {failure.strerror}; send the output somewhere else")

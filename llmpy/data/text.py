@@ -1,0 +1,314 @@
+"""Files of text or of records, as people save them, into tokens. Everything streams: no file is ever held whole."""
+
+import codecs
+import dataclasses
+import gzip
+import hashlib
+import io
+import json
+import mimetypes
+import os
+import re
+import sysconfig
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from dist import UserError
+from llmpy.data.documents import READING_VERSION, Reading, unescaped
+from llmpy.data.records import MAX_RECORD, PlacedRecord, delimiter_of, json_values, no_nuls, parquet_rows, table_rows
+from llmpy.data.shards import Shard
+from llmpy.tokenizer import Tokenizer
+
+Piece = tuple[bool, str]  # whether it begins a document, and some text
+
+_CACHE_VERSION = 2
+_BLOCK = 1 << 18  # characters
+_PEEK = 1 << 16  # characters that show what kind of file it is
+_IN_HAND = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
+MAX_LINE = MAX_RECORD  # characters in one JSON Lines record
+_TABLES, _JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
+_BOMS = [(b"\xff\xfe\0\0", "utf-32"), (b"\0\0\xfe\xff", "utf-32"), (b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16")]
+_BOMS += [(b"\xef\xbb\xbf", "utf-8")]
+_XLS = b"\xd0\xcf\x11\xe0"
+_ONLY_TEXT = "move it away, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
+_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
+
+
+def stdlib_files() -> list[Path]:
+    """The text that every Python has."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    if not files:
+        raise UserError("this Python came without the source of its standard library; give --input_text a file")
+    return files
+
+
+def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any]], bar: Any = None) -> Iterator[Any]:
+    """Yields from parse(the file as text). A byte-order mark overrules `encoding`; line ends become "\\n"."""
+    try:
+        codecs.lookup(encoding)
+        with open(path, "rb") as raw:
+            binary: Any = gzip.open(raw) if raw.peek(3)[:3] == b"\x1f\x8b\x08" else raw  # noqa: SIM115
+            start = binary.peek(4)
+            if start.startswith((b"PAR1\x15", b"\x88\xd8\x34\x01", b"%PDF-", b"PK\x03\x04", b"\x93NUMPY", _XLS)):
+                raise UserError(
+                    f"{path} is not text; give token shards to --input_bin, let a Parquet file's name end in .parquet, "
+                    f"and save a spreadsheet as CSV and a document as plain text; or {_ONLY_TEXT}"
+                )
+            encoding = next((name for mark, name in _BOMS if start.startswith(mark)), encoding)
+            file, done = io.TextIOWrapper(binary, encoding), 0
+            for item in parse(file):
+                yield item
+                if bar is not None:
+                    bar.update(raw.tell() - done)
+                    done = raw.tell()
+    except LookupError as error:
+        raise UserError(f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16-le") from error
+    except UnicodeError as error:
+        kind = mimetypes.guess_type(path)[0] or ""
+        if kind.startswith(("image/", "audio/", "video/", "font/")):
+            raise UserError(f"{path} is not text but {kind}; {_ONLY_TEXT}") from error
+        raise UserError(
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}); name its encoding with --encoding, "
+            f"such as cp1252, utf-16-le or shift_jis. If it is not text at all, {_ONLY_TEXT}"
+        ) from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path} is a cut-off or damaged gzip file ({error}); download or make it again") from error
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error}; give a whole file that you may read") from error
+
+
+def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """Each record with its line number. Blank lines are passed over."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+        if len(line) == MAX_LINE:
+            raise UserError(f"{path}, line {number} is over the limit of {MAX_LINE} characters; split the record")
+        if line := no_nuls(line).lstrip("\ufeff").rstrip("\x1a").strip():
+            try:
+                record = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                raise UserError(
+                    f"{path}, line {number} is not JSON ({error}); JSON Lines holds one whole record on each line"
+                ) from error
+            yield number, record
+
+
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def holds_records(path: Path) -> bool:
+    return _kind(path) in (*_TABLES, *_JSON, ".parquet")
+
+
+def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
+    """A plain text is one document. Any other file has one in each record."""
+    kind, start = _kind(path), no_nuls(file.read(_PEEK)).lstrip("\ufeff")
+    file.seek(0)
+    delimiter = delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
+    current = reading.version > 1
+    if current and (kind in _TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
+        return _documents(table_rows(file, path, reading), reading)
+    if current and kind in _JSON and not _has_a_record_a_line(kind, start.lstrip()):
+        return _documents(json_values(file, path), reading)
+    if kind in _JSON:
+        return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
+    if kind in _TABLES or delimiter == "\t":
+        now = "a new run would take a document from each row"
+        reading.notes.setdefault("old", f"this run goes on reading {path} as plain text, as it began to; {now}")
+    elif reading.template:
+        raise UserError(
+            f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
+            "that end in .csv, .tsv, .json, .jsonl or .parquet"
+        )
+    elif kind in ("", ".txt") and (ending := _ending_it_looks_like(start, delimiter)):
+        fix = f"if it holds records, let its name end in {ending}"
+        reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
+    reading.plain_text = reading.plain_text or str(path)
+    return _blocks(file, unescaped(reading.separator))
+
+
+def _has_a_record_a_line(kind: str, start: str) -> bool:
+    """A [ opens one array of all the records, unless each line is a list of its own, as a chat may be."""
+    return bool(re.match(r".*\]\s*\n\s*\[", start)) if start.startswith("[") else kind != ".json"
+
+
+def _ending_it_looks_like(start: str, delimiter: str | None) -> str:
+    if delimiter in (",", ";", "|"):
+        return ".csv"
+    if re.match(r'[\s[]*\{\s*"[^"]*"\s*:', start):
+        return ".json"
+    return ".tsv" if re.match(r"([^\t\n]+\t.*\n){3}", start) else ""
+
+
+def _documents(records: Iterable[PlacedRecord], reading: Reading) -> Iterator[Piece]:
+    separator = unescaped(reading.separator)
+    for where, record in records:
+        text = reading.document(record, where)
+        reading.records, reading.empty_records = reading.records + 1, reading.empty_records + (not text)
+        if separator and separator in text:
+            yield from ((True, document) for document in text.split(separator) if document.strip())
+        elif text:
+            yield True, text
+
+
+def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
+    """A long document is cut only where a word ends, as there the tokenizer would cut too."""
+    first, text = True, file.read(_BLOCK).lstrip("\ufeff")
+    while text:
+        more = file.read(_BLOCK)
+        if separator:
+            ended = no_nuls(text).split(separator)
+            text = ended.pop() if more else ""
+            for document in ended:
+                if document.strip() or (document and not first):
+                    yield first, document
+                first = True
+        sure = max(len(text) - len(separator), 0) if more else len(text)  # the rest may be the start of a separator
+        word_end = _LAST_WORD_END.match(text, 0, sure) if more else None
+        may_wait = separator and sure < _BLOCK // 2  # what a separator has left over is too short to cut inside a word
+        cut = word_end.end() if word_end else 0 if may_wait else sure
+        if cut:
+            yield first, no_nuls(text[:cut])
+            first = False
+        text = text[cut:] + more
+
+
+def read_pieces(path: Path, reading: Reading, bar: Any = None) -> Iterator[Piece]:
+    if path.suffix.lower() != ".parquet":
+        yield from read_file(path, reading.encoding, lambda file: _parsed(file, path, reading), bar)
+        return
+    yield from _documents(parquet_rows(path, reading), reading)
+    if bar is not None:
+        bar.update(path.stat().st_size)
+
+
+def pieces(path: Path, encoding: str, field: str, bar: Any = None) -> Iterator[Piece]:
+    """A text file is one document. A table, a JSON file and a Parquet file have one in each record."""
+    return read_pieces(path, Reading(encoding, field), bar)
+
+
+def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) -> Iterator[np.ndarray]:
+    """The tokens in order, with end-of-text before each document. Threads do: tokenizers work outside the GIL."""
+    workers = workers or min(os.cpu_count() or 1, 16)
+    tokenizer.encode("")  # loads the vocabulary once, before the threads need it
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[tuple[Future[np.ndarray], int]] = deque()
+        group, size = [], 0
+        for part in tokenizer.split_into_parts(source):
+            group.append(part)
+            if (size := size + len(part.text)) >= _BLOCK:
+                pending.append((pool.submit(tokenizer.encode_parts, group), size))
+                group, size = [], 0
+                while len(pending) > 2 * workers or sum(size for _, size in pending) > _IN_HAND:
+                    yield pending.popleft()[0].result()
+        yield from (future.result() for future, _ in pending)
+        if group:
+            yield tokenizer.encode_parts(group)
+
+
+class TokenStream:
+    """The tokens of some files, as they are iterated. What has gone amiss on the way ends up in reading.notes."""
+
+    def __init__(
+        self, files: Iterable[Path], reading: Reading, tokenizer: Tokenizer, workers: int = 0, bar: Any = None
+    ) -> None:
+        self._files, self._reading, self._tokenizer, self._workers, self._bar = files, reading, tokenizer, workers, bar
+        self.text_bytes, self.documents, self._characters = 0, 0, set[str]()
+
+    def _pieces(self) -> Iterator[Piece]:
+        reading, tokenizer = self._reading, self._tokenizer
+        spelt_out, end = tokenizer.plain_markers, tokenizer.decode(tokenizer.end_ids[:1])
+        for path in self._files:
+            for begins, text in read_pieces(path, reading, self._bar):
+                self.documents += begins
+                self.text_bytes += len(text) if text.isascii() else len(text.encode(errors="replace"))
+                if tokenizer.drops_characters:
+                    self._characters.update(text)
+                for marker in spelt_out:
+                    if marker in text:
+                        fix = f"if it divides documents, add --separator '{marker}'"
+                        reading.notes.setdefault("marker", f"{path} holds {marker}, which is spelt out as text; {fix}")
+                if end and text.endswith(end):
+                    twice = f"{path} ends a document with {end}, so that comes twice; add --separator '{end}'"
+                    reading.notes.setdefault("marker", twice)
+                yield begins, text
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        notes, tokenizer, count, unknown = self._reading.notes, self._tokenizer, 0, 0
+        for tokens in tokenize(self._pieces(), tokenizer, self._workers):
+            count, unknown = count + len(tokens), unknown + tokenizer.count_unknown(tokens)
+            yield tokens
+        if loss := tokenizer.describe_lost_text(self._characters, unknown, count):
+            notes["lost"] = f"of the text, {loss}"
+        if self.documents > 1 and tokenizer.eot is None:
+            notes["end"] = f"{tokenizer} has no end-of-text token, so each document runs straight into the next"
+        if empty := self._reading.empty_records:
+            notes["empty"] = f"{empty:,} of the {self._reading.records:,} records have no text, and are passed over"
+        if self._reading.records and self._reading.plain_text:
+            notes["mixed"] = (
+                f"beside the records, {self._reading.plain_text} is read as text; if it is no data, move it"
+            )
+        if self._reading.separator and self.documents == 1:
+            notes["separator"] = f"--separator {self._reading.separator} divides nothing: the text is one document"
+
+
+def progress(files: list[Path]) -> tqdm:
+    total = sum(path.stat().st_size for path in files)
+    return tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Cached(Shard):
+    """The notes are kept with the tokens, so that every run gets its warnings and not just the first."""
+
+    text_bytes: int
+    documents: int
+    notes: dict[str, str] = dataclasses.field(compare=False)
+
+
+def tokenize_once(
+    files: list[Path],
+    tokenizer: Tokenizer,
+    encoding: str,
+    field: str,
+    template: str = "",
+    separator: str = "",
+    version: int = READING_VERSION,
+) -> _Cached:
+    """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
+    reading = Reading(encoding, field, template, separator, version)
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
+    stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    key = json.dumps([_CACHE_VERSION, tokenizer.key, tokenizer.usable_size, dataclasses.astuple(reading), stamps])
+    cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
+    partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(cached.with_suffix(".lock")):
+            if not (cached.exists() and about.exists()):
+                try:
+                    with open(partial, "wb") as out, open(about, "w") as facts, progress(files) as bar:
+                        cached.unlink(missing_ok=True)
+                        stream = TokenStream(files, reading, tokenizer, bar=bar)
+                        out.writelines(tokens.astype("<u2", copy=False).data for tokens in stream)
+                        json.dump([stream.text_bytes, stream.documents, reading.notes], facts)
+                        for file in out, facts:
+                            file.flush()
+                            os.fsync(file.fileno())
+                    partial.replace(cached)
+                finally:
+                    partial.unlink(missing_ok=True)
+            text_bytes, documents, notes = json.loads(about.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
+    if cached.stat().st_size == 0:
+        raise UserError(f"{files[0]} is empty{', and so are the rest' * (len(files) > 1)}; give a file with text in it")
+    return _Cached(cached, 0, cached.stat().st_size // 2, text_bytes=text_bytes, documents=documents, notes=notes)

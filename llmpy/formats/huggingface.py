@@ -1,0 +1,184 @@
+"""GPT-2 as Hugging Face stores it: config.json, and the weights under its own names."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import train_gpt2
+from dist import UserError
+from llmpy import hub
+from llmpy.architectures import Edits, with_saved_fields
+from llmpy.console import warn
+from llmpy.formats import source
+from llmpy.formats.source import check_limits
+from llmpy.formats.weights import Weights
+from llmpy.hub import is_openais
+from llmpy.settings import PRESETS, PRETRAINED
+from llmpy.tokenizer import BUILT_IN, GPT2_FILES, Tokenizer, tokenizer_of_model
+from train_gpt2 import GPT2_VOCAB, Config, Fill
+
+_MODULES = {
+    "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",
+    "fcproj": "mlp.c_proj",
+}  # fmt: skip
+_BLOCK = {
+    ours + end: f"{theirs}.{word}"
+    for ours, theirs in _MODULES.items()
+    for end, word in (("w", "weight"), ("b", "bias"))
+}
+_OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
+_EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
+_FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
+_ALL_THE_SAME = (
+    ". To start from these weights all the same, with other maths and so another loss, copy the "
+    "model's folder and give that field GPT-2's value in its config.json"
+)
+_ALIASES = {"num_hidden_layers": "n_layer", "num_attention_heads": "n_head", "hidden_size": "n_embd"}
+_ALIASES |= {"max_position_embeddings": "n_positions"}  # transformers lets each overrule GPT-2's own name
+_WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+# Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "tie_word_embeddings": (True,),
+}
+
+
+def stored_name(l: int, name: str) -> str:
+    """A tensor that GPT-2 does not have keeps our name, under the number of its table."""
+    return _OUTER.get(name) or f"h.{l}.{_BLOCK.get(name, name)}"
+
+
+def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
+    """A view of our tensor in their shape: wte has no padding, and a block's matrices are (in, out)."""
+    return tensor[:V] if name == "wte" else tensor.T if tensor.dim() == 2 and name != "wpe" else tensor
+
+
+def stored_shape(name: str, shape: tuple[int, ...], V: int) -> list[int]:
+    return list(as_stored(name, torch.empty(shape, device="meta"), V).shape)
+
+
+def config_json(config: Config, window: int, edits: Edits | None = None) -> dict[str, Any]:
+    """`trained_positions` and `edits` are ours. transformers passes over them, and refuses our model_type."""
+    stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
+    if edits and edits.of_the_model:
+        stored = {"model_type": _EDITED}
+    if edits and edits.parts:
+        stored["edits"] = edits.parts
+    stored |= {key: getattr(config, ours) for ours, key in _FIELDS.items()}
+    stored |= dict.fromkeys(["bos_token_id", "eos_token_id"], min(config.V, GPT2_VOCAB) - 1)
+    return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) | {"trained_positions": window}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path} as JSON ({error}); copy or download it again") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object; copy or download it again")
+    return value
+
+
+def reader(paths: list[Path], V: int, prefix: str = "") -> Fill:
+    """Fills chunks from the tensors whose names begin with `prefix`."""
+    return _filler(Weights(paths), V, prefix)
+
+
+def _filler(weights: Weights, V: int, prefix: str = "") -> Fill:
+    def fill(l: int, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            ours = as_stored(name, tensor, V)
+            ours.copy_(weights.get(prefix + stored_name(l, name), ours.shape))
+        weights.release(last="wte" in tensors)  # whose chunk comes last
+
+    return fill
+
+
+def stored_names(config: Config) -> set[str]:
+    return {stored_name(l, name) for l, table in enumerate(train_gpt2.parameter_shapes(config)) for name in table}
+
+
+class Source(source.Source):
+    """A hub id or a folder. Only config.json is fetched until the weights are asked for."""
+
+    def __init__(self, name: str) -> None:
+        folder = Path(os.path.expanduser(name))
+        self.repo = f"openai-community/{name}" if is_openais(name) else str(folder) if folder.is_dir() else name
+        choices = f"use {', '.join([*PRESETS, *PRETRAINED])}, a hub id such as distilbert/distilgpt2, or a path"
+        if not folder.is_dir() and (folder.is_symlink() or not hub.HUB_ID.fullmatch(name)):
+            raise UserError(f"--model {name}: no such file or folder; {choices}")
+        if (folder / "adapter_config.json").exists():
+            fix = "merge it into its model with peft's merge_and_unload, and save that in a folder of its own"
+            raise UserError(f"--model {name} holds an adapter, such as LoRA (adapter_config.json); {fix}")
+        try:
+            path = hub.fetch(self.repo, "config.json")
+        except UserError as error:
+            nothing_here = "" if folder.is_dir() or name in PRETRAINED else "no such file or folder here, and "
+            raise UserError(f"--model {name}: {nothing_here}{error}. For another model, {choices}") from error
+        stored = read_json(path)
+        stored = self._stored = stored | {ours: stored[alias] for alias, ours in _ALIASES.items() if alias in stored}
+        self.dropout = next(filter(None, (stored.get(f"{part}_pdrop", 0.1) for part in ("resid", "embd", "attn"))), 0)
+        self.edits, self.location = stored.get("edits", {}), self.repo
+        if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):
+            raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
+        C = stored.get("n_embd", 768)
+        fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
+        fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # code of its own; packed weights
+        for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
+            if stored.get(key, ours[0]) not in ours:
+                fix = "give a plain GPT-2" + (_ALL_THE_SAME if key.startswith(("activ", "layer_norm", "scale")) else "")
+                raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {fix}")
+        gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
+        self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
+        check_limits(self.config, str(path))
+        self.config = with_saved_fields(self.config, self.edits)
+        self.window = stored.get("trained_positions")
+        if self.window is not None and not (isinstance(self.window, int) and 0 <= self.window <= self.config.maxT):
+            raise UserError(f'"trained_positions" in {path} is {self.window!r}; make it 1 to {self.config.maxT}')
+
+    def tokenizer(self, name: str) -> Tokenizer | None:
+        if self.repo in [f"openai-community/{size}" for size in PRETRAINED] and not os.path.exists(self.repo):
+            return Tokenizer("gpt2")
+        return tokenizer_of_model(self.repo, name, self._stored, self.config.V)
+
+    def assumed_tokenizer(self, name: str) -> Tokenizer:
+        if (found := super().assumed_tokenizer(name)).name in BUILT_IN:
+            warn(f"{name} has no tokenizer files, so by its size it is taken to use --tokenizer {found.name}")
+        return found
+
+    def vocabulary(self) -> dict[str, bytes]:
+        """Those of GPT-2's two tokenizer files that it has: none, vocab.json alone, or both."""
+        files = {}
+        with suppress(UserError):
+            for name in GPT2_FILES:
+                files[name] = hub.fetch(self.repo, name).read_bytes()
+        return files
+
+    def _weight_files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            found, failure = hub._fetch_any(self.repo, [name])
+            if found and name.endswith(".json"):
+                parts = read_json(found[name]).get("weight_map", {}).values()
+                return [hub.fetch(self.repo, part) for part in sorted(set(parts))]
+            if found:
+                return [found[name]]
+        raise UserError(
+            failure
+            or f"{self.repo} has no model.safetensors and no pytorch_model.bin; if its weights are in another form, "
+            "such as TensorFlow's, Flax's or GGUF, write them out with transformers' save_pretrained"
+        )
+
+    def open_weights(self) -> Fill:
+        weights = Weights(self._weight_files())
+        weights.check_unused(stored_names(self.config))
+        return _filler(weights, self.config.V)

@@ -1,0 +1,59 @@
+"""nanoGPT's ckpt.pt. It is a pickle, but nothing in it is executed."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from dist import UserError
+from llmpy.console import warn
+from llmpy.formats import huggingface, source
+from llmpy.formats.source import check_limits
+from llmpy.formats.weights import Weights, unpickle
+from llmpy.tokenizer import Tokenizer, read_meta_pkl
+from train_gpt2 import Config, Fill
+
+_SHAPE = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "block_size"}
+
+
+class Source(source.Source):
+    def __init__(self, path: Path) -> None:
+        self.location, saved = str(path), unpickle(path)
+        args, run = saved.get("model_args"), saved.get("config")
+        if not (isinstance(args, dict) and isinstance(saved.get("model"), dict) and set(_SHAPE.values()) <= set(args)):
+            raise UserError(
+                f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt, which has the model's shape in model_args; "
+                "for a Hugging Face model, give its folder"
+            )
+        if others := sorted(set(args) - {*_SHAPE.values(), "bias", "dropout"}):
+            raise UserError(f"{path} is from a changed nanoGPT, with {others[0]} in model_args; give a plain GPT-2")
+        self.config = Config(**{ours: args[theirs] for ours, theirs in _SHAPE.items()})
+        check_limits(self.config, str(path))
+        self._has_biases = args.get("bias", True)
+        self._dataset = str(run.get("dataset", "")) if isinstance(run, dict) else ""
+        self.dropout = args.get("dropout", 0)
+
+    def tokenizer(self, name: str) -> Tokenizer | None:
+        """meta.pkl may be beside the model, or in data/ if the model is in out*/ of a checkout of nanoGPT."""
+        folder = Path(self.location).absolute().parent
+        places = folder / "meta.pkl", folder.parent / "data" / self._dataset / "meta.pkl"
+        return next((read_meta_pkl(path, self.config.V) for path in places if path.is_file()), None)
+
+    def open_weights(self) -> Fill:
+        warn(
+            f"{self.location} is nanoGPT's, whose GELU is exact where GPT-2's is a tanh, so its loss here differs a "
+            f"little. {'' if self._has_biases else 'Its missing biases start at zero, and are trained. '}"
+            "Its optimizer state is not used"
+        )
+        weights = Weights([Path(self.location)], inside="model")
+        weights.check_unused(huggingface.stored_names(self.config))
+
+        def fill(l: int, tensors: dict[str, Tensor]) -> None:
+            for name, tensor in tensors.items():
+                stored, ours = huggingface.stored_name(l, name), tensor[: self.config.V] if name == "wte" else tensor
+                if stored.endswith(".bias") and not self._has_biases:
+                    ours.zero_()
+                else:
+                    ours.copy_(weights.get(stored, ours.shape))  # its matrices are (out, in), like ours
+            weights.release(last=l == self.config.outer)
+
+        return fill

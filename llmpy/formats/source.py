@@ -1,0 +1,42 @@
+"""What a run needs from a stored model, whatever its format."""
+
+from typing import Protocol
+
+from dist import UserError
+from llmpy.flags import LIMITS
+from llmpy.tokenizer import Tokenizer, tokenizer_by_size
+from train_gpt2 import Config, Fill
+
+
+class Source(Protocol):
+    """A stored model. Opening one reads only its shape. A format that subclasses this inherits the defaults."""
+
+    location: str  # a file, a folder or a hub id
+    config: Config
+    edits: dict[str, str] = {}  # the edits to the four files that it was trained with
+    window: int | None = None  # how many positions have been trained, if that is known
+    dropout: float = 0  # the rate that its files ask for
+
+    def open_weights(self) -> Fill: ...
+
+    def tokenizer(self, name: str) -> Tokenizer | None:
+        """Its own tokenizer, if it has the files of one. Messages call the model `name`."""
+        return None
+
+    def assumed_tokenizer(self, name: str) -> Tokenizer:
+        """For a model that has no tokenizer files."""
+        return tokenizer_by_size(name, self.config.V)
+
+    def trained_with(self, flag: str) -> str | None:
+        """The value of a flag in the run that made it, if that is known."""
+        return None
+
+
+def check_limits(config: Config, source: str) -> None:
+    """Refuses a shape from a file that is impossible or too large, before anything is allocated for it."""
+    for name, limit in LIMITS.items():
+        value = getattr(config, name)
+        if not isinstance(value, int) or not 1 <= value <= limit:
+            raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a GPT-2 of that range")
+    if config.C % config.NH != 0:
+        raise UserError(f"{source} gives {config.C} channels, which do not divide among {config.NH} heads; correct it")

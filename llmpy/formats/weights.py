@@ -1,0 +1,103 @@
+"""Named tensors out of safetensors files and PyTorch's pickles, read a few at a time."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dist import UserError
+from llmpy import machine
+from llmpy.console import warn
+
+# The causal mask, which older code saved among the weights
+_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+
+
+def unpickle(path: Path) -> dict[str, Any]:
+    """With weights_only, nothing in the file is executed. Only the format from before PyTorch 1.6 is read whole."""
+    try:
+        mapped = zipfile.is_zipfile(path)
+        if not mapped and path.stat().st_size > machine.free_memory():
+            raise UserError(f"{path} is in a format that is read whole, and is larger than the free memory; make room")
+        found = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+    except UserError:
+        raise
+    except Exception as error:  # a damaged pickle can raise any kind
+        if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UserError(
+                f"{path} holds more than weights ({code[1]}), and loading that would run code from it; if you trust "
+                "the file, load it where it was made and write it out with transformers' save_pretrained"
+            ) from error
+        raise UserError(
+            f"{path} is not a whole PyTorch file ({type(error).__name__}); copy or download it again"
+        ) from error
+    if not isinstance(found, dict):
+        raise UserError(f"{path} holds a {type(found).__name__}, and not named tensors; save a model's state_dict")
+    return found
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a whole safetensors file ({error}); copy or download it again") from error
+
+
+class Weights:
+    """`inside` is the key of a pickle that holds them, if it holds other things too."""
+
+    def __init__(self, paths: list[Path], inside: str = "") -> None:
+        self.paths, self._inside, self._pickles = paths, inside, dict[Path, dict[str, Any]]()
+        self.places = {
+            re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # the first is torch.compile's
+            for path in paths
+            for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
+        }
+        if "wte.weight" not in self.places and "lm_head.weight" in self.places:  # tied, so either may be left out
+            self.places["wte.weight"] = self.places.pop("lm_head.weight")
+
+    def _is_pickle(self, path: Path) -> bool:
+        """A safetensors file may have any other name, or none, as in the hub's cache."""
+        return bool(self._inside) or str(path).endswith((".bin", ".pt", ".pth"))
+
+    def _pickle(self, path: Path) -> dict[str, Any]:
+        if path not in self._pickles:
+            self._pickles[path] = unpickle(path)[self._inside] if self._inside else unpickle(path)
+        return self._pickles[path]
+
+    def get(self, name: str, shape: torch.Size | None = None) -> Tensor:
+        if name not in self.places:
+            raise UserError(f"{self.paths[0]} has no tensor {name}; give a GPT-2 that matches its config.json")
+        path, key = self.places[name]
+        found = self._pickle(path)[key] if self._is_pickle(path) else _open(path).get_tensor(key)
+        if not (isinstance(found, Tensor) and found.is_floating_point() and found.itemsize > 1):
+            kind = found.dtype if isinstance(found, Tensor) else type(found).__name__
+            raise UserError(f"{key} in {path} is {kind}; give a model that is not quantized")
+        if shape is not None and found.shape != shape:
+            raise UserError(
+                f"{key} in {path} is {tuple(found.shape)}, and config.json implies {tuple(shape)}; "
+                "use the config.json that was saved with it"
+            )
+        return found
+
+    def release(self, last: bool) -> None:
+        """So that mapped pages do not pile up. A safetensors file is opened for each tensor anyway."""
+        self._pickles = {path: x for path, x in self._pickles.items() if not (last or zipfile.is_zipfile(path))}
+
+    def check_unused(self, used: set[str]) -> None:
+        """Warns of the tensors that are not in `used`. Refuses a head of its own, which would change the loss."""
+        if "lm_head.weight" in self.places and not self.get("lm_head.weight").equal(self.get("wte.weight")):
+            raise UserError(
+                f"lm_head.weight in {self.paths[0]} differs from wte.weight, and GPT-2 has one matrix for both; "
+                "give a model with tied embeddings"
+            )
+        self.release(last=False)
+        known = used | {"lm_head.weight"}
+        extra = [name for name in self.places if name not in known and not _MASK.fullmatch(name)]
+        if extra:
+            names = ", ".join(extra[:4]) + (f" and {len(extra) - 4} more" if len(extra) > 4 else "")
+            warn(f"{self.paths[0]} has tensors that this model has no use for: {names}")

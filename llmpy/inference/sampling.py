@@ -1,0 +1,163 @@
+"""Writes text with the trainer's own forward pass.
+
+The KV cache is one more twin of attention, which remembers keys and values. It is right only if every other op treats
+each token by itself. So an edited model samples without the cache.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import train_gpt2
+from dist import UserError
+from llmpy.architectures import find_edits
+from llmpy.console import warn
+from llmpy.inference.scoring import Pause, no_pause
+from llmpy.tokenizer import Tokenizer
+from llmpy.twins import without_cudnn
+from train_gpt2 import Model
+
+
+class _Cache:
+    """The keys and values of the first `length` positions, for every block."""
+
+    def __init__(self, model: Model, window: int) -> None:
+        L, NH, C = model.config.L, model.config.NH, model.config.C
+        self._kv = torch.empty(L, 2, NH, window, C // NH, dtype=model.store.dtype, device=model.store.device.where)
+        self._block = 0
+        self.length = 0
+
+    def attention_forward(self, qkv: Tensor, B: int, NH: int) -> tuple[Tensor, None]:
+        """Called once by each block in turn: with a whole prompt first, and with one token at a time after that."""
+        T, end = len(qkv), self.length + len(qkv)
+        heads = qkv.view(T, 3, NH, -1).permute(1, 2, 0, 3)
+        kv = self._kv[self._block, :, :, :end]
+        kv[:, :, self.length :] = heads[1:]
+        out = torch.nn.functional.scaled_dot_product_attention(heads[:1], kv[:1], kv[1:], is_causal=T > 1)
+        self._block = (self._block + 1) % len(self._kv)
+        if self._block == 0:
+            self.length = end
+        return out[0].transpose(0, 1).reshape(T, -1).contiguous(), None
+
+
+def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise UserError("the model's output is not finite; use weights from before it diverged, or --dtype float32")
+    if temperature == 0 or top_k == 1:
+        return int(logits.argmax())
+    if 0 < top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -math.inf)
+    return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))
+
+
+def _last_logits(model: Model, tokens: list[int], start: int) -> Tensor:
+    """The head is in chunked_loss, and may have been edited. So call that, and take what it hands the classifier."""
+    taken = []
+
+    def take(logits: Tensor, *_: object) -> tuple[int, int]:
+        taken.append(logits[0].clone())
+        return 0, 0
+
+    row = torch.tensor([tokens], device=model.store.device.where)
+    x = train_gpt2.forward(model, row, start=start) if start else train_gpt2.forward(model, row)
+    headless = copy.copy(model)
+    headless.k = model.k.replace(classifier=take)
+    train_gpt2.chunked_loss(headless, x[-1:], row[:, -1:])
+    return taken[0]
+
+
+def next_tokens(
+    model: Model,
+    prompt: list[int],
+    count: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
+    window: int | None = None,
+    vocab: int | None = None,
+    pause: Pause = no_pause,
+    ends_it: Callable[[int], bool] | None = None,
+) -> list[int]:
+    """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it.
+
+    There are fewer if `ends_it` is true of one, which is then left out.
+    """
+    window, vocab = window or model.config.maxT, vocab or model.config.V
+    edited = find_edits(model.config, model.k).of_the_model
+    if "classifier" in edited:
+        warn(
+            "samples come from the softmax of the logits, whatever the edited classifier does with them; "
+            "to change the logits, edit chunked_loss"
+        )
+    model, cache = copy.copy(model), None
+    if not edited and getattr(model.k, "chosen", {}).get("attention", "plain") != "plain":
+        cache = _Cache(model, min(window, len(prompt) + count))
+        model.k = model.k.replace(attention_forward=cache.attention_forward)
+    # Positions are absolute, so when the window slides a cache must start again: for its sake, slide a quarter at once.
+    kept = window if edited else window - window // 4
+    generator = torch.Generator().manual_seed(seed)
+    tokens, first = list(prompt), max(len(prompt) - window, 0)  # the window is tokens[first:]
+    for _ in range(count):
+        pause()
+        if len(tokens) - first > window:
+            first = len(tokens) - kept
+            if cache:
+                cache.length = 0
+        known = cache.length if cache else 0
+        with without_cudnn():
+            logits = _last_logits(model, tokens[first + known :], known)
+        token = _pick(logits[:vocab].cpu().double(), temperature, top_k, generator)
+        if ends_it and ends_it(token):
+            break
+        tokens.append(token)
+    return tokens[len(prompt) :]
+
+
+def check_prompt(tokens: list[int], V: int, window: int) -> None:
+    if (highest := max(tokens, default=0)) >= V:
+        raise UserError(f"--prompt holds token id {highest}, beyond the vocabulary of {V}; see --tokenizer")
+    if len(tokens) > window:
+        warn(f"the model sees the last {window} of the prompt's {len(tokens)} tokens")
+
+
+def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_at_end: bool) -> None:
+    tokens = tokenizer.encode(prompt)
+    check_prompt(tokens.tolist(), V, window)
+    if stop_at_end and not tokenizer.end_ids:
+        raise UserError(f"{tokenizer} has no end-of-text token to stop at; drop --stop_at_end")
+    if lost := tokenizer.describe_lost_text(set(prompt), tokenizer.count_unknown(tokens), len(tokens)):
+        warn(f"of the prompt, {lost}")
+
+
+def continue_text(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str,
+    count: int,
+    temperature: float,
+    top_k: int,
+    seed: int,
+    window: int,
+    pause: Pause = no_pause,
+    ends_it: Callable[[int], bool] | None = None,
+) -> str:
+    """The prompt, and what the model writes after it. Every rank does the same work, so that none is left waiting."""
+    vocab = min(model.config.V, tokenizer.size)
+    start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in tokenizer.encode_prompt(prompt)]
+    new = next_tokens(
+        model,
+        start,
+        count,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
+        window=window,
+        vocab=vocab,
+        pause=pause,
+        ends_it=ends_it,
+    )
+    return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]  # alone, they may lose a first space

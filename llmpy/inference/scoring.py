@@ -1,0 +1,141 @@
+"""The validation loss, the score of a text, and HellaSwag. The ranks share the work, and get the one-rank result."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import data
+from llmpy.data import Dataset
+from llmpy.tokenizer import Tokenizer
+from llmpy.twins import without_cudnn
+from train_gpt2 import Config, Model
+
+_T = TypeVar("_T")
+Pause = Callable[[], object]  # called between batches or tokens, as often on every rank. It may raise, to stop
+
+
+def no_pause() -> None:
+    pass
+
+
+def _our_share(batches: Sequence[_T], ranks: Ranks, pause: Pause) -> Iterator[_T]:
+    for first in range(0, len(batches), ranks.world):
+        pause()
+        yield from batches[first + ranks.rank : first + ranks.rank + 1]
+
+
+def validation_loss(model: Model, val: Dataset, tokens: int, B: int, pause: Pause = no_pause) -> float:
+    """Over the whole rows within the first `tokens` tokens, B at a time."""
+    rows = min(val.rows, tokens // val.T)
+    return _totals(model, _row_batches(val, rows, B, model.ranks, pause))[0] / (rows * val.T)
+
+
+def _row_batches(val: Dataset, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator[Tensor]:
+    return (val.batch(range(first, min(first + B, rows))) for first in _our_share(range(0, rows, B), ranks, pause))
+
+
+def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = None) -> tuple[float, int]:
+    """Over every rank's batches: the sum of the losses, and that of the targets' `weights`."""
+    loss, weight = 0.0, 0
+    for batch in batches:
+        loss += train_gpt2.token_losses(model, batch).sum().item()
+        weight += 0 if weights is None else int(weights[batch[:, 1:]].sum())
+    losses, weighed = zip(*model.ranks.collect((loss, weight)))
+    return sum(losses), sum(weighed)
+
+
+def score(
+    model: Model, dataset: Dataset, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: Pause
+) -> dict[str, float]:
+    """Of every token; or, given a limit, of those that validation would take. Given a tokenizer, the data is text.
+
+    The names are those of metrics.jsonl.
+    """
+    ranks, rows = model.ranks, min(dataset.rows, limit // dataset.T) if limit else dataset.rows
+    tails = [] if limit and rows else dataset.tails()
+    count = rows * dataset.T + sum(tail.shape[1] - 1 for tail in tails)
+    sizes = (
+        torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0]) if tokenizer else None
+    )
+    ours = _row_batches(dataset, rows, B, ranks, pause)
+    quiet = True if ranks.rank > 0 else None  # None: unless it is to a terminal
+    shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
+    with without_cudnn():
+        loss, size = _totals(model, itertools.chain(shown, _our_share(tails, ranks, pause)), sizes)
+    found = {"val_loss": loss / count, "tokens": count, "perplexity": torch.tensor(loss / count).double().exp().item()}
+    return found | (per_byte(loss, size) if size else {})
+
+
+def per_byte(summed_loss: float, size: int) -> dict[str, float]:
+    return {"bytes": size, "bits_per_byte": summed_loss / math.log(2) / size}
+
+
+@dataclass
+class HellaSwag:
+    rows: list[tuple[Tensor, int]]  # four an example: the tokens of ctx + " " + ending, and how many are the ending
+    labels: list[int]
+
+    def _batches(self, B: int, tokens: int | None) -> list[list[int]]:
+        """Longest first, as like lengths need little padding. Each has at most B rows, and at most `tokens` tokens."""
+        order = sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0]))
+        batches, first = [], 0
+        while first < len(order):
+            count = B if tokens is None else min(B, max(tokens // (len(self.rows[order[first]][0]) - 1), 1))
+            batches.append(order[first : first + count])
+            first += count
+        return batches
+
+    def scores(self, model: Model, B: int, tokens: int | None = None, pause: Pause = no_pause) -> Tensor:
+        """(examples, 4): the mean loss over each ending's tokens."""
+        means: dict[int, float] = {}
+        for ours in _our_share(self._batches(B, tokens), model.ranks, pause):
+            rows = [self.rows[i] for i in ours]
+            # Attention is causal, so padding on the right changes nothing before it.
+            batch = torch.nn.utils.rnn.pad_sequence([ids for ids, _ in rows], batch_first=True)
+            with without_cudnn():
+                losses = train_gpt2.token_losses(model, batch).cpu()
+            for i, row, (ids, ending) in zip(ours, losses, rows):
+                means[i] = row[: len(ids) - 1][-ending:].mean().item()
+        for theirs in model.ranks.collect(means.copy()):
+            means |= theirs
+        return torch.tensor([means[i] for i in range(len(self.rows))]).view(-1, 4)
+
+    def accuracy(self, model: Model, B: int, tokens: int | None = None, pause: Pause = no_pause) -> float:
+        """NaN if a loss is not finite: it would otherwise pass for a guess."""
+        scores = self.scores(model, B, tokens, pause)
+        right = scores.argmin(1) == torch.tensor(self.labels)
+        return right.double().mean().item() if scores.isfinite().all() else math.nan
+
+
+def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Config) -> HellaSwag:
+    """A row longer than the context loses its beginning."""
+    found = HellaSwag([], [])
+    for number, record in data.read_file(path, encoding, partial(data.json_lines, path=path)):
+        record = record if isinstance(record, dict) else {}
+        context, endings, label = record.get("ctx"), record.get("endings"), str(record.get("label"))
+        texts: list[Any] = [context, *endings] if isinstance(endings, list) else []
+        if len(texts) != 5 or not all(isinstance(t, str) for t in texts) or label not in ("0", "1", "2", "3"):
+            raise UserError(
+                f'{path}, line {number} needs "ctx", four "endings" and a "label" from 0 to 3; '
+                "give hellaswag_val.jsonl, as the test split has no labels"
+            )
+        start = tokenizer.encode_prompt(texts[0])
+        for ending in texts[1:]:
+            end = tokenizer.encode(" " + ending).tolist() or tokenizer.encode_prompt("")
+            if max(start + end) >= config.V:
+                raise UserError(f"{path}, line {number} has tokens beyond the model's {config.V}; see --tokenizer")
+            found.rows.append((torch.tensor((start + end)[-config.maxT - 1 :]), len(end)))
+        found.labels.append(int(label))
+    if not found.labels:
+        raise UserError(f"{path} is empty; give --hellaswag the file hellaswag_val.jsonl")
+    return found

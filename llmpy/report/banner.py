@@ -1,0 +1,101 @@
+"""The lines that open a run: what it trains, where, and with which settings."""
+
+import textwrap
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+import train_gpt2
+from dist import Device
+from llmpy import flags, machine
+from llmpy.architectures import edited_defaults, find_edits
+from llmpy.console import warn
+from llmpy.data import Dataset
+from llmpy.flags import Settings
+from train_gpt2 import Model
+
+_FREE_TEXT = ("text_template", "separator", "prompt")
+_ONLY_FOR_TRAINING = ("num_iterations", "total_batch_size", "recompute", "log_every", "val_loss_every", "sample_every")
+
+
+def _peak_source(settings: Settings, device: Device) -> str:
+    if settings.peak_tflops:
+        return "given for each device by --peak_tflops"
+    if machine.published_peak(device, settings):
+        return "this card's published dense peak"
+    if device.is_cuda:
+        return "measured here by a matmul, as this card is not in our table; its published peak would give less MFU"
+    return "measured here"
+
+
+def banner(
+    settings: Settings, model: Model, train: Dataset | None, val: Dataset | None, start: int, peak_flops: float | None
+) -> str:
+    ranks, config = model.ranks, model.config
+    parameters = machine.count_parameters(config)
+    link = f" over {'NCCL' if ranks.device.is_cuda else 'gloo'}" if ranks.connected else ""
+    if settings.dtype != "float32":
+        precision = f"{settings.dtype} with float32 master weights"
+    elif ranks.device.capability >= (8, 0) and settings.tensorcores:
+        precision = "float32, TF32"
+    else:
+        precision = "float32"
+    lines = {
+        "model": f"{settings.model}: {config}; {parameters:,} parameters",
+        "device": f"{ranks.device.name}, {precision}, {ranks.world} rank{'s' * (ranks.world > 1)}{link}",
+        "kernels": str(model.k),
+    }
+    if train and ranks.device.name == "cpu" and settings.dtype == "float32" and machine.cpu_is_fast_in("bfloat16"):
+        lines["speed"] = "this CPU has bf16 instructions, so --dtype bfloat16 should train a large model much faster"
+    if edited := find_edits(config, model.k).parts:
+        trainer = Path(train_gpt2.__file__).name
+        check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")
+        lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {check}"
+    if "classifier" in edited:
+        fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
+        warn(f"every loss, in validation too, is the edited classifier's; {fix}")
+    if train:
+        B, T, held_out = settings.batch_size, settings.sequence_length, val.tokens if val else 0
+        lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"
+        if val and (scored := settings.val_max_steps * settings.total_batch_size) < val.rows * T:
+            lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
+        lines["batch"] = f"{B} x {T} tokens x {settings.micro_steps(ranks.world)} micro-steps a rank"
+    if train and settings.optimizer == "muon":
+        lr, iteration = settings.learning_rate, sum(machine.muon_flops(config, x) for x in model.store.layouts)
+        passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
+        lines["muon"] = (
+            f"takes the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
+            f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows"
+        )
+        if "muon" not in edited:
+            lines["muon"] += f". Its iteration adds {iteration / passes:,.0%} to a step's arithmetic"
+            if iteration > 2 * passes:
+                fix = "raise --total_batch_size, which does not add to that, or use AdamW"
+                warn(f"at so small a batch, Muon's iteration is most of a step's time; {fix}")
+    if peak_flops:
+        lines["mfu"] = f"is a share of {peak_flops / 1e12:.4g} TFLOP/s, {_peak_source(settings, ranks.device)}"
+    if steps := settings.profile_steps:
+        lines["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(settings.output_dir) / 'trace_rank0.json'}"
+    if settings.resume and not settings.inference_only:
+        lines["resume"] = f"from step {start}" if start else "no checkpoint, so from the start"
+    lines["given"] = _listed(settings, settings.given)
+    lines["chosen"] = _listed(settings, _chosen(settings, training=train is not None))
+    wrap = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_long_words=False)
+    whole = "kernels", "edited"  # people search and copy these lines
+    return "\n".join((str if title in whole else wrap)(f"{title:9}{line}") for title, line in lines.items() if line)
+
+
+def _chosen(settings: Settings, training: bool) -> set[str]:
+    """The settings that apply to this run, and that come from the model, the device, a checkpoint or an edit."""
+    names = {name for name, default in flags.DEFAULTS.items() if getattr(settings, name) != default}
+    names = (names | edited_defaults().keys()) - settings.given - {"n_layer", "n_head", "n_embd"}  # in "model" already
+    applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
+    applies |= {"sample_tokens": settings.sample_every > 0}
+    if not training:
+        applies |= dict.fromkeys([*flags.GROUPS["Optimizer"], *_ONLY_FOR_TRAINING], False)
+    return {name for name in names if applies.get(name, True)}
+
+
+def _listed(settings: Settings, names: Collection[str]) -> str:
+    values = {name: getattr(settings, name) for name in flags.DEFAULTS if name in names}
+    return " ".join(f"{name}={repr(x) if name in _FREE_TEXT else flags.spelt(x)}" for name, x in values.items())

@@ -1,0 +1,58 @@
+"""metrics.jsonl, copied into TensorBoard's format. It is made anew whenever a run starts, so the two cannot part."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from dist import UserError
+from llmpy.console import warn
+from llmpy.run_folder import read_metrics
+
+FOLDER = "tensorboard"
+
+
+def writer_class() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise UserError("--tensorboard 1 needs the package of that name; run pip install tensorboard") from error
+    return SummaryWriter
+
+
+class Mirror:
+    """It is only a copy, so a failure to write it does not end the run."""
+
+    def __init__(self, metrics: Path) -> None:
+        self._folder, self._writer, rows = metrics.parent / FOLDER, None, read_metrics(metrics).values()
+        try:
+            for old in self._folder.glob("events.out.tfevents.*"):
+                old.unlink()
+            # purge_step has a TensorBoard that is already watching forget the steps that a resume has taken back.
+            self._writer = writer_class()(self._folder, purge_step=0, flush_secs=5)
+        except OSError as error:
+            self._give_up(error)
+        when = time.time() - sum(row.get("ms") or 0 for row in rows) / 1000  # as if the earlier steps had just ended
+        for row in rows:
+            self.add(row, when := when + (row.get("ms") or 0) / 1000)
+
+    def _give_up(self, error: OSError) -> None:
+        self._writer = None
+        warn(f"cannot write to {self._folder}: {error}; a resume will write it again")
+
+    def add(self, row: dict[str, Any], when: float | None = None) -> None:
+        """A null is a number that was not finite, or an MFU that is not known."""
+        try:
+            for name, value in row.items():
+                value = math.nan if value is None and name != "mfu" else value
+                if self._writer and name not in ("step", "version") and isinstance(value, int | float):
+                    self._writer.add_scalar(name, value, row["step"], when)
+        except OSError as error:
+            self._give_up(error)
+
+    def close(self) -> None:
+        try:
+            if self._writer:
+                self._writer.close()
+        except OSError as error:
+            self._give_up(error)

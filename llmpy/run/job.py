@@ -1,0 +1,205 @@
+"""From flags to a model and its data. All that can be found, downloaded and checked is, before any work."""
+
+import os
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dist import Ranks, UserError
+from llmpy import checkpoints, flags, inference, memory
+from llmpy.architectures import compare_edits, files_digest
+from llmpy.checkpoints import Checkpoint, check_savable
+from llmpy.console import warn
+from llmpy.data import Dataset, Inputs, open_inputs
+from llmpy.flags import Settings
+from llmpy.formats import Source, llmc
+from llmpy.host_work import on_every_rank
+from llmpy.memory import Examples, MemoryPredictor, Prediction
+from llmpy.report import tensorboard
+from llmpy.run.model import find_model, predict_and_check, trained_positions
+from llmpy.run.resume import inputs_as_before
+from llmpy.settings import inherited, settle
+from llmpy.tokenizer import HFTokenizer, Tokenizer
+from train_gpt2 import Config, Stored
+
+_SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
+_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
+_SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
+_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end"]
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    config: Config
+    window: int  # how many positions have been trained, and so how far back a sample may look
+    memory: Prediction
+    stored: Stored | None  # None for a model that is trained from scratch
+    tokenizer: Tokenizer
+    vocabulary: dict[str, bytes]  # its files, if there will be checkpoints
+    inputs: Inputs
+    hellaswag: inference.HellaSwag | None
+    machine: str  # the device and the ranks, in words
+    notes: dict[str, str]  # more lines for the banner, by their titles
+    resumed: Checkpoint | None = None
+    step: int = 0  # steps done before this process began
+    position: int = 0  # the rows of the training data that they used
+
+    @property
+    def train(self) -> Dataset | None:
+        return self.inputs.train
+
+    @property
+    def val(self) -> Dataset | None:
+        return self.inputs.val
+
+    def validation(self, values: dict[str, Any]) -> str:
+        """Says which tokens a validation scores, under these settings."""
+        if not self.val:
+            return ""
+        rows = values["val_max_steps"] * values["total_batch_size"] // self.val.T
+        return f"{self.val.fingerprint}:{min(rows, self.val.rows)}"
+
+    @property
+    def validation_changed(self) -> bool:
+        """Whether validation losses from before the resume are of other tokens."""
+        if not self.resumed:
+            return False
+        state, now = self.resumed.state, self.validation(vars(self.settings))
+        return state.get("validation", self.validation(state["settings"])) not in ("", now)
+
+
+def prepare(asked: Namespace, ranks: Ranks) -> Job:
+    """Every rank must call it."""
+    look = partial(checkpoints.starting_point, asked.output_dir, asked.resume, asked.inference_only)
+    found = checkpoints.in_output_dir(Path(asked.output_dir), ranks, look)
+    job = on_every_rank(ranks, lambda: _prepare(asked, found, ranks))
+    if not all(ranks.collect(job.settings.sample_every)):  # as when a node has no tokenizer; it takes every rank
+        job = replace(job, settings=replace(job.settings, sample_every=0))
+    ours: dict[str, object] = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
+    ours |= {"having an --output_dir": bool(asked.output_dir), "--hellaswag": job.hellaswag and job.hellaswag.labels}
+    ours |= {"validation data": job.val and job.val.fingerprint}
+    ours |= {"the text of kernels.py or train_gpt2.py": files_digest() if ranks.world > 1 else ""}
+    ours |= {"--" + name: getattr(job.settings, name) for name in _SAME_ON_ALL_RANKS}
+    for rank, theirs in enumerate(everyone := ranks.collect(ours)):
+        if different := [name for name in ours if theirs[name] != everyone[0][name]]:
+            raise UserError(f"ranks 0 and {rank} differ in {different[0]}; give every node the same flags and files")
+    return job
+
+
+def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
+    if found and not found.path.exists():
+        raise UserError(f"{found.path} is not on this node; to resume, put --output_dir where every node can read it")
+    if found and asked.inference_only:
+        asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
+    if found:
+        asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
+    model = find_model(asked, found)
+    source, config, tokenizer, asked = model.source, model.config, model.tokenizer, model.asked
+    if source:
+        compare_edits(config, source.edits, str(found.path) if found else asked.model, bool(found))
+    if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
+        length = min(64, trained_positions(source))  # positions that were never trained score badly
+        asked = Namespace(**vars(asked) | {"sequence_length": length})
+    settings = settle(asked, config, ranks.device, ranks.world)
+    hellaswag = read_hellaswag(settings, tokenizer, config)
+    predict = MemoryPredictor(config, ranks.device, ranks.world)
+    predict.examples = Examples.of(hellaswag)
+    settings, _ = memory.fit(settings, predict)
+    prediction = predict_and_check(settings, predict)
+    if settings.output_dir and not settings.inference_only:
+        check_savable(config)
+    if settings.write_tensors:
+        llmc.check_exportable(config)
+        tokenizer.require_usable()
+    if settings.tensorboard:
+        tensorboard.writer_class()
+    window = trained_positions(source)
+    if window == 0 or settings.num_iterations > 0:
+        window = max(window, settings.sequence_length)
+
+    wanted = settings, tokenizer, config.V
+    inputs = inputs_as_before(*wanted, found) if found else open_inputs(*wanted)
+    for warning in inputs.left_out:
+        warn(warning)
+    val = inputs.val
+    if settings.inference_only:
+        _warn_of_a_misleading_score(settings, source, scoring=bool(val))
+    vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
+    if settings.keep_best and not settings.inference_only and not (val and settings.val_loss_every):
+        raise UserError(
+            "--keep_best 1 needs a validation loss; give --input_val_bin, --input_val_text or a longer --input_text, "
+            "with --val_loss_every above 0. Or use --keep_best 0"
+        )
+    if not (val or hellaswag):
+        if asked.val_loss_every:
+            warn("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
+        settings = replace(settings, val_loss_every=0)
+    insists = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
+    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, insists):
+        settings = replace(settings, sample_every=0)
+
+    hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
+    notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
+    job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
+    if found:
+        stored = Stored(**found.fills(config.V), updates=found.state["updates"])
+        return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
+    if source:
+        return replace(job, stored=Stored(source.open_weights()))  # last, as it may be a long download
+    return job
+
+
+def _notes(
+    settings: Settings, source: Source | None, tokenizer: Tokenizer, inputs: Inputs, resuming: bool
+) -> dict[str, str]:
+    notes = {"text": inputs.note} if inputs.note else {}
+    if source and Path(source.location).parent == Path(settings.model) and not resuming:
+        notes["weights"] = f"{source.location}, the newest checkpoint of that run"
+    if isinstance(tokenizer, HFTokenizer):
+        notes["tokens"] = tokenizer.description()
+    if source and source.dropout and settings.num_iterations:
+        notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
+    return notes
+
+
+def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> inference.HellaSwag | None:
+    if not settings.hellaswag:
+        return None
+    return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, tokenizer, config)
+
+
+def _warn_of_a_misleading_score(settings: Settings, source: Source | None, scoring: bool) -> None:
+    if not source:
+        return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
+    if scoring and (trained := trained_positions(source)) < (T := settings.sequence_length):
+        warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
+    for flag in () if settings.input_val_bin or settings.input_val_text else ("input_text", "input_bin"):
+        if (path := getattr(settings, flag)) and os.path.abspath(path) == source.trained_with(flag):
+            warn(f"the model was trained on {path}, so this score is not a validation loss")
+
+
+def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
+    """For checkpoints."""
+    try:
+        return tokenizer.checkpoint_files() if tokenizer.files or tokenizer.size <= V else {}
+    except UserError as error:  # a run on shards needs no network
+        warn(f"checkpoints will have no tokenizer files: {error}")
+        return {}
+
+
+def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, insists: bool) -> bool:
+    """Unless the user `insists` on a sample, the run goes on without. A resume is never refused for want of one."""
+    try:
+        tokenizer.encode(settings.prompt)
+    except UserError as error:
+        if insists:
+            raise
+        warn(f"no sample will be written: {error}", every_rank=True)  # training on shards needs no network
+        return False
+    inference.check_sampling(tokenizer, settings.prompt, V, window, bool(settings.stop_at_end))
+    if "\\n" in settings.prompt and "\n" not in settings.prompt:
+        warn("the \\n in --prompt is a backslash and an n; for a line break, write $'one\\ntwo' in the shell")
+    return True

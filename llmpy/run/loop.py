@@ -1,0 +1,257 @@
+"""A whole run: builds the model, and gives train_gpt2.train its batches, its log, validation and checkpoints."""
+
+import gc
+import signal
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import dist
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import checkpoints, console, flags, inference, machine
+from llmpy.architectures import find_edits, seeded
+from llmpy.checkpoints import Keeper
+from llmpy.console import muted, warn
+from llmpy.data import Dataset
+from llmpy.errors import divergence_error, exit_status, require_finite
+from llmpy.formats import llmc
+from llmpy.memory import hellaswag_tokens
+from llmpy.report import KernelTimes, RunLog
+from llmpy.run import plan
+from llmpy.run.job import Job, prepare
+from llmpy.run.model import build_model
+from llmpy.run.resume import changes
+from llmpy.tokenizer import HFTokenizer
+from llmpy.twins import writing_first
+from profile_utils import Metrics, Record
+from train_gpt2 import Model, Schedule
+
+_SEED_STRIDE = 0x9E3779B1  # between samples: large, so that the second of one --seed is not the first of the next
+
+
+class _Interrupted(Exception):
+    """A validation or a sample has been given up, as the run was asked to stop."""
+
+
+class _Run(train_gpt2.Run):
+    def __init__(self, job: Job, model: Model, log: RunLog) -> None:
+        self._job, self._settings, self._ranks, self._log = job, job.settings, model.ranks, log
+        self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
+        self._step = job.step  # the one whose batches were last handed out
+        self._healthy = self._worth_saving = True  # see check
+        self._edited, self._tried_twice = bool(find_edits(job.config).parts), False
+        self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
+        with self._seeded():
+            saved, self._keeper = job.resumed.state if job.resumed else {}, None
+            if job.settings.output_dir and job.train:
+                self._keeper = Keeper(job.settings, model, job.train, saved, job.validation_changed)
+
+    def train(self, model: Model) -> int | None:
+        """Returns the step after which it was asked to stop, if it was."""
+        schedule, start, keeper = self._settings.for_the_loop, self._job.step, self._keeper
+        try:
+            if keeper and start and schedule.is_due(start, schedule.val_loss_every):
+                self.validate(model, start)  # whatever of it a stop has cut short
+            metrics = train_gpt2.train(model, self, schedule, start)
+            self._log.say("\n".join(metrics.report()))
+            cut_short = metrics.stop and metrics.step < schedule.num_iterations
+        except _Interrupted:
+            cut_short = True
+        except UserError as error:
+            if keeper:
+                raise UserError(f"{error}. {keeper.last_good()}") from error
+            raise
+        if keeper:
+            self._log.say("\n".join(keeper.summary()))
+        if cut_short and not self._settings.inference_only:
+            self._log.stopped(self._step)
+        asked = cut_short or any(self._ranks.collect(bool(self.signals)))  # perhaps as late as the last save
+        return self._step if asked else None
+
+    def _pause(self, model: Model) -> None:
+        """Between the batches of a validation, and the tokens of a sample. Neither may keep a stop waiting."""
+        if any(self._ranks.collect(bool(self.signals) or console.reader_has_left())):
+            self._save(model, self._step)
+            raise _Interrupted
+
+    def _seeded(self, *seeds: int) -> AbstractContextManager[object]:
+        """So that an edited step which draws random numbers obeys --seed, and resumes along its curve."""
+        where, seed = self._ranks.device.where, self._settings.seed
+        return seeded(where, seed, *seeds) if self._edited else nullcontext()
+
+    @contextmanager
+    def _evaluating(self, model: Model) -> Iterator[None]:
+        with self._seeded():
+            yield
+            if self._edited and not self._tried_twice:
+                self._tried_twice, row = True, torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
+                first, second = (train_gpt2.token_losses(model, row) for _ in range(2))
+                if not first.allclose(second, equal_nan=True):
+                    warn(
+                        "the forward pass is random in validation and sampling too; to keep that to "
+                        "training, have `forward` test `saved is not None`"
+                    )
+
+    def _position(self, step: int) -> int:
+        """How many rows of the training data have been used after this step."""
+        if self._settings.overfit_single_batch:
+            return self._job.position
+        return self._job.position + (step - self._job.step) * self._rows
+
+    def batches(self, step: int) -> list[Tensor]:
+        assert self._job.train
+        self._step = step
+        if console.reader_has_left():
+            self.signals = [signal.SIGTERM]  # a closed pipe stops the run, as it stops other programs
+        B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
+        return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
+
+    def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
+        profiled = model.clock.naming
+        with (
+            self._seeded(self._step, self._ranks.rank),
+            writing_first(model),
+            self._kernel_times.timing(model) if profiled else nullcontext(model) as stepping,
+        ):
+            return super().step(stepping, batches, lr, schedule)
+
+    def log(self, record: Record) -> None:
+        self._log.step_done(record)
+        window = self._settings.profile_steps or range(0)
+        if record.step in window:
+            self._profiled_ms.append(record.ms)
+            if record.step in (window[-1], self._settings.num_iterations):
+                self._log.say("\n".join(self._kernel_times.lines(self._profiled_ms)))
+
+    def check(self, metrics: Metrics) -> None:
+        """The policy on divergence. An update is skipped if its gradient is not finite.
+
+        One skipped update may be the fault of its batch. More in a row mean that the weights have diverged. Such
+        weights are not saved, since they would push good checkpoints out. The run may still recover for a while.
+        """
+        last, none_has_worked = (
+            self._step == self._settings.num_iterations,
+            metrics.skipped == self._step - self._job.step,
+        )
+        diverged = metrics.skipped >= 2 or none_has_worked
+        if diverged and (last or metrics.skipped >= train_gpt2.MAX_SKIPPED):
+            raise divergence_error(metrics.step, metrics.skipped)
+        self._healthy = metrics.skipped == 0
+        self._worth_saving = self._healthy or ((last or metrics.stop) and not diverged)
+
+    def validate(self, model: Model, step: int) -> None:
+        s, val, hellaswag, keeper = self._settings, self._job.val, self._job.hellaswag, self._keeper
+        B, tokens, pause = s.batch_size, s.val_max_steps * s.total_batch_size, partial(self._pause, model)
+        done = keeper.results if keeper else {}
+        with self._evaluating(model):
+            if val and s.inference_only:
+                self._score(model, val, tokens if "val_max_steps" in s.given else None)
+            elif val and ("val_loss", step) not in done:
+                self._log.validation(step, loss := inference.validation_loss(model, val, tokens, B, pause))
+                require_finite(loss, "the validation loss", step)
+                if keeper and keeper.validated(model, step, loss):
+                    self._save(model, step)
+            if hellaswag and ("hellaswag", step) not in done:
+                accuracy = hellaswag.accuracy(model, B, hellaswag_tokens(s, model.config), pause)
+                self._log.hellaswag(step, require_finite(accuracy, "the loss on HellaSwag", step))
+
+    def _score(self, model: Model, dataset: Dataset, limit: int | None) -> None:
+        s = self._settings
+        tokenizer, text_bytes = self._job.tokenizer, self._job.inputs.val_bytes
+        by_token = text_bytes and not isinstance(
+            tokenizer, HFTokenizer
+        )  # only the built-in ones spell a text byte for byte
+        if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
+            limit = limit or dataset.tokens
+        found = inference.score(
+            model, dataset, limit, s.batch_size, tokenizer if by_token else None, partial(self._pause, model)
+        )
+        if text_bytes and not by_token and found["tokens"] == dataset.n_targets:
+            found |= inference.per_byte(found["val_loss"] * found["tokens"], text_bytes)
+        require_finite(found["val_loss"], "the loss", 0)
+        self._log.score(found, dataset.n_targets)
+
+    def sample(self, model: Model) -> None:
+        s, job = self._settings, self._job
+
+        def ends_it(token: int) -> bool:
+            return s.stop_at_end == 1 and self._ranks.collect(token in job.tokenizer.end_ids)[0]  # all stop together
+
+        with self._evaluating(model):
+            for i in range(s.num_samples if self._healthy else 0):
+                seed = (s.seed + i * _SEED_STRIDE) % 2**32
+                how = s.sample_tokens, s.temperature, s.top_k, seed, job.window, partial(self._pause, model), ends_it
+                self._log.sample(inference.continue_text(model, job.tokenizer, s.prompt, *how))
+
+    def save(self, model: Model, step: int) -> None:
+        if self._worth_saving:
+            self._save(model, step)
+
+    def _save(self, model: Model, step: int) -> None:
+        job = self._job
+        if self._keeper and job.train:
+            state = {"position": self._position(step), "data": job.train.fingerprint, "machine": job.machine}
+            state |= {"validation": job.validation(vars(job.settings)), "reading": job.inputs.reading}
+            with self._seeded():
+                if path := self._keeper.save(model, step, job.window, job.vocabulary, **state):
+                    self._log.say(f"saved {path}")
+
+
+def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, Model, int | None]:
+    """Also returns the step after which it was asked to stop, if it was.
+
+    A run in a process of its own may change that for good, and its model is of no use afterwards.
+    """
+    with ExitStack() as cleanup:
+        cleanup.enter_context(muted(ranks.rank > 0))
+        reserved = cleanup.enter_context(checkpoints.reserve(asked.output_dir, ranks))
+        job = prepare(asked, ranks)
+        settings, device = job.settings, ranks.device
+        ranks.configure(settings.overlap == 1, settings.zero_stage)
+        cleanup.enter_context(checkpoints.claim(settings, job.step, ranks, reserved=reserved))
+        cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
+        peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
+        log = RunLog(settings, job.config, ranks, peak)
+        cleanup.callback(log.close)
+        log.prediction(job.memory)
+        model = build_model(job.config, settings, ranks, job.stored)
+        if own_process:
+            cleanup.enter_context(device.cleanup(model.store.close))
+            machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
+        log.introduce(model, job.train, job.val, job.step)
+        for title, note in job.notes.items():
+            log.say(f"{title:9}{note}")
+        for change in changes(job.resumed.state, settings, job.machine, job.validation_changed) if job.resumed else []:
+            log.say(f"{'changed':9}{change}")
+        if settings.write_tensors and job.train and job.step == 0:
+            batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
+            llmc.export(model, batch, settings.model, job.tokenizer, folder)
+
+        stopped_after = _Run(job, model, log).train(model)
+
+        log.peak_memory(job.memory)
+    return job, model, stopped_after
+
+
+def command(argv: list[str] | None) -> int:
+    if argv is None:  # the process is ours
+        gc.freeze()  # what importing torch has made is never garbage, and searching it would take a third of a second
+
+    def work() -> None:
+        asked = flags.parse(argv)
+        if asked.plan:
+            plan.explain(asked)
+        else:
+            with dist.join(asked.device, asked.timeout) as ranks:
+                execute(asked, ranks, own_process=True)
+        if asked.inference_only or not asked.output_dir:
+            console.require_printed()
+
+    with console.forgiving(own_process=argv is None):
+        return exit_status(work)

@@ -1,0 +1,113 @@
+"""From --model to a model: finds its files, its shape and its tokenizer, and builds it with twins and a store."""
+
+import gc
+import os
+import zipfile
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import train_gpt2
+from dist import Ranks, UserError
+from llmpy import hub, machine, offload, run_folder, twins
+from llmpy.architectures import empty_model, find_edits, warn_if_stale
+from llmpy.checkpoints import CheckedSource, Checkpoint
+from llmpy.console import warn
+from llmpy.flags import Settings
+from llmpy.formats import Source, llmc, nanogpt
+from llmpy.memory import MemoryPredictor, Prediction
+from llmpy.run.tokenizer_choice import choose_tokenizer
+from llmpy.settings import PRESETS, preset_shape
+from llmpy.tokenizer import MissingTokenizer, Tokenizer
+from llmpy.twins import FirstWriteStore
+from train_gpt2 import Config, Model, Store, Stored
+
+
+def open_source(name: str) -> Source:
+    """Chooses the format. A run's folder stands for its newest checkpoint."""
+    path = Path(os.path.expanduser(name))
+    if path.is_file():
+        pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
+        return nanogpt.Source(path) if pickled else llmc.Source(path)
+    if hub.is_openais(name) or (path / "config.json").exists():
+        return CheckedSource(name)
+    newest = run_folder.checkpoints(path)[-1:]
+    if not newest and (path / "ckpt.pt").is_file():
+        return nanogpt.Source(path / "ckpt.pt")
+    return CheckedSource(str(newest[0]) if newest else name)
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    source: Source | None  # None if it starts from scratch
+    config: Config
+    tokenizer: Tokenizer
+    asked: Namespace  # the flags, with --tokenizer filled in
+
+
+def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundModel:
+    """No weight is read yet."""
+    name = str(resumed.path) if resumed else asked.model
+    source = None if name in PRESETS else open_source(name)
+    tokenizer = choose_tokenizer(asked, source, name, resuming=bool(resumed))
+    V = None if isinstance(tokenizer, MissingTokenizer) else tokenizer.size
+    config = source.config if source else preset_shape(asked, V)
+    asked = Namespace(**vars(asked) | {"tokenizer": asked.tokenizer or tokenizer.name})
+    return FoundModel(source, config, tokenizer, asked)
+
+
+def trained_positions(source: Source | None) -> int:
+    return (source.window or source.config.maxT) if source else 0
+
+
+def predict_and_check(settings: Settings, predict: MemoryPredictor) -> Prediction:
+    """Predicts the memory, and refuses an --offload for which the host or the disk has no room."""
+    prediction = predict(settings)
+    if prediction.offloaded:
+        offload.check_room(settings, prediction.offloaded, prediction.peak.total, predict.device)
+    return prediction
+
+
+def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
+    """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
+    device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
+    warn_if_stale()
+    if slow := machine.slow_dtype_warning(device, settings.dtype):
+        warn(f"{slow}")
+    B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
+    k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
+    edits = find_edits(config, k)
+    if optimizer == "muon" and training and "muon" not in edits.called:
+        raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
+    ranks.may_split &= edits.may_split
+    if edits.rewired and training and device.where.type != "meta":
+        twins.check_wiring(config, edits, k, ranks, dtype, T, settings.recompute)
+    if edits.rewired or settings.kernels not in ("auto", "fused", "plain"):
+        gc.collect()  # the model that they were tried on must not take the room of the real one
+    layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
+    store_class = type(empty_model(config).store)
+    if settings.offload == "none":
+        on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors
+        if on_a_cpu and store_class is Store and not edits.parts:
+            store_class = FirstWriteStore
+        store = store_class(layouts, device, dtype, k, training)
+    elif store_class is not Store or "Store" in edits.parts:
+        raise UserError("--offload has a store of its own, which would ignore your edit to Store; drop --offload")
+    else:
+        store = offload.OffloadedStore(layouts, device, dtype, k, training, settings)
+    model = train_gpt2.new_model(
+        config,
+        settings.seed,
+        ranks,
+        loss_chunk=settings.loss_chunk,
+        recompute=settings.recompute,
+        k=k,
+        store=store,
+        stored=stored,
+    )
+    model.k, model.muon_lr_factor = k, settings.muon_lr_factor  # k already has any change that new_model makes to it
+    if isinstance(store, offload.OffloadedStore):
+        store.clock = model.clock
+    return model

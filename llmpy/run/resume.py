@@ -1,0 +1,84 @@
+"""Resuming: the data must be the same as before, and the user is told what else has changed."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dist import UserError
+from llmpy import flags
+from llmpy.checkpoints import Checkpoint
+from llmpy.console import warn
+from llmpy.data import READING_VERSION, Inputs, open_inputs
+from llmpy.flags import Settings
+from llmpy.tokenizer import Tokenizer
+
+# The flags that can change a number: a loss, a speed or a peak of memory. Or which checkpoints are left
+_REPORTED = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for name in flags.GROUPS[group]]
+_REPORTED += ["checkpoint_every", "keep_checkpoints", "keep_best", "val_loss_every", "val_max_steps", "hellaswag"]
+_NOT_REPORTED = {"device", "timeout", "offload_dir", "plan_ranks", "plan_measure"}  # "machine" says more than --device
+_NOT_REPORTED |= {"tokenizer"}  # which a run cannot change
+_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
+_SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac", "schedule", "cooldown_frac"]
+
+
+def changes(state: dict[str, Any], settings: Settings, machine: str, validation_changed: bool) -> list[str]:
+    """`state` is the checkpoint's state.json."""
+    if_not_saved = {"optimizer": "adamw", "schedule": "cosine", "muon_lr_factor": settings.muon_lr_factor}
+    step, before, now = state["step"], flags.DEFAULTS | if_not_saved | state["settings"], vars(settings).copy()
+    now |= {name: os.path.abspath(now[name]) for name in flags.PATHS if now[name]}
+    found = [
+        f"--{name} was {_shown(before[name])}, and is now {_shown(now[name])}"
+        for name in _REPORTED
+        if before[name] != now[name] and name not in _NOT_REPORTED
+    ]
+    if state.get("machine", machine) != machine:
+        found.append(f"it ran on {state['machine']}, and now runs on {machine}")
+    if validation_changed:
+        best = "; --keep_best starts afresh, and keeps its best so far" if settings.keep_best else ""
+        found.append(f"validation scores other tokens, so its losses cannot be compared with the earlier ones{best}")
+    if step >= settings.num_iterations:
+        found.append(f"no step is left to take; to train on, raise --num_iterations above {step}")
+    elif 0 < step <= before["num_iterations"] and any(before[name] != now[name] for name in _SCHEDULE):
+        last = replace(settings, **{name: before[name] for name in _SCHEDULE}).for_the_loop.lr(step)
+        coming = settings.for_the_loop.lr(step + 1)
+        if coming != last:
+            found.append(f"the learning rate goes from {last:.2e} to {coming:.2e}, as its schedule is laid out anew")
+    return found
+
+
+def _shown(value: object) -> object:
+    return "not set" if value in (None, "") else value
+
+
+def inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
+    """The data of a run that is resumed, read as it was when the run began.
+
+    One from the first release also goes on with files that would now be left out.
+    """
+    state = found.state
+    if (reading := state.get("reading", 1)) > READING_VERSION:
+        raise UserError(
+            f"{found.path} read its data in way {reading}, and {READING_VERSION} is the newest known; upgrade"
+        )
+    inputs = open_inputs(settings, tokenizer, V, reading)
+    if inputs.train and inputs.train.fingerprint == state["data"]:
+        return inputs
+    if inputs.left_out:
+        with suppress(UserError):
+            whole = open_inputs(settings, tokenizer, V, reading, filtering=False)
+            if whole.train and whole.train.fingerprint == state["data"]:
+                warn(f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}")
+                return whole
+    before = flags.DEFAULTS | state["settings"]
+    was = before["input_bin"] or before["input_text"] or "the standard library"
+    latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
+    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
+    changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
+    if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
+        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(settings, name)]
+    raise UserError(
+        f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
+        f"then); {f'drop --{changed[0]}, which changes it' if changed else f'restore it{hint}'}, or start a new run "
+        f"from these weights with --model {found.path} and another --output_dir"
+    )

@@ -1,0 +1,21 @@
+"""Faster versions of the functions in kernels.py, called twins, and the checks on them."""
+
+from llmpy.loader import keep_released_names
+from llmpy.twins import fused
+from llmpy.twins.cases import OPS, Case, check
+from llmpy.twins.choice import (
+    TRITON_OPS,
+    Functions,
+    KernelSet,
+    attention_operators,
+    choose,
+    expected,
+    functions,
+    preserving_dout,
+    read_file,
+)
+from llmpy.twins.first_writes import FirstWriteStore, writing_first
+from llmpy.twins.fused import without_cudnn
+from llmpy.twins.probe import check_wiring, watched
+
+keep_released_names(__name__)

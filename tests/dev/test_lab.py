@@ -1,0 +1,148 @@
+"""Changing a kernel, and the tools in dev/."""
+
+import re
+import shutil
+from importlib import import_module
+
+import pytest
+import torch
+
+import kernels
+from dev import attention, bench, gelu, lab, matmul, techniques
+from llmpy.tokenizer.builtin import Tokenizer
+from tests.helpers import metrics, python, refusal, train
+
+SMALL_LAB = ["--device", "cpu", "--case", "tiny:1x8", "--rounds", "1"]
+
+
+def timed_rows(out):
+    return [" ".join(row) for row in re.findall(r"^\| (\w+) \| \d+ \| (\S+) \|", out, re.M)]
+
+
+def test_every_version_in_the_lab_is_right(capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # test_triton.py has those
+    assert lab.main(SMALL_LAB) == 0
+    out = capsys.readouterr().out
+    versions = [version for op in lab.OPS for version in import_module(f"dev.{op}").VERSIONS]
+    on_a_gpu = out.count(". not for this device. ")
+    assert out.count(". right. ") == len(versions) - on_a_gpu and "GFLOP/s" in out and "GB/s" in out
+    assert all(f"right. [{v.name}] {v.gain}" in out for v in versions if isinstance(v.functions, dict))
+
+
+@pytest.mark.parametrize("op", lab.OPS)
+def test_help_lists_the_versions_by_names_of_their_own(op, capsys):
+    module = import_module(f"dev.{op}")
+    with pytest.raises(SystemExit):
+        lab.run(op, module.VERSIONS, module.timed, ["--help"])
+    listed = re.findall(r"^  \d+\. (\S+)", capsys.readouterr().out, re.M)
+    assert listed == [version.name for version in module.VERSIONS] and len(set(listed)) == len(listed)
+
+
+def test_versions_are_picked_by_name(capsys):
+    assert lab.run("matmul", matmul.VERSIONS, matmul.timed, [*SMALL_LAB, "--versions", "tiles", "plain"]) == 0
+    assert timed_rows(capsys.readouterr().out) == ["forward tiles", "forward plain", "backward plain"]
+    with pytest.raises(SystemExit):
+        lab.run("matmul", matmul.VERSIONS, matmul.timed, ["--versions", "tile"])
+    assert "there is no version tile; choose among rows, tiles" in capsys.readouterr().err
+
+
+def test_a_backward_alone_is_timed_beside_the_other_backwards(tmp_path, capsys):
+    (tmp_path / "b.py").write_text("import kernels\ndef attention_backward(*a): return kernels.attention_backward(*a)")
+    argv = [str(tmp_path / "b.py"), *SMALL_LAB, "--versions", "tiles"]
+    assert lab.run("attention", attention.VERSIONS, attention.timed, argv) == 0
+    out = capsys.readouterr().out
+    assert "Its attention_forward is plain's" in out
+    assert timed_rows(out) == ["forward tiles", "backward tiles", "backward b.py"]
+
+
+def test_the_lab_does_not_call_a_version_wrong_for_an_edit_to_kernels_py(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "GELU_CUBIC", 0.1)
+    assert lab.run("gelu", gelu.VERSIONS, gelu.timed, SMALL_LAB) == 0
+    out = capsys.readouterr().out
+    assert "before your edit. [fused]" in out and timed_rows(out) == ["forward plain", "backward plain"]
+
+
+def test_the_lab_does_not_time_a_wrong_version(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def gelu_forward(x): return x.relu()")
+    assert lab.run("gelu", gelu.VERSIONS[:1], gelu.timed, [str(tmp_path / "mine.py"), *SMALL_LAB]) == 1
+    out = capsys.readouterr().out
+    assert "2. WRONG" in out and "| forward | 1 |" in out and "| forward | 2 |" not in out
+
+
+def test_every_timed_call_gets_the_same_random_inputs():
+    seen = []
+
+    def overwriting(dout, x, db):
+        seen.append(dout.clone())
+        return dout.copy_(kernels.gelu_backward(dout, x, db))
+
+    assert lab.run("gelu", [lab.Version({"gelu_backward": overwriting}, "")], gelu.timed, SMALL_LAB) == 0
+    first, *rest = seen[len(lab.AWKWARD) :]
+    assert first.std() > 0.9 and rest and all(dout.equal(first) for dout in rest)
+
+
+@pytest.mark.hub
+def test_the_benchmarks_tokens_repeat_as_those_of_text_do(shakespeare):
+    work = bench.workload("d12:16x1024", "cpu")
+    (batch,) = work.batches()
+    text = torch.tensor(Tokenizer("gpt2").encode(shakespeare.read_text()[:80_000])[: batch.numel()].tolist())
+    real = text.unique(return_counts=True)[1]
+    for tokens in batch, lab.Sizes(work.config, 16, 1024, torch.float32, batch.device).tokens(16, 1024):
+        drawn = tokens.unique(return_counts=True)[1]
+        assert 0.5 < drawn.max() / real.max() < 2 and 0.5 < drawn.topk(20)[0].sum() / real.topk(20)[0].sum() < 2
+
+
+def test_training_with_a_file(tokens, tmp_path, capsys):
+    options = f"{tokens} --num_iterations 5"
+    expected = train(options, tmp_path / "a")
+    assert train(f"{options} --kernels dev/my_gelu.py", tmp_path / "b") == pytest.approx(expected, abs=1e-5)
+    assert "my_gelu.py: gelu" in capsys.readouterr().out
+    half = "import kernels\ndef attention_backward(*args): print('mine'); return kernels.attention_backward(*args)"
+    (tmp_path / "half.py").write_text(half)
+    assert train(f"{options} --kernels {tmp_path / 'half.py'}", tmp_path / "c") == pytest.approx(expected, abs=1e-5)
+    assert capsys.readouterr().out.count("mine\n") >= 5 * 2
+
+
+@pytest.mark.parametrize(
+    "code, message",
+    [
+        ("def gelu_forward(x): return x.relu()", "gelu_forward's out differs from kernels.py by"),
+        ("def gelu_backward(dout, x): return dout", "gelu_backward in"),
+        ("def gelu_foward(x): return x", "defines gelu_foward, which is not in kernels.py; did you mean gelu_forward?"),
+        ("def gelu_forward(x: return", "SyntaxError"),
+        ("x = 1", "defines no kernel"),
+    ],
+)
+def test_a_wrong_file_is_refused(code, message, tokens, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(code)
+    assert message in refusal(f"{tokens} --kernels {tmp_path / 'mine.py'}", capsys)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, versions",
+    [
+        ("auto", "compiled: layernorm, norm;.* compiled twin: gelu, adamw"),
+        ("plain", "compiled: layernorm, attention, gelu, classifier, norm, adamw"),
+    ],
+)
+def test_compiled_kernels_give_the_same_losses(kind, versions, tokens, tmp_path):
+    options = f"{tokens} --kernels {kind} --num_iterations 12 --val_loss_every 0"
+    output = python(f"train_gpt2.py {options} --compile 1 --output_dir {tmp_path / 'a'}", TORCH_LOGS="graph_breaks")
+    assert re.search(versions, output) and "not using" not in output
+    assert "Graph break" not in output and "recompile_limit" not in output
+    assert metrics(tmp_path / "a") == pytest.approx(train(options, tmp_path / "b"), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_compiling_without_a_compiler(tokens, tmp_path):
+    output = python(
+        f"train_gpt2.py {tokens} --compile 1", status=1, CXX="/no/g++", TORCHINDUCTOR_CACHE_DIR=str(tmp_path)
+    )
+    assert "--compile 1 needs a C++ compiler" in output and "Traceback" not in output
+
+
+def test_techniques(capsys):
+    assert techniques.main(["deferred-metrics", "--device", "cpu", "--case", "tiny:1x8x2", "--rounds", "1"]) == 0
+    assert "can only show on a GPU" in capsys.readouterr().out

@@ -1,0 +1,94 @@
+"""--inference_only 1 scores the tokens that its user thinks it does."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from dev import oracle
+from llmpy.formats import huggingface
+from llmpy.tokenizer.builtin import Tokenizer
+from tests.helpers import (
+    BOOK,
+    SMALL,
+    job,
+    metrics,
+    patterned,
+    run,
+    train,
+    write_shard,
+)
+
+
+def summed_loss(checkpoint, ids, T, V):
+    """By the autograd model, over every token but the first, T at a time."""
+    reference, stored = oracle.GPT2(2, 2, 16, V), load_file(checkpoint / "model.safetensors")
+    for (l, name), p in reference.by_llmc_name().items():
+        huggingface.as_stored(name, p.data, V).copy_(stored["transformer." + huggingface.stored_name(l, name)])
+    rows = [torch.tensor(ids[first : first + T + 1]) for first in range(0, len(ids) - 1, T)]
+    with torch.no_grad():
+        return sum(F.cross_entropy(reference.logits(r[None, :-1])[0], r[1:], reduction="sum").item() for r in rows)
+
+
+def scored(options, capsys):
+    capsys.readouterr()
+    assert run(f"--inference_only 1 --device cpu {options}") == 0
+    line = re.search(r"^scored .*", capsys.readouterr().out, re.M)[0]
+    return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\.?\d*(?<!,)", line)]
+
+
+@pytest.mark.parametrize("name", ["bytes", pytest.param("gpt2", marks=pytest.mark.hub)])
+def test_all_of_a_text_is_scored(name, tmp_path, capsys):
+    tokenizer, book = Tokenizer(name), tmp_path / "book.txt"
+    book.write_text(BOOK, "utf-8")
+    options = f"--input_text {book} --tokenizer {name} --num_iterations 9 --learning_rate 0.02 --val_loss_every 0"
+    train(f"{SMALL} {options}", tmp_path / "run")
+    model, saved = f"--model {tmp_path / 'run'} --input_text {book}", tmp_path / "run/step_000009"
+    for words in BOOK if name == "bytes" else BOOK[:700], "Hi é":
+        book.write_text(words, "utf-8")
+        ids = [tokenizer.eot, *tokenizer.encode(words).tolist()]
+        total, count = summed_loss(saved, ids, 8, tokenizer.size), len(ids) - 1
+        expected = [count, 8, total / count, math.exp(total / count), total / math.log(2) / len(words.encode())]
+        assert scored(model, capsys) == pytest.approx(expected, rel=1e-4)  # 8: what it was trained on, and not 64
+
+    book.write_text(BOOK, "utf-8")
+    ids = [tokenizer.eot, *tokenizer.encode(BOOK).tolist()]
+    expected = [64, len(ids) - 1, 8, summed_loss(saved, ids[:65], 8, tokenizer.size) / 64]
+    assert scored(f"{model} --val_max_steps 2", capsys)[:4] == pytest.approx(expected, rel=1e-4)
+
+
+def test_all_of_uneven_shards_is_scored_on_any_ranks(tokens, tmp_path):
+    train(f"{tokens} --num_iterations 9 --learning_rate 0.02", tmp_path / "run")
+    (tmp_path / "shards").mkdir()
+    shards = [patterned(count, count).tolist() for count in (1, 5, 17, 6006)]
+    for i, ids in enumerate(shards):
+        write_shard(tmp_path / f"shards/{i}.bin", ids)
+    options = f"--model {tmp_path / 'run'} --inference_only 1 --device cpu --input_bin {tmp_path / 'shards'}"
+    job(2, "none", f"{options} --batch_size 7 --output_dir {tmp_path / 'scores'}")
+    total = sum(summed_loss(tmp_path / "run/step_000009", ids, 8, 257) for ids in shards)
+    row = json.loads((tmp_path / "scores/metrics.jsonl").read_text())
+    assert row["tokens"] == 6025 and row["val_loss"] == pytest.approx(total / 6025) and "bits_per_byte" not in row
+
+
+def test_all_the_whole_rows_of_a_validation_shard_are_scored(tokens, tmp_path, capsys):
+    options = f"{tokens} --input_val_bin {write_shard(tmp_path / 'long.bin', patterned(3004))}"
+    train(f"{options} --num_iterations 2 --val_max_steps 99", tmp_path / "run")
+    expected = [3000, 3003, 8, metrics(tmp_path / "run", "val_loss")[-1]]
+    assert scored(f"{options} --model {tmp_path / 'run'}", capsys)[:4] == pytest.approx(expected, abs=1e-6)
+
+
+def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_path, capsys):
+    train(f"{tokens} --num_iterations 1", tmp_path / "run")
+    assert run(f"{tokens} --inference_only 1 --output_dir {tmp_path / 'run'}") == 0
+    error = capsys.readouterr().err
+    assert "tiny is an untrained model" in error and "only --input_val_bin is scored" in error
+    assert run(f"{tokens} --inference_only 1 --model {tmp_path / 'run'} --sequence_length 16") == 0
+    err = capsys.readouterr().err
+    assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in err
+    scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
+    assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
+    assert run(scoring) == 0 and "all 2 shards are scored as one" in capsys.readouterr().err
