@@ -435,7 +435,10 @@ class Schedule:
 
 
 class Run:
-    """Everything the loop needs from outside: batches, logging, validation, checkpoints. Subclass it."""
+    """Everything the loop needs from outside: batches, logging, validation, checkpoints.
+
+    Subclass it for a loop of your own. The command line's subclass is in llmpy/run/loop.py.
+    """
 
     signals: Sequence[int] = ()  # stop signals such as Ctrl-C, as they arrive. A long validation can check for them
 

@@ -1,4 +1,4 @@
-"""Softmax, cross-entropy and their gradient on a chunk of logits: python -m dev.classifier"""
+"""Softmax, cross-entropy and their gradient on a tile of logits: python -m dev.classifier"""
 
 import torch
 from torch import Tensor

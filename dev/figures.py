@@ -4,7 +4,6 @@
 """
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from dev import bench_overlap, plot
 from dev.contenders import ROOT
 from llmpy import flags
 from llmpy.architectures import edits
-from llmpy.architectures.edits import current_digests
 from llmpy.run.plan import new_figure
 
 DOCS = ROOT / "docs"
@@ -72,12 +70,8 @@ def flag_page(folder: Path) -> None:
 
 
 def digests(folder: Path) -> None:
-    source = Path(edits.__file__)
-    text = source.read_text(encoding="utf-8")
-    for name, table in zip(("STOCK_KERNELS", "STOCK_STEP"), current_digests()):
-        rows = "".join(f'    "{function}": "{digest}",\n' for function, digest in table.items())
-        text = re.sub(rf"(?<=\n{name} = {{\n)[^}}]*", rows, text)
-    source.write_text(text, encoding="utf-8")
+    kernels, step = edits.current_digests()
+    edits.SHIPPED.write_text(json.dumps({"kernels": kernels, "step": step}, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

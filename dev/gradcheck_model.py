@@ -18,7 +18,7 @@ from llmpy.architectures.edits import STOCK_KERNELS, added_fields, find_edits, f
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
 from train_gpt2 import Config
 
-# A model, B, T and the loss chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
+# A model, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
 # one a block that is unlike the first.
 SHAPES = [
     (Config(L=2, NH=3, C=24, V=37), 3, 7, 5),

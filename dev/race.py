@@ -72,7 +72,7 @@ def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
     from dev.oracle import GPT2, adamw
 
     s, config, where = job.settings, job.config, ours.ranks.device.where
-    if edited := find_edits(config).of_the_model:
+    if edited := find_edits(config).to_forward_pass:
         raise UserError(f"autograd's model is GPT-2, and yours differs in {', '.join(edited)}; undo that edit")
     model = GPT2(config.L, config.NH, config.C, config.V if where.type == "cpu" else config.Vp, s.sequence_length)
     for (l, name), p in model.to(where).by_llmc_name().items():

@@ -1,7 +1,7 @@
-"""Names that a release offered and that have since moved or changed, so that programs written against it keep working.
+"""Keeps programs written against a release working, by finding the names that have since moved or changed.
 
-This file is loaded only when such a name is asked for. The table at its foot says where each one is now. Where the
-arguments have changed, it leads to an adapter here, which turns the old ones into the new.
+This file is loaded only when such a name is asked for. The table at the end says where each name is now. If a
+function's arguments have changed, the table leads to an adapter here, which converts the old arguments.
 """
 
 import hashlib
@@ -22,37 +22,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import dist
-import llmpy
 import train_gpt2
 from dist import Device, Ranks
-from llmpy import (
-    checkpoints,
-    errors,
-    flags,
-    host_work,
-    inference,
-    machine,
-    memory,
-    offload,
-    run_folder,
-    settings,
-    twins,
-)
+from llmpy import checkpoints, errors, flags, inference, machine, memory, offload, settings, twins
 from llmpy import tokenizer as tokenizers
 from llmpy.architectures.edits import functions_of
 from llmpy.checkpoints import files
 from llmpy.console import warn
 from llmpy.data import Dataset, documents
 from llmpy.flags import Settings
-from llmpy.formats import gather, llmc, source
+from llmpy.formats import llmc
 from llmpy.inference import sampling, scoring
-from llmpy.memory import budget, predictor
+from llmpy.memory import predictor
 from llmpy.report import log
 from llmpy.run import job as jobs
 from llmpy.run import model as models
 from llmpy.run import plan
-from llmpy.twins import cases
 from profile_utils import Record
 from train_gpt2 import Config, Layout, Model
 
@@ -61,7 +46,7 @@ _LOCKS: dict[ModuleType, AbstractContextManager[object]] = {}
 
 
 def _settings(args: Any) -> Any:
-    """The flags were one Namespace, which might hold only those that a function read."""
+    """The flags used to be a Namespace, which could hold only the flags that a function read."""
     values = {name: getattr(args, name, value) for name, value in flags.DEFAULTS.items()}
     values["schedule"] = values["schedule"] or "cosine"
     values["muon_lr_factor"] = values["muon_lr_factor"] or Model.muon_lr_factor
@@ -73,13 +58,13 @@ def _length(args: Namespace, config: Config) -> int:
 
 
 def _write_back(args: Namespace, found: Settings) -> None:
-    """And it was completed in place."""
+    """The Namespace of flags used to be completed in place."""
     vars(args).update({name: getattr(found, name) for name in flags.DEFAULTS})
 
 
 @contextmanager
 def _swapped(module: ModuleType, **names: object) -> Iterator[None]:
-    """What a module now imports was once handed to it. Inside, it uses the caller's instead."""
+    """Inside the `with`, a module uses the caller's objects under these names. They used to be arguments."""
     with _LOCKS.setdefault(module, threading.RLock()):
         before = {name: getattr(module, name) for name in names}
         vars(module).update(names)
@@ -149,7 +134,7 @@ class AnyRanks(Ranks):
 
 
 class _SameAsItsBase(type):
-    """A class that only adapts a constructor counts every object of its base as its own."""
+    """An adapter of a constructor: isinstance accepts every object of its base class."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return (
@@ -199,7 +184,7 @@ def choose(spec: ModuleType, config: Config, device: Device, args: Namespace) ->
 
 
 def absent_gpu(capability: tuple[int, int] = (8, 0)) -> Device:
-    """It had a `cuda`, whose streams did nothing."""
+    """This device used to have a `cuda`, whose streams did nothing."""
     described = machine.DescribedGpu(capability)
     idle = SimpleNamespace(**dict.fromkeys(["wait_stream", "wait_event", "record", "synchronize"], lambda *_: None))
     cuda: Any = SimpleNamespace(stream=nullcontext, get_device_capability=lambda _: capability)
@@ -264,7 +249,7 @@ def peak(device: Device, args: Namespace) -> float | None:
 
 
 def _scorer(ranks: Ranks) -> Any:
-    return SimpleNamespace(ranks=ranks)  # all that is read of a model, when its token_losses is the caller's
+    return SimpleNamespace(ranks=ranks)  # enough of a model, since the caller supplies token_losses
 
 
 def validation_loss(token_losses: Function, val: Dataset, args: Namespace, ranks: Ranks) -> float:
@@ -367,7 +352,7 @@ class Job:
     step: int = 0
     updates: int = 0
     position: int = 0
-    _reading = documents.READING_VERSION
+    reading = documents.READING_VERSION
 
     def next_batches(self, args: Namespace, ranks: Ranks) -> list[Tensor]:
         rows, position = args.total_batch_size // args.sequence_length, self.position
@@ -375,7 +360,7 @@ class Job:
         return self.train.micro_batches(position, rows, args.batch_size, ranks.rank, ranks.world)
 
     def save(self, model: Model, args: Namespace, step: int) -> Path:
-        state = {"position": self.position, "data": self.train.fingerprint, "reading": self._reading}
+        state = {"position": self.position, "data": self.train.fingerprint, "reading": self.reading}
         return save(model, args, step, self.window, self.vocabulary, **state)
 
 
@@ -385,7 +370,7 @@ def prepare(args: Namespace, ranks: Ranks, predictor: Function) -> Job:
     _write_back(args, new.settings)
     job = Job(new.config, new.tokenizer, new.window, new.memory, {}, new.vocabulary)
     job.train, job.val, job.step, job.position = new.train, new.val, new.step, new.position
-    job._reading = new.inputs.reading
+    job.reading = new.inputs.reading
     job.hellaswag = HellaSwag(**vars(new.hellaswag)) if new.hellaswag else None
     if new.stored:
         job.fills = {name: fill for name in ("master", "m", "v") if (fill := getattr(new.stored, name))}
@@ -394,13 +379,13 @@ def prepare(args: Namespace, ranks: Ranks, predictor: Function) -> Job:
 
 
 class Log(log.RunLog):
-    """It also kept the counts that Metrics now has, and made the loop's decisions from them."""
+    """The old log also counted skipped updates, as Metrics does now, and decided when to stop or save."""
 
     def __init__(self, args: Namespace, config: Config, ranks: Ranks) -> None:
         super().__init__(_settings(args), config, ranks, peak(ranks.device, args) if args.num_iterations else None)
         self._args, self.skipped, self.stop = args, 0, False
 
-    _settings: Any = property(lambda self: _settings(self._args), lambda *_: None)  # it saw later changes to args
+    settings: Any = property(lambda self: _settings(self._args), lambda *_: None)  # follows later changes to args
 
     def prediction(self, prediction: memory.Prediction) -> None:
         self._prediction = prediction
@@ -417,72 +402,75 @@ class Log(log.RunLog):
             self.step_done(record)
             self.stop |= record.stop
             self.skipped = 0 if math.isfinite(record.grad_norm) else self.skipped + 1
-            last = record.step == self._settings.num_iterations
-            if self.skipped >= (min(len(self._recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
+            last = record.step == self.settings.num_iterations
+            if self.skipped >= (min(len(self.recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
                 raise errors.divergence_error(record.step, self.skipped)
 
     def worth_saving(self, step: int) -> bool:
-        return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self._settings.num_iterations))
+        return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self.settings.num_iterations))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The table: for each module of the release, where its names are now. OLD=NEW is one that is called something else there
+# The table: for each released module, where its names are now. OLD=NEW is a name that has changed
 
-_HERE = sys.modules[__name__]
+_HERE = "_released"
 _RENAMED = {"llmpy.fused": "twins.fused", "llmpy.triton_kernels": "twins.triton_kernels", "llmpy.text": "data.text"}
 _RENAMED |= {"llmpy.hf_model": "formats.huggingface", "llmpy.llmc": "formats.llmc"}
 _RENAMED |= {"llmpy.log": "report.log", "llmpy.plan": "run.plan"}
-MOVED: dict[str, dict[ModuleType, str]] = {
+MOVED: dict[str, dict[str, str]] = {
     "train_gpt2": {
         _HERE: "build_model memory_predictor Log",
-        errors: "exit_status",
-        flags: "LIMITS",
-        source: "check_limits",  # for Config.check
-        predictor: "saved_activations",
-        llmpy: "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder "
-        "sample",
+        "errors": "exit_status",
+        "flags": "LIMITS",
+        "formats.source": "check_limits",  # for Config.check
+        "memory.predictor": "saved_activations",
+        "": "dist kernels profile_utils evaluate flags host jobs kernel_set llmc memory offload plan run_folder sample",
     },
-    "llmpy.checkpoint": {files: "VERSION Checkpoint examine sync_folder", gather: "whole_chunk", _HERE: "Writer"},
-    "llmpy.checkpoints": {run_folder: "in_folder=checkpoints holds_a_run", host_work: "on_rank_0"},
-    "llmpy.chunks": {train_gpt2: "Shapes Use Fill Layout Chunk", _HERE: "Store"},
+    "llmpy.checkpoint": {
+        "checkpoints.files": "VERSION Checkpoint examine sync_folder",
+        "formats": "whole_chunk",
+        _HERE: "Writer",
+    },
+    "llmpy.checkpoints": {"run_folder": "in_folder=checkpoints holds_a_run", "host_work": "on_rank_0"},
+    "llmpy.chunks": {"train_gpt2": "Shapes Use Fill Layout Chunk", _HERE: "Store"},
     "llmpy.config": {
-        train_gpt2: "GPT2_VOCAB Config",
-        flags: "LIMITS",
-        tokenizers: "BYTE_VOCAB",
-        settings: "PRESETS PRETRAINED",
+        "train_gpt2": "GPT2_VOCAB Config",
+        "flags": "LIMITS",
+        "tokenizer": "BYTE_VOCAB",
+        "settings": "PRESETS PRETRAINED",
     },
-    "llmpy.device": {dist: "Move Device fixed_order choose=choose_device", _HERE: "absent_gpu"},
+    "llmpy.device": {"dist": "Move Device fixed_order choose=choose_device", _HERE: "absent_gpu"},
     "llmpy.evaluate": {_HERE: "TokenLosses=Function validation_loss HellaSwag read_hellaswag"},
-    "llmpy.flops": {machine: "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
-    "llmpy.host": {machine: "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
-    "llmpy.jobs": {models: "open_source", _HERE: "Job due prepare data_name"},
-    "llmpy.kernel_check": {cases: "TOLERANCE OPS Results Case disagreement check"},
+    "llmpy.flops": {"machine": "per_token=flops_per_token matmul_ceiling published_peak", _HERE: "peak"},
+    "llmpy.host": {"machine": "free_memory peak_resident cached_share share=for_the_node reuse_freed_memory"},
+    "llmpy.jobs": {"run.model": "open_source", _HERE: "Job due prepare data_name"},
+    "llmpy.kernel_check": {"twins.cases": "TOLERANCE OPS Results Case disagreement check"},
     "llmpy.kernel_set": {
-        twins: "Functions TRITON_OPS Kernels=KernelSet attention_operators functions read_file",
+        "twins": "Functions TRITON_OPS Kernels=KernelSet attention_operators functions read_file",
         _HERE: "expected choose",
     },
-    "llmpy.lanes": {offload: "wait_for Lane"},
+    "llmpy.lanes": {"offload": "wait_for Lane"},
     "llmpy.llmc": {_HERE: "write_tensors"},
-    "llmpy.log": {train_gpt2: "MAX_SKIPPED", _HERE: "Log"},
+    "llmpy.log": {"train_gpt2": "MAX_SKIPPED", _HERE: "Log"},
     "llmpy.memory": {_HERE: "Predictor"},
-    "llmpy.memory_tracker": {memory: "Tracker"},
-    "llmpy.offload": {predictor: "bytes_per_step", _HERE: "slot_count open_store OffloadStore"},
-    "llmpy.pictures": {plan: "new_figure"},
+    "llmpy.memory_tracker": {"memory": "Tracker"},
+    "llmpy.offload": {"memory.predictor": "bytes_per_step", _HERE: "slot_count open_store OffloadStore"},
+    "llmpy.pictures": {"run.plan": "new_figure"},
     "llmpy.plan": {_HERE: "show"},
-    "llmpy.planner": {budget: "KNOBS Candidate describe", _HERE: "candidates fit"},
+    "llmpy.planner": {"memory": "KNOBS Candidate describe", _HERE: "candidates fit"},
     "llmpy.protocols": {_HERE: "Ranks=AnyRanks Model=AnyModel"},
-    "llmpy.run_folder": {host_work: "on_rank_0", _HERE: "starting_point claim save"},
+    "llmpy.run_folder": {"host_work": "on_rank_0", _HERE: "starting_point claim save"},
     "llmpy.sample": {_HERE: "Forward=Function generate continue_prompt"},
     "llmpy.settings": {_HERE: "default preset_config inherit resolve"},
-    "llmpy.signals": {dist: "stop_requests"},
+    "llmpy.signals": {"dist": "stop_requests"},
     "llmpy.tokenizer": {_HERE: "is_gpt2_vocabulary"},
-    "llmpy.tiers": {offload: "Pinned Files", _HERE: "check_room"},
+    "llmpy.tiers": {"offload": "Pinned Files", _HERE: "check_room"},
 }
 
 
 def _places(module: str) -> dict[str, tuple[ModuleType, str]]:
     words = [(home, word.split("=")) for home, names in MOVED.get(module, {}).items() for word in names.split()]
-    return {word[0]: (home, word[-1]) for home, word in words}
+    return {word[0]: (importlib.import_module(f"llmpy.{home}".rstrip(".")), word[-1]) for home, word in words}
 
 
 def _place(module: str, name: str) -> tuple[ModuleType, str]:
@@ -492,12 +480,12 @@ def _place(module: str, name: str) -> tuple[ModuleType, str]:
 
 
 def _adapters(members: Callable[[type], Iterable[str]]) -> dict[str, object]:
-    """What each released name that has an adapter stands for now, and these members of those that are classes."""
+    """The current value of each released name that has an adapter, and of these members of the adapter classes."""
     found: dict[str, object] = {}
     for module in MOVED:
         assigned = vars(train_gpt2) if module == "train_gpt2" else getattr(sys.modules.get(module), "__dict__", {})
         for name, (home, now) in _places(module).items():
-            if home is _HERE:
+            if home.__name__ == __name__:
                 value = found[f"{module}.{name}"] = assigned.get(name, getattr(home, now))
                 if isinstance(value, type):
                     found |= {f"{module}.{name}.{key}": getattr(value, key) for key in members(value) if key[0] != "_"}

@@ -30,7 +30,7 @@ from llmpy.settings import settle
 from llmpy.tokenizer import Tokenizer, tokenizer_for
 from train_gpt2 import Model, Stored, Tensors
 
-# The flags that make a difference to a model, and not only to a run
+# The flags that apply to a model, and not only to a run
 _FOR_A_MODEL = {*GROUPS["Model"], "tokenizer", "batch_size", "sequence_length", "device", "dtype", "kernels", "flash"}
 _FOR_A_MODEL |= {"compile", "loss_chunk", "recompute", "offload", "offload_dir", "offload_slots", "inference_only"}
 _FOR_A_MODEL |= {"optimizer", "muon_lr_factor"}
@@ -40,13 +40,13 @@ _FOR_A_MODEL |= {"optimizer", "muon_lr_factor"}
 class LanguageModel(Model):
     """A train_gpt2.Model that also knows its tokenizer."""
 
-    settings: Settings = field(repr=False)  # those that it was made with
+    settings: Settings = field(repr=False)  # the settings that it was made with
     window: int  # how many positions have been trained, and so how far back a sample looks
     tokenizer: Tokenizer = field(repr=False)
 
 
 class Stopped(KeyboardInterrupt):
-    """Ctrl-C, another signal or a closed pipe has ended a run after `step` steps, saved if it had an output_dir."""
+    """A signal or a closed pipe ended a run after `step` steps. The run was saved if it had an output_dir."""
 
     def __init__(self, model: LanguageModel, step: int) -> None:
         super().__init__(f"stopped after step {step}; the model so far is this exception's `model`")
@@ -64,14 +64,14 @@ def _warn_of_another_copy() -> None:
 
 @explained()
 def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, **flags: object) -> LanguageModel:
-    """Whatever --model takes, ready to train or sample. Other flags are keywords: device="cpu", kernels="plain".
+    """Loads anything that --model takes, ready to train or sample. Other flags are keywords, such as device="cpu".
 
-    Without `ranks`, from dist.join, it is this process's alone. With them, it is on their device.
+    The model belongs to this process alone, unless `ranks` from dist.join is given. Then it is on their device.
     """
     _warn_of_another_copy()
     useful = _FOR_A_MODEL - {"device"} if ranks else _FOR_A_MODEL
     if unused := from_keywords(**flags).given - useful:
-        warn(f"llmpy.load makes no use of {', '.join(sorted(unused))}; see docs/python.md")
+        warn(f"llmpy.load ignores {', '.join(sorted(unused))}; see docs/python.md")
     asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
     with muted(ranks.rank > 0):
@@ -79,7 +79,7 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
         source, config = found.source, found.config
         if source:
             compare_edits(config, source.edits, asked.model, resuming=False)
-        if found.asked.muon_lr_factor is None:  # the caller gives the rate, so it must mean the same for a saved model
+        if found.asked.muon_lr_factor is None:  # the caller gives lr, so the factor must not depend on the model
             found.asked.muon_lr_factor = float(Model.muon_lr_factor)
         settings = settle(found.asked, config, ranks.device, ranks.world)
         predict_and_check(settings, MemoryPredictor(config, ranks.device, ranks.world))
@@ -100,7 +100,7 @@ def train(model: str | os.PathLike[str] | None = None, **flags: object) -> Langu
     if asked.plan:
         raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
     joined = dist.join(asked.device, asked.timeout, stay=True)  # the model that is returned still needs the ranks
-    with console.forgiving(own_process=False), joined as ranks:
+    with console.safe_printing(own_process=False), joined as ranks:
         if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
             atexit.register(dist.leave)
         job, trained, stopped_after = execute(asked, ranks, own_process=False)
@@ -120,7 +120,7 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
     else:
         settings, window, vocabulary = settle(parse([]), model.config, model.ranks.device, 1), model.config.maxT, {}
     path = Path(from_keywords(output_dir=folder).output_dir)
-    if any(model.ranks.collect(any(path.glob("*")))):  # what is there could be loaded in this one's place
+    if any(model.ranks.collect(any(path.glob("*")))):  # an existing checkpoint could be loaded in place of this one
         raise UserError(f"{path} is not empty; give another folder")
     check_savable(model.config)
     settings = replace(settings, output_dir=str(path))
@@ -160,12 +160,12 @@ def generate(
 
 
 def import_transformers() -> ModuleType:
-    """`import transformers`, for a checkout. There our kernels.py hides a package of that name that it needs."""
+    """`import transformers` in a checkout, where our kernels.py hides the `kernels` package that it needs."""
     path, ours = sys.path[:], sys.modules.get("kernels")
     sys.path[:] = [entry for entry in path if not Path(entry, "kernels.py").is_file()]
     if hidden := sys.path != path:
         sys.modules.pop("kernels", None)
-        os.environ["USE_HUB_KERNELS"] = "0"  # or it would import that package again for each model
+        os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would import that package again for each model
     try:
         importlib.import_module("transformers.models.gpt2.modeling_gpt2")
     finally:
@@ -177,7 +177,7 @@ def import_transformers() -> ModuleType:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Looking inside. Each gives a copy, and means the same on any kernels and any store
+# Looking inside a model. Each function returns a copy, and works with any kernels and any store
 
 
 def _check_block(model: Model, block: int | None) -> int:
@@ -208,9 +208,9 @@ def weight(model: Model, name: str, block: int | None = None) -> Tensor:
 
 
 def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
-    """Its gradient in the last step, before clipping, of the loss summed over every token of the batch.
+    """A parameter's gradient in the last step, before clipping. The loss is summed over every token of the batch.
 
-    Divide by the number of tokens to have that of the mean loss. Under ZeRO, every rank must call it.
+    For the gradient of the mean loss, divide by the number of tokens. Under ZeRO, every rank must call this.
     """
     l = _chunk_of(model, name, block)
     never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
@@ -223,7 +223,7 @@ def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
 
 
 def activations(model: Model, tokens: Tensor, block: int) -> Tensors:
-    """All that train_gpt2.block_forward names in this block, for tokens (B, T), with the weights as they are now."""
+    """The activations that train_gpt2.block_forward names, in one block, from a new forward pass on tokens (B, T)."""
     config = model.config
     _check_block(model, block)
     if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int64, torch.int32) or tokens.dim() != 2:

@@ -27,8 +27,8 @@ def muted(condition: bool) -> Iterator[None]:
         _muted.reset(before)
 
 
-class _Forgiving:
-    """A stream that notes an error instead of raising it. Python gives None for one that was closed from the start."""
+class _SafeStream:
+    """A stream that records an error instead of raising it. `stream` is None if it was closed from the start."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self.stream = stream
@@ -53,9 +53,9 @@ class _Forgiving:
 
 
 @contextmanager
-def forgiving(own_process: bool) -> Iterator[None]:
-    """Inside, no print fails: neither ours, nor a progress bar's, nor one that a reader has put into a kernel."""
-    streams = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+def safe_printing(own_process: bool) -> Iterator[None]:
+    """Inside the `with`, no print raises an error: not ours, a progress bar's, or a reader's print in a kernel."""
+    streams = _SafeStream(sys.stdout), _SafeStream(sys.stderr)
     sys.stdout, sys.stderr = streams
     try:
         yield
@@ -68,7 +68,7 @@ def forgiving(own_process: bool) -> Iterator[None]:
                     os.dup2(nowhere.fileno(), wrapper.fileno())
 
 
-def reader_has_left() -> bool:
+def stdout_pipe_is_closed() -> bool:
     """Whether stdout is a pipe that has been closed. Like any command, a run takes that as a request to stop."""
     return isinstance(getattr(sys.stdout, "failure", None), BrokenPipeError)
 
@@ -76,5 +76,5 @@ def reader_has_left() -> bool:
 def require_printed() -> None:
     """For a command whose only result is what it prints."""
     sys.stdout.flush()
-    if (failure := getattr(sys.stdout, "failure", None)) and not reader_has_left():
+    if (failure := getattr(sys.stdout, "failure", None)) and not stdout_pipe_is_closed():
         raise UserError(f"cannot print the result: {failure.strerror}; send the output somewhere else")

@@ -30,7 +30,7 @@ def _checked(kind: Callable[[str], Any], good: Callable[[Any], object], wanted: 
                 return value
         except (ValueError, OverflowError):
             pass
-        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} will not do; give {wanted}")
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} is not valid; give {wanted}")
 
     return convert
 
@@ -48,7 +48,7 @@ def _window(text: str) -> range:
 
 
 def _path(text: str) -> str:
-    """A shell leaves the ~ of --flag=~/x alone. It means home, unless only a folder called ~ holds such a path."""
+    """Expands ~ to the home folder, as a shell does not in --flag=~/x. An existing path in a folder called ~ wins."""
     path = os.path.expanduser(text)
     try:
         os.stat(path)
@@ -148,7 +148,7 @@ class OptimizerFlags:
         "1e-4 for trained weights; with Muon, 4e-3 for tiny and 2e-3 to 3e-4 from d6 to d48)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "
         "0 for trained weights)")
-    learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a share of the peak "
+    learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a fraction of the peak "
         "(default: 0.1; 1 for trained weights; 0 with --schedule linear)")
     weight_decay: float = _flag(_AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)")
     grad_clip: float = _flag(_AMOUNT, float(Schedule.grad_clip), "largest gradient norm; 0 for no clipping")
@@ -201,7 +201,7 @@ class OutputFlags:
     keep_checkpoints: int = _flag(_COUNT, 2, "how many of the newest to keep; 0 for all")
     keep_best: int = _flag(_SWITCH, 0, "also save at each new lowest validation loss, and keep that checkpoint")
     tensorboard: int = _flag(_SWITCH, 0, "also write the metrics for TensorBoard, in --output_dir")
-    resume: int = _flag(_SWITCH, 0, "continue from the newest whole checkpoint in --output_dir, if there is one")
+    resume: int = _flag(_SWITCH, 0, "continue from the newest undamaged checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
     hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
@@ -304,7 +304,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         close = difflib.get_close_matches(unknown[0].lstrip("-").split("=")[0], DEFAULTS, n=1)
         hint = f"; did you mean --{close[0]}?" if close else ""
         parser.error(f"unknown flag {unknown[0]}{hint}" if unknown[0][:1] == "-" else
-                     f"{unknown[0]} belongs to no flag; put a glob or a prompt in quotes")  # fmt: skip
+                     f"{unknown[0]} does not belong to a flag; put a glob or a prompt in quotes")  # fmt: skip
     edited = parser.parse_args([f"--{name}={spelt(value)}" for name, value in edited_defaults().items()])
     return argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
 

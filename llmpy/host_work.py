@@ -12,9 +12,9 @@ _T = TypeVar("_T")
 
 
 def on_every_rank(ranks: Ranks, work: Callable[[], _T]) -> _T:
-    """If the work fails on one rank, it fails on all.
+    """Runs the work on every rank. If it fails on one rank, it fails on all.
 
-    The ranks report to each other every second meanwhile, so slow work never trips the timeout; a dead rank does.
+    Meanwhile the ranks report to each other every second. So slow work never reaches the timeout, but a dead rank does.
     """
     if ranks.world == 1:
         return work()

@@ -36,8 +36,8 @@ def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
         ) from error
 
 
-def _fetch_any(repo: str, names: list[str]) -> tuple[dict[str, Path], str]:
-    """Those of the files that exist. If the hub does not answer: those that it has sent before, and what went wrong."""
+def fetch_existing(repo: str, names: list[str]) -> tuple[dict[str, Path], str]:
+    """The files that exist, and an error message or "". If the hub does not answer, only cached files are found."""
     if Path(repo).is_dir():
         return {name: Path(repo) / name for name in names if os.path.lexists(Path(repo) / name)}, ""
 
@@ -55,6 +55,6 @@ def _fetch_any(repo: str, names: list[str]) -> tuple[dict[str, Path], str]:
 
 
 def _is_absent(error: BaseException | None) -> bool:
-    """The client reports a mirror's "not found" as it does a dead network, with the answer as the cause."""
+    """The client raises the same error for a mirror's 404 as for a dead network, so look at the error's cause."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     return error is not None and (status == 404 or _is_absent(error.__cause__))

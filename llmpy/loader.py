@@ -65,7 +65,7 @@ def use_trainer(trainer: str) -> None:
             raise ImportError(f"llmpy is already using {sys.modules[_TRAINER].__file__}; run {trainer} in a new Python")
         return
     if INSTALLED and Path(trainer).resolve().parent != Path(__file__).resolve().parent:
-        sys.modules.update({f"llmpy.{name}": sys.modules[name] for name in FOUR_FILES[1:]})  # the copy's own
+        sys.modules.update({f"llmpy.{name}": sys.modules[name] for name in FOUR_FILES[1:]})  # the copy's imports
     for name in "__main__", Path(trainer).stem:
         if is_this_file(sys.modules.get(name)):
             sys.modules[_TRAINER] = sys.modules[name]

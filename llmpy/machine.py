@@ -24,7 +24,7 @@ from train_gpt2 import Config, Layout
 
 
 class DescribedGpu(Device):
-    """A GPU to make plans for. It gets a GPU's defaults and kernels, but has no streams, and its tensors no values."""
+    """An absent GPU, for plans. It gets a GPU's defaults and kernels. It has no streams, and its tensors are empty."""
 
     def __init__(self, capability: tuple[int, int] = (8, 0)) -> None:
         super().__init__(torch.device("meta"))
@@ -55,7 +55,7 @@ def _field(path: str, name: str) -> int | None:
 
 
 def free_memory() -> int:
-    """Bytes that could be had without swapping, within a container's limit."""
+    """Bytes that can be allocated without swapping, within a container's limit."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # the limit reads "max" where there is none
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
@@ -74,7 +74,7 @@ def peak_resident() -> int:
 
 
 def cached_share() -> float:
-    """Of all that this process has read from files, the share that did not come from a disk. Linux only."""
+    """The fraction of this process's file reads that came from the page cache. Linux only."""
     return max(0, 1 - (_field("/proc/self/io", "read_bytes") or 0) / (_field("/proc/self/io", "rchar") or 1))
 
 
@@ -84,9 +84,9 @@ def for_the_node(nbytes: int) -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Makes glibc keep what PyTorch frees, as CUDA's caching allocator does. It cannot be undone.
+    """Makes glibc keep the memory that PyTorch frees, as CUDA's caching allocator does. It cannot be undone.
 
-    By default each large tensor is mapped afresh, and the page faults of writing it cost more than the writing.
+    By default each large tensor gets newly mapped memory, whose page faults cost more than writing the tensor.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
@@ -96,7 +96,7 @@ def reuse_freed_memory() -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Arithmetic: how much a step is, and how much a device can do
+# Arithmetic: the FLOPs of a step, and the FLOP/s of a device
 
 # NVIDIA's dense TFLOP/s with fp32 sums: (bf16 or fp16, TF32, fp32). A pattern must match the whole of the name that
 # the driver gives, since a MIG slice, a virtual GPU and a laptop's chip each add to the name of a faster card.
@@ -121,7 +121,7 @@ _CPU_INSTRUCTIONS = {
 
 
 def count_parameters(config: Config) -> int:
-    """In the shape table, less the padding of wte."""
+    """The parameters in the shape table, without the padding of wte."""
     shapes = [(name, shape) for table in train_gpt2.parameter_shapes(config) for name, shape in table.items()]
     return sum(math.prod((config.V, *shape[1:]) if name == "wte" else shape) for name, shape in shapes)
 
@@ -132,7 +132,7 @@ def flops_per_token(config: Config, T: int) -> int:
 
 
 def muon_flops(config: Config, layout: Layout) -> int:
-    """Of one update of a chunk, if its matrices are in GPT-2's proportions. MFU leaves them out."""
+    """The FLOPs of Muon's update of one chunk, for matrices in GPT-2's proportions. MFU leaves them out."""
     return 25 * config.C * layout.n_muon
 
 
@@ -159,10 +159,10 @@ def precision_for(device: Device, tensorcores: int) -> str:
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """Sets that for a while. PyTorch keeps it once for all backends and once for each, and all are put back."""
+    """Sets the precision inside the `with`. Afterwards it restores PyTorch's global and per-backend settings."""
     cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     overall, each = "highest", (cuda.fp32_precision, cpu.fp32_precision)
-    with suppress(RuntimeError):  # it will not say, once a backend has been set by itself
+    with suppress(RuntimeError):  # raised once a backend has been set separately
         overall = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:
@@ -181,7 +181,7 @@ def published_peak(device: Device, speed: SpeedFlags) -> float | None:
 
 
 def peak_flops(device: Device, speed: SpeedFlags, given_tflops: float | None) -> float | None:
-    """The FLOP/s that MFU is a share of: given, published or else measured. None on MPS."""
+    """The FLOP/s that MFU is measured against: given, published or else measured. None on MPS."""
     if given_tflops:
         return 1e12 * given_tflops
     if published := published_peak(device, speed):
@@ -208,7 +208,7 @@ def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> 
     n = 8192 if where.type == "cuda" else 256 if emulated else 1024  # an emulated matmul of 1024 can take seconds
     a, b, out = (torch.full((n, n), 0.01, dtype=dtype, device=where) for _ in range(3))
     products = [lambda: torch.mm(a, b, out=out)]
-    if fused.suits_onednn(a, b):  # a step takes that too, and must not outrun its ceiling
+    if fused.suits_onednn(a, b):  # a step uses oneDNN too, and must not exceed this ceiling
         products.append(lambda: fused.onednn_linear(a, b))
     products[0]()[0, 0].item()  # not timed: starting cuBLAS alone can outlast `seconds`
     best, end, turns = 0.0, time.perf_counter() + seconds, itertools.cycle(products)

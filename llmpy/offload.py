@@ -28,12 +28,12 @@ from llmpy.loader import keep_released_names
 from profile_utils import Clock
 from train_gpt2 import Chunk, Layout, Store, Use
 
-_End = Event | Future  # of a piece of work: an event or, where a thread does the work, a future of one
+_End = Event | Future  # the end of some work: an event, or a future of an event if a thread does the work
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The schedule
 
-# For each use: the buffers that it reads, those that it changes, and the way that its sweep goes
+# For each use: the buffers that it reads, the buffers that it changes, and its direction through the blocks
 _USES: dict[Use, tuple[set[str], set[str], int]] = {
     "forward": ({"weights"}, set(), +1),
     "backward": ({"weights", "grad"}, {"grad"}, -1),
@@ -45,7 +45,7 @@ _USES: dict[Use, tuple[set[str], set[str], int]] = {
 
 
 def buffer_bytes(layout: Layout, itemsize: int, training: bool = True) -> dict[str, int]:
-    """Of one block."""
+    """The bytes of each of one block's buffers."""
     wide, found = max(itemsize, 4), {"weights": layout.size * itemsize}
     if training:
         shard = layout.shard_size * wide
@@ -57,7 +57,7 @@ def buffer_bytes(layout: Layout, itemsize: int, training: bool = True) -> dict[s
 @dataclass
 class _Slot:
     buffer: Tensor
-    last: _End  # of the last work on it, which the next must wait for
+    last: _End  # the end of the last work on this slot, which the next work must wait for
     block: int | None = None
 
 
@@ -75,7 +75,7 @@ class OffloadedStore(Store):
         # For each kind, the blocks that have such a buffer. With Muon and ZeRO, only a block's owner has its state
         self._having = {kind: [l for l, block in enumerate(each) if block[kind]] for kind in sizes}
         dtypes = dict.fromkeys(sizes, self.wide) | {"weights": self.dtype}
-        self._squares = self.zeros(self.L, self.wide)  # of each block's gradient, taken on its way out
+        self._squares = self.zeros(self.L, self.wide)  # each block's sum of squares, taken as it is copied out
         lengths = {kind: size // dtypes[kind].itemsize for kind, size in sizes.items()}
         self._slots = {
             kind: [_Slot(self.zeros(length, dtypes[kind]), device.event()) for _ in range(slots)]
@@ -101,7 +101,7 @@ class OffloadedStore(Store):
         return self._slots[kind][l % len(self._slots[kind])]
 
     def _part(self, kind: str, l: int, reduced: bool = False) -> slice:
-        """Of its slot, what block l fills. Once a gradient is reduced, only this rank's shard of it is of use."""
+        """The part of its slot that block l fills. After the reduction, only this rank's shard of a gradient counts."""
         if kind == "grad" and reduced:
             return self.layouts[l].shard
         return slice(0, None if l in self._having[kind] else 0)
@@ -134,7 +134,7 @@ class OffloadedStore(Store):
         with self.clock.aside("stall"):
             for kind in self._kinds(reads | changes):
                 slot = self._slot(kind, l)
-                wait_for(slot.last, self.device)  # the block must have arrived, or the slot's last one have left
+                wait_for(slot.last, self.device)  # the block has arrived, or the slot's previous block has left
                 slot.block = l
         if chunk.grad is not None and l in self._zero:
             chunk.grad.zero_()
@@ -153,7 +153,7 @@ class OffloadedStore(Store):
             reduced = kind == "grad" and after is not None
             part = self._part(kind, l, reduced)
             job = partial(self._copy_out, kind, l, slot.buffer, part, reduced)
-            # A collective starts after the computing, so its end stands for both.
+            # A collective starts after the computation, so its end is the end of both.
             ready = after if after is not None and kind in ("grad", "weights") else computed
             slot.last = self._outward.run(job, "offload out", slot.buffer[part].nbytes, after=ready)
 
@@ -183,7 +183,7 @@ class OffloadedStore(Store):
 
 
 def wait_for(end: _End, device: Device) -> None:
-    """Holds back whatever the caller does next on its current stream."""
+    """Makes the caller's next work on its current stream wait for `end`."""
     event = end.result() if isinstance(end, Future) else end
     if device.is_cuda:
         device.current_stream().wait_event(event)
@@ -199,7 +199,7 @@ class Lane:
         self.last: _End = device.event()
 
     def run(self, job: Callable[[], None], kind: str, nbytes: int, after: _End) -> _End:
-        """Queues job, to start once `after` has ended. Returns its own end. A failure reaches whoever waits for it."""
+        """Queues a job to start after `after`. Returns the job's end. Whoever waits for that end sees any failure."""
         work = job, self._device.transfer(kind, nbytes), after
         self.last = self._thread.submit(self._perform, *work) if self._thread else self._perform(*work)
         return self.last
@@ -232,7 +232,7 @@ def _slabs(count: int, nbytes: int) -> Iterator[int]:
 
 
 def check_room(memory: MemoryFlags, offloaded: int, on_device: int, device: Device) -> None:
-    """Refuses now what would fail later. The ranks of a node share its memory and its disk."""
+    """Refuses an offload that would run out of room later. The ranks of a node share its memory and its disk."""
     pinned = int(1.1 * offloaded) if memory.offload == "cpu" else 0
     needed = machine.for_the_node(pinned if device.is_cuda else pinned + on_device)
     if needed > (free := machine.free_memory()):

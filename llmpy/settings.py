@@ -27,9 +27,9 @@ PRESETS = {
 # OpenAI's models, and the preset with the same shape
 PRETRAINED = dict(zip(OPENAI_MODELS, ["d12", "d24", "d36", "d48"]))
 
-# d12's to d48's are those of the GPT-3 paper's models of about the same sizes.
+# From d12 to d48, these are the rates of the GPT-3 paper's models of about the same sizes.
 _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.5e-4, "d48": 2e-4}
-# Beside Muon. docs/23-muon.md has the runs behind the first three, and the rest fall as those above do.
+# With Muon. docs/23-muon.md has the runs behind the first three. The others fall in the same proportion as above.
 _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
 
 _FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
@@ -38,7 +38,7 @@ _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
 _NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor"}
-# On resuming, one of these that is given takes the place of the other
+# On resuming, giving one flag of such a pair replaces the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 
 
@@ -54,7 +54,7 @@ def preset_shape(asked: Namespace, V: int | None = None) -> Config:
 
 
 def check_saved(saved: dict[str, Any]) -> None:
-    """Holds the settings that a checkpoint hands on to the checks that flags get."""
+    """Checks the settings stored in a checkpoint, in the same way as flags."""
     names = sorted(_INHERITED - (_NEWER_THAN_SOME_CHECKPOINTS - set(saved)))
     read = flags.from_keywords(**{name: saved.get(name) for name in names if name not in flags.PATHS})
     for name in names:
@@ -65,7 +65,7 @@ def check_saved(saved: dict[str, Any]) -> None:
 
 
 def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) -> Namespace:
-    """On resuming, what was not given is as it was, apart from the flags for speed and memory."""
+    """On resuming, a flag that was not given keeps its saved value, except the flags for speed and memory."""
     saved = {"optimizer": "adamw", "schedule": "cosine"} | saved  # the first release had no others
     for name in _FIXED_FOR_A_RUN:
         if name in asked.given and getattr(asked, name) not in (saved[name], os.path.expanduser(str(saved[name]))):
@@ -95,7 +95,7 @@ def default_dtype(device: Device) -> str:
 
 
 def settle(asked: Namespace, config: Config, device: Device, world: int) -> Settings:
-    """`asked` is what flags.parse returned. It is left as it is."""
+    """Resolves what flags.parse returned into Settings. `asked` is not changed."""
     draft = Namespace(**vars(asked))
 
     def default(**values: object) -> None:
@@ -121,11 +121,11 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         default(learning_rate=1e-4, warmup_iters=0, learning_rate_decay_frac=1.0, weight_decay=0.0)
         default(muon_lr_factor=50.0)  # trained embeddings want AdamW's rate low, but Muon's need not be
     if draft.optimizer == "muon" and world > 1 and "zero_stage" not in draft.given:
-        draft.zero_stage = 1  # which shares out its iteration
+        draft.zero_stage = 1  # divides Muon's work among the ranks
     default(dtype=default_dtype(device))
     default(loss_chunk=8192 if device.is_cuda else STOCK_DEFAULTS["loss_chunk"])
     saved_bytes = 4 * 16 * config.C * config.L * draft.batch_size * draft.sequence_length
-    default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # beside a CPU's matmuls it is cheap
+    default(recompute=2 if saved_bytes > 1e9 and not device.is_cuda else 0)  # cheap, next to a CPU's matmuls
     default(log_every=min(max(draft.num_iterations // 25, 1), 20), sample_every=max(draft.num_iterations, 1))
     default(sample_tokens=256 if draft.tokenizer == "bytes" or config.V <= BYTE_VOCAB else 64)
     default(offload_dir=draft.output_dir or ".", val_loss_every=250)
@@ -156,7 +156,7 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     if settings.input_val_text and settings.input_val_bin:
         raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
-    Reading(field=settings.text_field, template=settings.text_template)  # which checks the two
+    Reading(field=settings.text_field, template=settings.text_template)  # raises if the two flags conflict
     for name in "text_template", "separator":
         if name in settings.given and getattr(settings, name) and not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")

@@ -16,19 +16,7 @@ import llmpy
 import train_gpt2
 from llmpy import hub, machine
 from tests import fake_cuda
-from tests.helpers import (
-    CONFIG,
-    CPU,
-    ROOT,
-    metrics,
-    page_examples,
-    pair,
-    python,
-    random_batch,
-    sampled,
-    slow,
-    train,
-)
+from tests.helpers import CONFIG, CPU, ROOT, metrics, page_examples, pair, python, random_batch, sampled, slow, train
 
 SMALL = {"device": "cpu", "n_layer": 2, "n_head": 2, "n_embd": 16}
 
@@ -103,7 +91,7 @@ def test_a_loaded_preset_is_the_four_files_model():
 
 def test_load_names_the_flags_that_it_has_no_use_for(capsys):
     assert llmpy.load(**SMALL, recompute=2, learning_rate=0.1, tensorcores=0).recompute == 2
-    assert "no use of learning_rate, tensorcores;" in capsys.readouterr().err
+    assert "ignores learning_rate, tensorcores;" in capsys.readouterr().err
 
 
 BATCH = random_batch(CONFIG, 2, 5)

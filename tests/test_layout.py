@@ -42,9 +42,9 @@ def unexported_names(place, code):
     attributes = [x for x in ast.walk(code) if isinstance(x, ast.Attribute) and isinstance(x.value, ast.Name)]
     uses += [[x.value.id, x.attr] for x in attributes if [x.value.id] in uses]
     for package, *inside in filter(None, uses):
-        if inside and package != place and (init := ROOT / "llmpy" / package / "__init__.py").exists():
-            if len(inside) > 1 or inside[0] not in [names[-1] for names in imported(tree(init))]:
-                yield ".".join([package, *inside])
+        init = ROOT / "llmpy" / package / "__init__.py"
+        if inside and package != place and init.exists() and inside not in [x[-1:] for x in imported(tree(init))]:
+            yield ".".join([package, *inside])
 
 
 def private_names_defined(code):
@@ -65,11 +65,10 @@ OUR_PRIVATE_NAMES = {name for path in SOURCE for name in private_names_defined(t
 def borrowed_private_names(code):
     """A name counts as borrowed if it is imported, read from another module, or defined only in other files."""
     found = {name for names in imported(code) if names[0] != "torch" for name in names}
-    modules = {names[-1] for names in imported(code)}
+    modules, own = {names[-1] for names in imported(code)}, private_names_defined(code)
     for node in ast.walk(code):
-        if isinstance(node, ast.Attribute) and node.attr in OUR_PRIVATE_NAMES:
-            if ast.unparse(node.value) in modules or node.attr not in private_names_defined(code):
-                found.add(node.attr)
+        if isinstance(node, ast.Attribute) and (ast.unparse(node.value) in modules or node.attr not in own):
+            found.add(node.attr)
     return found & OUR_PRIVATE_NAMES
 
 

@@ -1,7 +1,7 @@
-"""Boils a function down to a short digest, which changes when what the function says does.
+"""Computes a short hash of a function, its digest, which changes when the function's code changes.
 
-It covers the helpers and constants that the function reaches, as they are in memory now. Comments, docstrings,
-annotations, layout and the version of Python make no difference.
+A digest covers the helpers and constants that the function uses, as they are in memory now. Comments, docstrings,
+annotations, formatting and the version of Python make no difference.
 """
 
 import ast
@@ -19,20 +19,20 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 
 import torch
 
-_NO_MEANING = {"annotation", "returns", "type_comment", "simple", "kind", "ctx", "decorator_list"}
+_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "simple", "kind", "ctx", "decorator_list"}
 _PLAIN = int | float | str | bytes | range | torch.dtype | None
 
 
 class Digest:
-    """Of one function, class or value. The globals named in `apart` are left to be read by themselves."""
+    """The digest of a function, class or value. The globals named in `apart` are left out of it."""
 
     def __init__(self, value: object, apart: Collection[str] = ()) -> None:
         self._apart, self._seen = apart, list[object]()
-        self.codes: list[CodeType] = []  # of every function that was reached
+        self.codes: list[CodeType] = []  # the code of every function that was reached
         self.value = _short(self._read(value))
 
     def _read(self, value: object, names: Collection[str] = ()) -> object:
-        """`names` are those that the function in hand uses, and so all that it can want of a module."""
+        """`names` are the names that the current function uses. Only those are read from a module."""
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, torch.Tensor):
@@ -40,7 +40,7 @@ class Digest:
             return hashlib.sha256(raw).hexdigest()
         if isinstance(value, tuple):
             return [self._read(item) for item in value]
-        if isinstance(value, dict | list | set | frozenset):  # tensors in these are taken for a cache
+        if isinstance(value, dict | list | set | frozenset):  # tensors inside these are assumed to be a cache
             items = value.items() if isinstance(value, dict) else enumerate(value)
             kept = [(key, self._read(item)) for key, item in items if isinstance(item, _PLAIN) or callable(item)]
             return sorted(repr(item) for _, item in kept) if isinstance(value, set | frozenset) else kept
@@ -65,17 +65,17 @@ class Digest:
         used = {name for inner in codes for name in _used(inner, "LOAD_GLOBAL")}
         outside = {name: known[name] for name in used if name in known and name not in self._apart}
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            with suppress(ValueError):  # it has no value yet
+            with suppress(ValueError):  # the cell has no value yet
                 outside[name] = cell.cell_contents
         for name in {name for inner in codes for name in _used(inner, "IMPORT_NAME")}:
-            with suppress(ImportError):  # which the function may be ready for
+            with suppress(ImportError):  # the function may handle this error itself
                 outside[f"import {name}"] = importlib.import_module(name)
         names = {name for inner in codes for name in inner.co_names}
         reached = [(name, self._read(outside[name], names)) for name in sorted(outside)]
         return _text(code), self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
 
     def _wrapper(self, value: object) -> object:
-        """A library's function or an object: what it is called, and whatever of the user's it holds."""
+        """Describes a library's function or an object by its name, and by any of the user's code that it holds."""
         held = [inspect.getattr_static(value, name, None) for name in ("__wrapped__", "fn")]
         if isinstance(value, partial):
             held = [value.func, value.args, value.keywords]
@@ -89,7 +89,7 @@ class Digest:
 
 
 def of_files(*modules: ModuleType) -> str:
-    """Of their text alone, less the imports, which the wheel rewrites."""
+    """The digest of these files' text, without the imports, which the wheel rewrites."""
     statements = [node for module in modules for node in ast.parse(inspect.getsource(module)).body]
     return _short(_syntax([node for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)]))
 
@@ -99,14 +99,14 @@ def _short(value: object) -> str:
 
 
 def _is_a_library(module: str) -> bool:
-    """A library's functions are known by name, and not read."""
+    """A library's functions are identified by name. Their code is not read."""
     package = module.partition(".")[0]
     installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
     return package in (*sys.stdlib_module_names, "torch") or (installed and package not in ("llmpy", "__main__"))
 
 
 def _has_source(value: object) -> bool:
-    """The methods that Python and dataclasses add to a class have none, and differ from version to version."""
+    """False for the methods that Python and dataclasses generate, which differ between versions of Python."""
     return isinstance(value, FunctionType) and not hasattr(value, "__wrapped__") and bool(_source(value.__code__))
 
 
@@ -127,7 +127,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# From code in memory to its text. The file may have changed since it was imported, so it is compiled and compared
+# From code in memory to its source. The file may have changed since the import, so it is compiled and compared
 
 
 @cache  # the user may edit the file during a run, and the run's checkpoints must still describe the run
@@ -137,7 +137,7 @@ def _text(code: CodeType) -> str:
 
 
 def definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
-    """Where the file, as it is now, defines this very code."""
+    """The syntax tree of this code, if the file on disk still defines exactly this code."""
     codes, nodes = _parsed(_source(code))
     lines = [other.co_firstlineno for other in codes if other.co_name == code.co_name and _same(other, code)]
     found = nodes.get((code.co_name, lines[0]), []) if lines else []
@@ -151,7 +151,7 @@ def _source(code: CodeType) -> str:
 
 @lru_cache(8)
 def _parsed(source: str) -> tuple[list[CodeType], dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]]:
-    """A file's functions, compiled; and their syntax trees, by name and first line."""
+    """A file's functions, compiled, and their syntax trees, keyed by name and first line."""
     try:
         tree = ast.parse(source)
         codes = list(_with_inner(compile(tree, "<digest>", "exec", dont_inherit=True)))
@@ -176,7 +176,7 @@ def _bytecode(code: CodeType) -> object:
 
 
 def _syntax(node: object) -> object:
-    """As ast.dump, without what has no meaning, and without the empty fields that versions of Python add."""
+    """Like ast.dump, but without docstrings, annotations, and the empty fields that versions of Python add."""
     if isinstance(node, list):
         return [
             _syntax(item) for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))
@@ -186,6 +186,6 @@ def _syntax(node: object) -> object:
     if isinstance(node, ast.AnnAssign):
         return _syntax(ast.Assign([node.target], node.value)) if node.value else None
     if isinstance(node, ast.AST):
-        fields = [(name, x) for name, x in ast.iter_fields(node) if name not in _NO_MEANING and x not in (None, [])]
+        fields = [(name, x) for name, x in ast.iter_fields(node) if name not in _IGNORED_FIELDS and x not in (None, [])]
         return type(node).__name__, [(name, _syntax(x)) for name, x in fields]
     return node

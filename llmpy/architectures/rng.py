@@ -1,4 +1,4 @@
-"""Random numbers for an edited step that draws some, as dropout does. The shipped step draws none."""
+"""Seeds an edited step that uses random numbers, as dropout does. The shipped step uses none."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ class RngUse:
 
 @contextmanager
 def seeded(where: torch.device, *seeds: int) -> Iterator[RngUse]:
-    """Inside, PyTorch's own generators depend on these numbers alone. Afterwards they are as they were."""
+    """Inside the `with`, PyTorch's generators depend only on these seeds. Afterwards their states are restored."""
     use, seed = RngUse(), hash(seeds) % 2**63
     with torch.random.fork_rng([where] if where.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)

@@ -1,7 +1,7 @@
-"""One checkpoint: its files, how they are written, and how they are found to be whole.
+"""One checkpoint: its files, how they are written, and how they are checked for damage.
 
-It is a folder that transformers loads as it is, plus what resuming needs. Tensors are stored whole and by name, so
-nothing in it depends on the ranks, ZeRO or offload that wrote it.
+A checkpoint is a folder that transformers can load, plus what resuming needs. Tensors are stored complete and by name,
+so nothing in the folder depends on the ranks, ZeRO or offload that wrote it.
 """
 
 import json
@@ -31,7 +31,7 @@ from llmpy.tokenizer import BUILT_IN, Tokenizer
 from train_gpt2 import Config, Fill, Model, MuonLayout
 
 VERSION = 1
-_WITH_MUON_OR_LINEAR = 2  # the version of those runs alone, which a reader of version 1 could not resume
+_WITH_MUON_OR_LINEAR = 2  # only such runs get version 2, since a reader of version 1 would resume them wrongly
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 _GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -46,7 +46,7 @@ class Checkpoint:
     state: dict[str, Any]
 
     def fills(self, V: int) -> dict[str, Fill]:
-        """For Store.load."""
+        """The functions that read its weights and moments, for Store.load."""
         model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
         m, v = (huggingface.reader(optimizer, V, f"{x}.") for x in "mv")
 
@@ -64,30 +64,30 @@ def _version(settings: dict[str, Any]) -> int:
 
 
 def examine(path: Path) -> Checkpoint | str:
-    """The checkpoint in this folder if it is whole, or else what is wrong with it."""
+    """The checkpoint in this folder, or a description of its damage."""
     try:
         state = json.loads((path / _STATE).read_bytes())
         if state["version"] > _WITH_MUON_OR_LINEAR or state["version"] > _version(dict(state["settings"])):
             raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
-        fault = _fault_of_state(path, state) or _fault_of_config(path, state) or _changed(path, state["crc32"])
+        fault = _damage_in_state(path, state) or _damage_in_config(path, state) or _changed(path, state["crc32"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         return f"there is no file {Path(error.filename).name}"
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         return f"{_STATE} is not as it was written: {error!r}"
-    except OSError as error:  # the disk's fault or the permissions', which says nothing about the checkpoint
-        raise UserError(f"cannot read the checkpoint {path}: {error}; put that right and resume again") from error
+    except OSError as error:  # a problem of the disk or of permissions, not of the checkpoint
+        raise UserError(f"cannot read the checkpoint {path}: {error}; fix that and resume again") from error
     return fault or Checkpoint(path, state)
 
 
-def _fault_of_state(path: Path, state: dict[str, Any]) -> str | None:
-    """Those of the first release have no checksum, so the values are checked too."""
+def _damage_in_state(path: Path, state: dict[str, Any]) -> str | None:
+    """The first release wrote no checksum, so the values are checked too."""
     if state.get("checksum", _checksum(state)) != _checksum(state):
         return f"{_STATE} has changed since it was written"
     for name, kind in _FIELDS.items():
         if type(state.get(name)) is not kind or (kind is int and state[name] < 0):
             return f"{name} in {_STATE} is {state.get(name)!r}"
     if state["updates"] > state["step"] or not state["crc32"].keys() >= _TENSOR_FILES.keys():
-        return f"{_STATE} is at odds with itself"
+        return f"{_STATE} contradicts itself"
     if (named := re.fullmatch(r"step_(\d+)", path.name)) and int(named[1]) != state["step"]:
         return f"{_STATE} is that of step {state['step']}"
     try:
@@ -97,7 +97,7 @@ def _fault_of_state(path: Path, state: dict[str, Any]) -> str | None:
     return None
 
 
-def _fault_of_config(path: Path, state: dict[str, Any]) -> str | None:
+def _damage_in_config(path: Path, state: dict[str, Any]) -> str | None:
     """config.json has no checksum, as people have reasons to edit it."""
     (path / "config.json").open("rb").close()
     try:
@@ -147,7 +147,7 @@ class CheckedSource(huggingface.Source):
     def open_weights(self) -> Fill:
         path, crc32 = Path(self.repo), self._recorded("crc32", _WEIGHTS)
         if crc32 is None and (path / _OPTIMIZER).exists():
-            warn(f"{path} has no whole {_STATE}, so its weights cannot be checked")
+            warn(f"{path} has no valid {_STATE}, so its weights cannot be checked")
         if crc32 is not None and (path / _WEIGHTS).exists():
             fault = _changed(path, {_WEIGHTS: crc32})
             if self._recorded("settings", "n_head") not in (None, self.config.NH):  # no tensor's shape would show it
@@ -169,7 +169,7 @@ def _crc32(path: Path) -> int:
 
 
 def check_savable(config: Config) -> None:
-    """Refuses now a shape, or a table, that a checkpoint could not hold, or not give back."""
+    """Refuses, before training, a shape or a table that a checkpoint could not save and load again."""
     check_limits(config, "the model")
     stored: set[str] = set()
     for l, table in enumerate(train_gpt2.parameter_shapes(config)):
@@ -182,7 +182,7 @@ def check_savable(config: Config) -> None:
 
 
 def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
-    """The library wants every tensor at once. The format is only this index and then the bytes, so we stream it."""
+    """The safetensors library needs all tensors at once. Its format is an index and then bytes, so we stream it."""
     index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for l, layout in enumerate(model.store.layouts):
@@ -233,7 +233,7 @@ class Writer:
         documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
         crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
         state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
-        state = json.loads(json.dumps(state))  # as if read
+        state = json.loads(json.dumps(state))  # so that the checksum sees what a reader will see
         documents[_STATE] = state | {"checksum": _checksum(state)}
         if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
             documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
@@ -250,7 +250,7 @@ def _write_durably(path: Path, content: bytes) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """A new name is only safe from a power cut once its folder has been synced too."""
+    """A new file name survives a power cut only after its folder has been synced too."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,7 +1,7 @@
-"""The output folder: what is in it, who may write to it, and how a checkpoint is added without risk to the rest.
+"""Locks the output folder, finds the checkpoint to resume from, and saves and prunes checkpoints safely.
 
-A checkpoint is written under a hidden name and renamed when it is whole and on the disk; an old one is renamed to a
-hidden name before it is deleted. So whenever the process dies, every step_* folder is whole.
+A checkpoint is written under a hidden name, and renamed when it is complete and on the disk. An old checkpoint gets a
+hidden name before it is deleted. So whenever the process dies, every step_* folder is complete.
 """
 
 import itertools
@@ -27,12 +27,12 @@ from llmpy.run_folder import holds_a_run
 from train_gpt2 import Model
 
 _T = TypeVar("_T")
-_PATIENCE = 5  # seconds to wait for the folder: a restart may overlap the last save of the job that it replaces
+_LOCK_TIMEOUT = 5  # seconds to wait for the folder: a restart may overlap the last save of the job that it replaces
 _LONGEST_NAME = ".step_000000.partial/tokenizer_config.json"
 
 
 def _refuse_a_checkpoint(folder: Path, resume: int) -> None:
-    """A run inside one would start from scratch, and be deleted with it."""
+    """Refuses a checkpoint as --output_dir. A run there would start from scratch, and be pruned with it."""
     parent, name = os.path.split(os.path.abspath(folder))
     named = re.fullmatch(r"step_\d+(\.damaged\d*)?", name)
     in_a_run = named and Path(parent, run_folder.METRICS).exists()
@@ -46,7 +46,7 @@ def _refuse_a_checkpoint(folder: Path, resume: int) -> None:
 
 
 def starting_point(output_dir: str, resume: int, inference_only: int) -> Checkpoint | None:
-    """With --resume 1, the newest whole checkpoint. Changes nothing on the disk."""
+    """With --resume 1, the newest undamaged checkpoint. Changes nothing on the disk."""
     folder, faults = Path(output_dir), list[str]()
     if not output_dir or (inference_only and not resume):
         return None
@@ -57,13 +57,13 @@ def starting_point(output_dir: str, resume: int, inference_only: int) -> Checkpo
         found = examine(path)
         if isinstance(found, Checkpoint):
             for fault in faults:
-                warn(f"{fault}, and is passed over")
+                warn(f"{fault}, and is skipped")
             return found
-        faults.append(f"{path} is not whole ({found})")
+        faults.append(f"{path} is damaged ({found})")
     if faults:
         raise UserError(
             f"every checkpoint in {folder} is damaged: {'; '.join(faults)}. Restore one from a copy; or, with another "
-            "--output_dir, start again, from the weights of one (--model) if they are whole"
+            "--output_dir, start again, from the weights of one (--model) if they are undamaged"
         )
     if inference_only:
         raise UserError(f"{folder} holds no checkpoint to use; give the --output_dir of a run, or --model")
@@ -80,7 +80,7 @@ def _locked(folder: Path, ranks: Ranks) -> Iterator[None]:
             with suppress(FileNotFoundError):
                 (folder / _LONGEST_NAME).stat()  # a path that is too long fails now, and not at the first save
             try:
-                held.enter_context(FileLock(folder / ".lock", timeout=_PATIENCE, thread_local=False))
+                held.enter_context(FileLock(folder / ".lock", timeout=_LOCK_TIMEOUT, thread_local=False))
             except Timeout:
                 fix = "wait for it to end, stop it, or give another --output_dir"
                 raise UserError(f"another run is writing to {folder}; {fix}") from None
@@ -99,7 +99,7 @@ def in_output_dir(folder: Path, ranks: Ranks, work: Callable[[], _T]) -> _T:
 
 @contextmanager
 def reserve(output_dir: str, ranks: Ranks) -> Iterator[bool]:
-    """Locks a run's folder before anything looks into it. A new one can wait, so that a refused run leaves none."""
+    """Locks a run's folder before it is read. A new folder is not made yet, so a refused run leaves none behind."""
     folder = Path(output_dir)
     in_use = bool(output_dir) and in_output_dir(folder, ranks, partial(holds_a_run, folder))
     with _locked(folder, ranks) if in_use else nullcontext():
@@ -108,7 +108,7 @@ def reserve(output_dir: str, ranks: Ranks) -> Iterator[bool]:
 
 @contextmanager
 def claim(output: OutputFlags, step: int, ranks: Ranks, *, reserved: bool = False) -> Iterator[None]:
-    """Keeps other runs out of the folder, and puts it back as it was at `step`."""
+    """Keeps other runs out of the folder, and restores the folder to its state at `step`."""
     folder = Path(output.output_dir)
     with _locked(folder, ranks) if output.output_dir and not reserved else nullcontext():
         if output.output_dir and not output.inference_only:
@@ -117,7 +117,7 @@ def claim(output: OutputFlags, step: int, ranks: Ranks, *, reserved: bool = Fals
 
 
 def _delete(path: Path) -> None:
-    """What a link leads to is not ours."""
+    """Of a symbolic link, only the link is deleted."""
     if path.is_symlink():
         path.unlink()
     else:
@@ -139,11 +139,11 @@ def _rewind(folder: Path, step: int) -> None:
     for path in folder.glob(".step_*"):
         with suppress(OSError):
             _delete(path)
-    for path in later:  # found damaged; it may still be of use, so it is only moved aside, with its history
+    for path in later:  # these are damaged, but may still be useful. So they are renamed, with a copy of the metrics
         if metrics.exists() and not path.is_symlink():
             shutil.copy(metrics, path)
         _set_aside(path, "damaged")
-    if step == 0 and metrics.exists():  # it died before its first save, or its checkpoints have been taken away
+    if step == 0 and metrics.exists():  # the run died before its first save, or its checkpoints were removed
         kept = _set_aside(metrics, "old")
         warn(f"the run in {folder} has no checkpoint, and starts again; its metrics are in {kept}")
     if metrics.exists():
@@ -153,11 +153,12 @@ def _rewind(folder: Path, step: int) -> None:
 
 
 def _prune(folder: Path, newest: int, spared: Collection[int]) -> None:
+    """Deletes all checkpoints but the `newest` few, and those of the steps in `spared`, which keeper.py chooses."""
     for old in run_folder.checkpoints(folder)[:-newest]:
         try:
             if run_folder.step_of(old) not in spared:
                 _delete(old.rename(folder / f".{old.name}.pruned"))
-        except OSError as error:  # which is no reason to end the run
+        except OSError as error:  # this is no reason to end the run
             warn(f"cannot delete the old checkpoint {old}: {error}")
 
 

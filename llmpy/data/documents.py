@@ -1,4 +1,4 @@
-"""How a record, be it a JSON object or a row of a table, becomes a document."""
+"""Turns a record (a JSON object, or a row of a table) into a document: the text that gets tokenized."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from typing import Any
 
 from dist import UserError
 
-# A checkpoint holds only a position in the tokens, so a run must go on reading its files as it began to. If a change
-# gives other tokens for a file that was accepted before, raise this, and keep the old way for the old number.
+# A checkpoint stores only a position in the tokens, so a resumed run must read its files as before. If a change gives
+# other tokens for a file that used to be accepted, raise this version, and keep the old behaviour for the old version.
 #   1: a table is plain text, and a .json file is JSON Lines
 #   2: a table gives a document for each row, and a folder's validation and test splits are not trained on
 READING_VERSION = 2
@@ -20,7 +20,7 @@ _MISSING = object()
 
 
 def unescaped(text: str) -> str:
-    """A shell hands over the \\n of 'a\\nb' as two characters."""
+    """Turns \\n and \\t into a line break and a tab, since a shell passes each as two characters."""
     return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], text)
 
 
@@ -39,7 +39,7 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
 
 @dataclass
 class Reading:
-    """The flags that say how files are read. It also collects what the reader should be told, one note of each kind."""
+    """The flags that say how files are read. It also collects notes for the user, one of each kind."""
 
     encoding: str = "utf-8"
     field: str = "text"
@@ -51,11 +51,11 @@ class Reading:
         self._parts = template_parts(self.template) if self.template else []
         if self.template and self.field != "text":
             raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
-        # Of the fields that a record must have
+        # The fields that a record must have
         self.names = list(dict.fromkeys(name for _, name in self._parts if name)) or [self.field]
         self.notes: dict[str, str] = {}
         self.records = self.empty_records = 0
-        self.plain_text = ""  # a file that was read as such
+        self.plain_text = ""  # the first file that was read as plain text
 
     @property
     def advice(self) -> str:
@@ -64,13 +64,13 @@ class Reading:
         return "name the field with --text_field, or join several with --text_template '{one}\\n{another}'"
 
     def columns(self, offered: list[str]) -> list[str]:
-        """Of these, the ones that `document` may look at."""
+        """The offered columns that `document` may read."""
         return [
             name for name in offered if name in ["system", *_CHATS, *self.names, *(x.split(".")[0] for x in self.names)]
         ]
 
     def document(self, record: Any, where: str) -> str:
-        """Empty if the record is to be passed over."""
+        """The record's text. It is empty if the record should be skipped."""
         if isinstance(record, str) and not self.template:
             return record
         if isinstance(record, list) and not self.template:
@@ -110,7 +110,7 @@ class Reading:
 
 
 def _nested(value: Any, path: str) -> Any:
-    """As in answers.text.0"""
+    """The value at a dotted path, such as answers.text.0."""
     for key in path.split("."):
         if isinstance(value, dict) and key in value:
             value = value[key]

@@ -1,4 +1,4 @@
-"""Records out of tables, JSON and Parquet, one at a time. Each comes with its place, for messages."""
+"""Reads CSV, TSV, JSON and Parquet files, one record at a time. Each record comes with its location, for messages."""
 
 import csv
 import itertools
@@ -64,7 +64,7 @@ def json_values(file: IO[str], path: Path) -> Iterator[PlacedRecord]:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Of a header, as names are compared."""
+    """The cells of a header line, stripped so that they can be compared with names."""
     row = next(csv.reader([line.lstrip("\ufeff")[:_BLOCK]], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in row]
 
@@ -75,7 +75,7 @@ def _places(header: list[str], name: str) -> list[int]:
 
 
 def delimiter_of(line: str, names: list[str]) -> str | None:
-    """If this line is a header with these columns."""
+    """The delimiter, if this line is a header with these columns."""
     for delimiter in _NO_DELIMITER + _DELIMITERS:
         if all(name and _places(_cells(line, delimiter), name) for name in names):
             return delimiter
@@ -90,7 +90,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRecord]:
-    """The header is the first line that has the wanted columns, and so it also settles the delimiter."""
+    """The header is the first line that has the wanted columns. That line also decides the delimiter."""
     lines, above = _lines(file, path), list[str]()
     for line in itertools.islice(lines, _ABOVE_HEADER):
         if delimiter := delimiter_of(line, reading.names):
@@ -105,14 +105,14 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
     if twice := [name for name in reading.names if len(_places(header, name)) > 1]:
         raise UserError(f'{path} has more than one column "{twice[0]}" ({columns}); rename all but one')
     if titles := [x.strip() for x in above if x.strip(_DELIMITERS + '" \n\ufeff') and "sep=" not in x[:6]]:
-        reading.notes.setdefault("title", f"{path}: what stands above the header is passed over: {titles[0][:60]}")
+        reading.notes.setdefault("title", f"{path}: the text above the header is skipped: {titles[0][:60]}")
     places = {name: _places(header, name)[0] for name in reading.names}
     width = max(i for i, cell in enumerate(header) if cell) + 1
     how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line, "strict": True}
     if delimiter == "\t":
         if _never_quotes(lines, len(header)):
             how["quoting"] = csv.QUOTE_NONE
-            reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is taken for text')
+            reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
         file.seek(0)
         lines = itertools.islice(_lines(file, path), len(above) + 1, None)
     rows = csv.reader(lines, **how)
@@ -120,7 +120,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
     fix = fix.replace(f"a {_NO_DELIMITER!r} or ", "")
     while True:
         where = f"{path}, line {len(above) + rows.line_num + 2}"
-        limit = csv.field_size_limit(MAX_CELL)  # the whole process shares it
+        limit = csv.field_size_limit(MAX_CELL)  # this limit is global, so it is restored below
         try:
             row = next(rows, None)
         except csv.Error as error:
@@ -130,7 +130,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         if row is None:
             return
         if not any(cell.strip() for cell in row) or [cell.strip().lstrip("\ufeff") for cell in row] == header:
-            continue  # the header comes again where files have been joined
+            continue  # a header is repeated where files have been joined
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
             raise UserError(
                 f"{where} has {len(row)} cell{'s' * (len(row) > 1)}, and the header has {len(header)} ({columns}); "
@@ -140,7 +140,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
 
 
 def _never_quotes(lines: Iterator[str], width: int) -> bool:
-    """Many tab-separated files do not. It shows if every line is a whole row, and some could not be a quoted one."""
+    """Many TSV files use no quoting. True if every line is a complete row, and some cell is not validly quoted."""
     stray = False
     for line in filter(str.strip, lines):
         if line.count("\t") != width - 1:
@@ -174,4 +174,4 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[PlacedRecord]:
             for batch in file.iter_batches(1024, row_groups=[group], columns=reading.columns(names) or names[:1]):
                 yield from ((f"{path}, row {next(number)}", unread | row) for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole Parquet file ({error}); download it again") from error
+        raise UserError(f"{path} is not a valid Parquet file ({error}); download it again") from error

@@ -58,7 +58,7 @@ class Shard:
     dtype: str = "<u2"
 
     def read(self, start: int, count: int, V: int) -> np.ndarray:
-        """As uint16, however they are stored."""
+        """Returns uint16, whatever dtype the file has."""
         width = np.dtype(self.dtype).itemsize
         try:
             with open(self.path, "rb", buffering=0) as file:
@@ -83,7 +83,7 @@ class Shard:
 
 
 def open_shard(path: Path) -> Shard:
-    """An llm.c shard, a .npy file, or nanoGPT's bare uint16. The magics begin with a uint16 above any GPT-2 token."""
+    """An llm.c shard, a .npy file, or nanoGPT's bare uint16. No GPT-2 token id can be mistaken for a magic number."""
     try:
         size = path.stat().st_size
         with open(path, "rb") as file:
@@ -111,7 +111,7 @@ def _open_npy(path: Path) -> Shard:
     try:
         array = np.load(path, mmap_mode="r")  # reads only the header, and never a pickle
     except (ValueError, OSError, EOFError, OverflowError, SyntaxError, TokenError) as error:
-        raise UserError(f"{path} is not a whole .npy file of numbers ({error}); download or make it again") from error
+        raise UserError(f"{path} is not a valid .npy file of numbers ({error}); download or make it again") from error
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise UserError(
             f"{path} holds {array.dtype} of shape {array.shape}, and not one row of token ids; save them with "
@@ -138,7 +138,7 @@ def _not_tokens(start: bytes, size: int) -> str | None:
 
 
 def find_files(pattern: str, flag: str, inside: str = "*") -> list[Path]:
-    """The files that a path, a folder or a glob names, sorted. Of a folder, those that match `inside`."""
+    """The files that a path, a folder or a glob names, sorted. In a folder, only files that match `inside`."""
     path = Path(os.path.expanduser(pattern))
     if path.is_file():
         return [path]
@@ -159,7 +159,7 @@ def tokenizer_of_shards(patterns: list[str], V: int | None) -> Tokenizer | None:
     first = next(filter(None, found.values()), None)
     for folder, other in found.items():
         if first and not other:
-            warn(f"the shards in {folder} do not say whose tokens they hold, and are taken to be of {first}")
+            warn(f"the shards in {folder} do not say whose tokens they hold, and are assumed to be from {first}")
         elif first and other and other.key != first.key:
             raise UserError(f"some shards were made with {first}, and some with {other}; make them all with one")
     return first
@@ -173,8 +173,8 @@ class Dataset:
         self.rows = self._first_row[-1]
         self.tokens = sum(shard.count for shard in shards)
         self.n_targets = sum(max(shard.count - 1, 0) for shard in shards)  # nothing predicts a shard's first token
-        # This finds a wrong file now, and tells data sets apart wherever they are kept. Of a large set it reads only
-        # both ends of each shard. Checkpoints store the result, so the recipe must never change.
+        # The fingerprint identifies the data wherever it is kept, and reading it finds a bad file early. For a large
+        # data set, only the ends of each shard are read. Checkpoints store the result, so this must never change.
         digest = hashlib.sha256()
         for shard in shards:
             digest.update(b"%d:" % shard.count)

@@ -15,9 +15,9 @@ from llmpy.run_folder import written_by_a_run
 from llmpy.tokenizer import Tokenizer
 
 _MAX_HELD_OUT = 1 << 24  # tokens
-# Without their endings: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
+# Names without their suffix: llm.c's fineweb_val_000000.bin and nanoGPT's val.bin
 _VALIDATION, _TEST = (re.compile(rf"(.*[_.-])?({word})([_.-]?\d+)?", re.I) for word in ("val|valid|validation", "test"))
-# The text of a data set: wiki.valid.raw, test.csv.gz, train-00000-of-00002.parquet
+# Text files of a data set: wiki.valid.raw, test.csv.gz, train-00000-of-00002.parquet
 _SPLIT = re.compile(
     r"(?:.*[_.-])?(train|val|test)(?:id|idation)?(?:[_.-]?\d+(?:-of-\d+)?)?\.(?:txt|raw|[ct]sv|jsonl?|parquet)(?:\.gz)?"
 )
@@ -27,15 +27,15 @@ _SPLIT = re.compile(
 class Inputs:
     train: Dataset | None
     val: Dataset | None
-    files: list[Path]  # those that `train` comes from
+    files: list[Path]  # the files that `train` comes from
     left_out: list[str]  # a warning for each kind of file that a flag matched, and that is not used
     note: str  # how many documents there are, if several, and how chats or several fields have been read
-    val_bytes: int  # the size of the text that `val` is all of, or 0
+    val_bytes: int  # the size of the text, if `val` is a whole text; else 0
     reading: int  # the version of the way that files were read
 
 
 class _Finder:
-    """Finds the files that the flags name, less those that a folder or a glob takes in by accident."""
+    """Finds the files that the flags name, except those that a folder or a glob includes by accident."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, V: int, reading: int, filtering: bool) -> None:
         self._settings, self._tokenizer, self._V = settings, tokenizer, V
@@ -44,7 +44,7 @@ class _Finder:
         self.used, self.left_out = list[Path](), list[str]()
 
     def _without(self, files: list[Path], unwanted: list[Path], why: str) -> list[Path]:
-        """If nothing would be left, they were meant."""
+        """Removes the unwanted files. If no file would be left, the user meant them, so all are kept."""
         if not (self._sifting and unwanted and (kept := sorted(set(files) - set(unwanted), key=str))):
             return files
         more = f" and {len(unwanted) - 1} more" if len(unwanted) > 1 else ""
@@ -63,7 +63,7 @@ class _Finder:
         return self._without(files, below, f"--{flag}, for being in --output_dir")
 
     def _for_training(self, flag: str, files: list[Path], val: list[Path], named: list[Path]) -> list[Path]:
-        """Less those that are in `val`, and those `named` for validation or testing."""
+        """Removes the files that are in `val`, and the files `named` for validation or testing."""
         identities = set(map(_identity, val))
         held = [path for path in files if _identity(path) in identities] + named
         kept = self._without(files, list(dict.fromkeys(held)), f"--{flag}, as validation or test data")
@@ -72,7 +72,7 @@ class _Finder:
         return kept
 
     def _shards_of(self, flag: str) -> list[Path]:
-        """A folder that has both kinds may hold the same tokens twice."""
+        """A folder with both .bin and .npy files may hold the same tokens twice, so only one kind is taken."""
         folder = Path(getattr(self._settings, flag))
         if not (getattr(self._settings, flag) and any(folder.glob("*.npy"))):
             return self.files(flag, "*.bin")
@@ -82,7 +82,7 @@ class _Finder:
         return self.files(flag, "*.bin")
 
     def _text_files(self) -> tuple[list[Path], list[Path]]:
-        """For training, and for validation."""
+        """The files for training, and the files for validation."""
         s, train, val = self._settings, self.files("input_text", "**/*"), self.files("input_val_text", "**/*")
         if s.inference_only:
             if not val and (held := held_out_files(train)[0]):
@@ -105,7 +105,7 @@ class _Finder:
         return shard
 
     def shard_files(self) -> tuple[list[Path], list[Path]]:
-        """For training, and for validation."""
+        """The files for training, and the files for validation."""
         train, val = self._shards_of("input_bin"), self._shards_of("input_val_bin")
         if for_validation := _named(val, _VALIDATION):
             for_training = [path for path in val if path not in for_validation and "train" in path.name.lower()]
@@ -150,7 +150,7 @@ def held_out_files(files: list[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def template_for(validation: list[Path], template: str) -> str:
-    """Plain text may be validated on, though the training records need a template."""
+    """The template for the validation files. They may be plain text even if the training records need a template."""
     return template if any(text.holds_records(path) for path in validation) else ""
 
 
@@ -159,7 +159,7 @@ def _named(files: list[Path], *patterns: re.Pattern[str]) -> list[Path]:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """The same for every name of a file."""
+    """Equal for all paths that lead to one file."""
     status = os.stat(path)
     return status.st_dev, status.st_ino
 

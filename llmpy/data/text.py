@@ -1,4 +1,4 @@
-"""Files of text or of records, as people save them, into tokens. Everything streams: no file is ever held whole."""
+"""Turns files of text or records into tokens, and caches the tokens. Files are streamed, never read whole."""
 
 import codecs
 import dataclasses
@@ -32,7 +32,7 @@ Piece = tuple[bool, str]  # whether it begins a document, and some text
 _CACHE_VERSION = 2
 _BLOCK = 1 << 18  # characters
 _PEEK = 1 << 16  # characters that show what kind of file it is
-_IN_HAND = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
+_MAX_PENDING = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
 MAX_LINE = MAX_RECORD  # characters in one JSON Lines record
 _TABLES, _JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 _BOMS = [(b"\xff\xfe\0\0", "utf-32"), (b"\0\0\xfe\xff", "utf-32"), (b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16")]
@@ -43,7 +43,7 @@ _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
 def stdlib_files() -> list[Path]:
-    """The text that every Python has."""
+    """The default data: the source of Python's standard library."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     if not files:
         raise UserError("this Python came without the source of its standard library; give --input_text a file")
@@ -82,11 +82,11 @@ def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is a cut-off or damaged gzip file ({error}); download or make it again") from error
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error}; give a whole file that you may read") from error
+        raise UserError(f"cannot read {path}: {error}; give a file that you may read") from error
 
 
 def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record with its line number. Blank lines are passed over."""
+    """Each record with its line number. Blank lines are skipped."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(line) == MAX_LINE:
             raise UserError(f"{path}, line {number} is over the limit of {MAX_LINE} characters; split the record")
@@ -122,7 +122,7 @@ def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
         return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
     if kind in _TABLES or delimiter == "\t":
         now = "a new run would take a document from each row"
-        reading.notes.setdefault("old", f"this run goes on reading {path} as plain text, as it began to; {now}")
+        reading.notes.setdefault("old", f"this run keeps reading {path} as plain text, as it began to; {now}")
     elif reading.template:
         raise UserError(
             f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
@@ -160,7 +160,7 @@ def _documents(records: Iterable[PlacedRecord], reading: Reading) -> Iterator[Pi
 
 
 def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
-    """A long document is cut only where a word ends, as there the tokenizer would cut too."""
+    """Yields a long document in pieces. It is cut only at the end of a word, where the tokenizer would cut too."""
     first, text = True, file.read(_BLOCK).lstrip("\ufeff")
     while text:
         more = file.read(_BLOCK)
@@ -173,7 +173,7 @@ def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
                 first = True
         sure = max(len(text) - len(separator), 0) if more else len(text)  # the rest may be the start of a separator
         word_end = _LAST_WORD_END.match(text, 0, sure) if more else None
-        may_wait = separator and sure < _BLOCK // 2  # what a separator has left over is too short to cut inside a word
+        may_wait = separator and sure < _BLOCK // 2  # the text after a separator is short, so wait for more
         cut = word_end.end() if word_end else 0 if may_wait else sure
         if cut:
             yield first, no_nuls(text[:cut])
@@ -196,7 +196,7 @@ def pieces(path: Path, encoding: str, field: str, bar: Any = None) -> Iterator[P
 
 
 def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) -> Iterator[np.ndarray]:
-    """The tokens in order, with end-of-text before each document. Threads do: tokenizers work outside the GIL."""
+    """The tokens in order, with end-of-text before each document. Threads help, since tokenizers release the GIL."""
     workers = workers or min(os.cpu_count() or 1, 16)
     tokenizer.encode("")  # loads the vocabulary once, before the threads need it
     with ThreadPoolExecutor(workers) as pool:
@@ -207,7 +207,7 @@ def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) ->
             if (size := size + len(part.text)) >= _BLOCK:
                 pending.append((pool.submit(tokenizer.encode_parts, group), size))
                 group, size = [], 0
-                while len(pending) > 2 * workers or sum(size for _, size in pending) > _IN_HAND:
+                while len(pending) > 2 * workers or sum(size for _, size in pending) > _MAX_PENDING:
                     yield pending.popleft()[0].result()
         yield from (future.result() for future, _ in pending)
         if group:
@@ -215,7 +215,7 @@ def tokenize(source: Iterable[Piece], tokenizer: Tokenizer, workers: int = 0) ->
 
 
 class TokenStream:
-    """The tokens of some files, as they are iterated. What has gone amiss on the way ends up in reading.notes."""
+    """Iterates over the tokens of some files. Problems that it finds are added to reading.notes."""
 
     def __init__(
         self, files: Iterable[Path], reading: Reading, tokenizer: Tokenizer, workers: int = 0, bar: Any = None
@@ -235,7 +235,9 @@ class TokenStream:
                 for marker in spelt_out:
                     if marker in text:
                         fix = f"if it divides documents, add --separator '{marker}'"
-                        reading.notes.setdefault("marker", f"{path} holds {marker}, which is spelt out as text; {fix}")
+                        reading.notes.setdefault(
+                            "marker", f"{path} holds {marker}, which is tokenized as ordinary text; {fix}"
+                        )
                 if end and text.endswith(end):
                     twice = f"{path} ends a document with {end}, so that comes twice; add --separator '{end}'"
                     reading.notes.setdefault("marker", twice)
@@ -251,7 +253,7 @@ class TokenStream:
         if self.documents > 1 and tokenizer.eot is None:
             notes["end"] = f"{tokenizer} has no end-of-text token, so each document runs straight into the next"
         if empty := self._reading.empty_records:
-            notes["empty"] = f"{empty:,} of the {self._reading.records:,} records have no text, and are passed over"
+            notes["empty"] = f"{empty:,} of the {self._reading.records:,} records have no text, and are skipped"
         if self._reading.records and self._reading.plain_text:
             notes["mixed"] = (
                 f"beside the records, {self._reading.plain_text} is read as text; if it is no data, move it"

@@ -8,9 +8,9 @@ from train_gpt2 import Layout, Model, MuonLayout
 
 
 def whole_chunk(model: Model, l: int, *kinds: str) -> dict[str, dict[str, Tensor]]:
-    """Of chunk l, the named tensors of "master", "m" or "v", gathered on the CPU. Every rank must call it.
+    """Gathers the named tensors of chunk l's "master", "m" or "v" on the CPU. Every rank must call this.
 
-    They may be views of the store's memory, good until the next fetch.
+    The tensors may be views of the store's memory, which are valid until the next fetch.
     """
     chunk = model.store.fetch(l, "save")
     found = {}

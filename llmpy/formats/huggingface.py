@@ -34,12 +34,12 @@ _BLOCK = {
 _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
 _EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
-_ALL_THE_SAME = (
-    ". To start from these weights all the same, with other maths and so another loss, copy the "
+_HOW_TO_OVERRIDE = (
+    ". To start from these weights anyway, with different maths and so a different loss, copy the "
     "model's folder and give that field GPT-2's value in its config.json"
 )
 _ALIASES = {"num_hidden_layers": "n_layer", "num_attention_heads": "n_head", "hidden_size": "n_embd"}
-_ALIASES |= {"max_position_embeddings": "n_positions"}  # transformers lets each overrule GPT-2's own name
+_ALIASES |= {"max_position_embeddings": "n_positions"}  # in transformers, these override GPT-2's own names
 _WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 # Options of transformers' GPT-2 that change the maths, and the values that mean ours. The first is the default.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -68,9 +68,9 @@ def stored_shape(name: str, shape: tuple[int, ...], V: int) -> list[int]:
 
 
 def config_json(config: Config, window: int, edits: Edits | None = None) -> dict[str, Any]:
-    """`trained_positions` and `edits` are ours. transformers passes over them, and refuses our model_type."""
+    """`trained_positions` and `edits` are our fields, which transformers ignores. It refuses an edited model_type."""
     stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
-    if edits and edits.of_the_model:
+    if edits and edits.to_forward_pass:
         stored = {"model_type": _EDITED}
     if edits and edits.parts:
         stored["edits"] = edits.parts
@@ -99,7 +99,7 @@ def _filler(weights: Weights, V: int, prefix: str = "") -> Fill:
         for name, tensor in tensors.items():
             ours = as_stored(name, tensor, V)
             ours.copy_(weights.get(prefix + stored_name(l, name), ours.shape))
-        weights.release(last="wte" in tensors)  # whose chunk comes last
+        weights.release(last="wte" in tensors)  # wte's chunk is read last
 
     return fill
 
@@ -133,10 +133,12 @@ class Source(source.Source):
             raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
         C = stored.get("n_embd", 768)
         fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
-        fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # code of its own; packed weights
+        fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # custom code; quantized weights
         for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
             if stored.get(key, ours[0]) not in ours:
-                fix = "give a plain GPT-2" + (_ALL_THE_SAME if key.startswith(("activ", "layer_norm", "scale")) else "")
+                fix = "give a plain GPT-2" + (
+                    _HOW_TO_OVERRIDE if key.startswith(("activ", "layer_norm", "scale")) else ""
+                )
                 raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {fix}")
         gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
         self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
@@ -153,11 +155,11 @@ class Source(source.Source):
 
     def assumed_tokenizer(self, name: str) -> Tokenizer:
         if (found := super().assumed_tokenizer(name)).name in BUILT_IN:
-            warn(f"{name} has no tokenizer files, so by its size it is taken to use --tokenizer {found.name}")
+            warn(f"{name} has no tokenizer files, so by its size it is assumed to use --tokenizer {found.name}")
         return found
 
     def vocabulary(self) -> dict[str, bytes]:
-        """Those of GPT-2's two tokenizer files that it has: none, vocab.json alone, or both."""
+        """The contents of vocab.json and merges.txt, as far as the model has them."""
         files = {}
         with suppress(UserError):
             for name in GPT2_FILES:
@@ -166,7 +168,7 @@ class Source(source.Source):
 
     def _weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
-            found, failure = hub._fetch_any(self.repo, [name])
+            found, failure = hub.fetch_existing(self.repo, [name])
             if found and name.endswith(".json"):
                 parts = read_json(found[name]).get("weight_map", {}).values()
                 return [hub.fetch(self.repo, part) for part in sorted(set(parts))]

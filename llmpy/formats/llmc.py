@@ -53,7 +53,9 @@ class Source(source.Source):
         self._starts, total = _offsets(self.config, Vp)
         expected, size = HEADER_BYTES + total * self._dtype.itemsize, path.stat().st_size
         if Vp < V or size != expected:
-            raise UserError(f"{path} is truncated or damaged: {size} bytes, where {expected} are due; get it again")
+            raise UserError(
+                f"{path} is truncated or damaged: {size} bytes, where {expected} are expected; get it again"
+            )
 
     def vocabulary(self) -> dict[str, bytes]:
         return {}
@@ -88,16 +90,16 @@ def _append(path: Path, data: bytes | memoryview) -> None:
 
 
 def check_exportable(config: Config) -> None:
-    if edited := find_edits(config).of_the_model:
+    if edited := find_edits(config).to_forward_pass:
         raise UserError(
             f"llm.c's files hold GPT-2, and this model has edits ({', '.join(edited)}); drop --write_tensors"
         )
 
 
 def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder: Path) -> None:
-    """What llm.c's test reads: the model as it is now, and its results on `batch`. Every rank must call it.
+    """Writes the files that llm.c's test reads: the model, and its results on `batch`. Every rank must call this.
 
-    `name` is what --model was given.
+    `name` is the value of --model.
     """
     config, store = model.config, model.store
     stem = "gpt2_" + _SIZES.get(name, Path(name).stem.removeprefix("gpt2_").removesuffix("_bf16"))

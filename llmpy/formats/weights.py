@@ -1,4 +1,4 @@
-"""Named tensors out of safetensors files and PyTorch's pickles, read a few at a time."""
+"""Reads named tensors from safetensors files and PyTorch's pickles, a few at a time."""
 
 import re
 import zipfile
@@ -33,7 +33,7 @@ def unpickle(path: Path) -> dict[str, Any]:
                 "the file, load it where it was made and write it out with transformers' save_pretrained"
             ) from error
         raise UserError(
-            f"{path} is not a whole PyTorch file ({type(error).__name__}); copy or download it again"
+            f"{path} is not a valid PyTorch file ({type(error).__name__}); copy or download it again"
         ) from error
     if not isinstance(found, dict):
         raise UserError(f"{path} holds a {type(found).__name__}, and not named tensors; save a model's state_dict")
@@ -44,16 +44,16 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is not a whole safetensors file ({error}); copy or download it again") from error
+        raise UserError(f"{path} is not a valid safetensors file ({error}); copy or download it again") from error
 
 
 class Weights:
-    """`inside` is the key of a pickle that holds them, if it holds other things too."""
+    """`inside` is the key of the weights in a pickle that also holds other things."""
 
     def __init__(self, paths: list[Path], inside: str = "") -> None:
         self.paths, self._inside, self._pickles = paths, inside, dict[Path, dict[str, Any]]()
         self.places = {
-            re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # the first is torch.compile's
+            re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # torch.compile adds _orig_mod
             for path in paths
             for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
         }
@@ -85,11 +85,11 @@ class Weights:
         return found
 
     def release(self, last: bool) -> None:
-        """So that mapped pages do not pile up. A safetensors file is opened for each tensor anyway."""
+        """Closes mapped pickles, so that their pages do not pile up. After the `last` read, closes all pickles."""
         self._pickles = {path: x for path, x in self._pickles.items() if not (last or zipfile.is_zipfile(path))}
 
     def check_unused(self, used: set[str]) -> None:
-        """Warns of the tensors that are not in `used`. Refuses a head of its own, which would change the loss."""
+        """Warns of the tensors that are not in `used`. Refuses an untied head, which would change the loss."""
         if "lm_head.weight" in self.places and not self.get("lm_head.weight").equal(self.get("wte.weight")):
             raise UserError(
                 f"lm_head.weight in {self.paths[0]} differs from wte.weight, and GPT-2 has one matrix for both; "
@@ -100,4 +100,4 @@ class Weights:
         extra = [name for name in self.places if name not in known and not _MASK.fullmatch(name)]
         if extra:
             names = ", ".join(extra[:4]) + (f" and {len(extra) - 4} more" if len(extra) > 4 else "")
-            warn(f"{self.paths[0]} has tensors that this model has no use for: {names}")
+            warn(f"{self.paths[0]} has tensors that this model does not use: {names}")

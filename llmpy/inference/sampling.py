@@ -54,7 +54,7 @@ def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Gener
 
 
 def _last_logits(model: Model, tokens: list[int], start: int) -> Tensor:
-    """The head is in chunked_loss, and may have been edited. So call that, and take what it hands the classifier."""
+    """Calls chunked_loss, whose head may have been edited, and captures the logits that it gives the classifier."""
     taken = []
 
     def take(logits: Tensor, *_: object) -> tuple[int, int]:
@@ -82,12 +82,12 @@ def next_tokens(
     pause: Pause = no_pause,
     ends_it: Callable[[int], bool] | None = None,
 ) -> list[int]:
-    """`count` tokens that follow `prompt`, each below `vocab` and chosen from at most `window` before it.
+    """Samples `count` tokens after `prompt`. Each is below `vocab`, and is chosen from the last `window` tokens.
 
-    There are fewer if `ends_it` is true of one, which is then left out.
+    Sampling stops early at a token for which `ends_it` is true. That token is left out.
     """
     window, vocab = window or model.config.maxT, vocab or model.config.V
-    edited = find_edits(model.config, model.k).of_the_model
+    edited = find_edits(model.config, model.k).to_forward_pass
     if "classifier" in edited:
         warn(
             "samples come from the softmax of the logits, whatever the edited classifier does with them; "
@@ -97,7 +97,7 @@ def next_tokens(
     if not edited and getattr(model.k, "chosen", {}).get("attention", "plain") != "plain":
         cache = _Cache(model, min(window, len(prompt) + count))
         model.k = model.k.replace(attention_forward=cache.attention_forward)
-    # Positions are absolute, so when the window slides a cache must start again: for its sake, slide a quarter at once.
+    # Positions are absolute, so the cache restarts whenever the window slides. To do that rarely, slide by a quarter.
     kept = window if edited else window - window // 4
     generator = torch.Generator().manual_seed(seed)
     tokens, first = list(prompt), max(len(prompt) - window, 0)  # the window is tokens[first:]
@@ -160,4 +160,4 @@ def continue_text(
         pause=pause,
         ends_it=ends_it,
     )
-    return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]  # alone, they may lose a first space
+    return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]  # alone, `new` could lose a space

@@ -21,31 +21,31 @@ from llmpy.twins import without_cudnn
 from train_gpt2 import Config, Model
 
 _T = TypeVar("_T")
-Pause = Callable[[], object]  # called between batches or tokens, as often on every rank. It may raise, to stop
+Pause = Callable[[], object]  # called between batches or tokens, equally often on all ranks. It may raise to stop
 
 
 def no_pause() -> None:
     pass
 
 
-def _our_share(batches: Sequence[_T], ranks: Ranks, pause: Pause) -> Iterator[_T]:
+def _for_this_rank(batches: Sequence[_T], ranks: Ranks, pause: Pause) -> Iterator[_T]:
     for first in range(0, len(batches), ranks.world):
         pause()
         yield from batches[first + ranks.rank : first + ranks.rank + 1]
 
 
 def validation_loss(model: Model, val: Dataset, tokens: int, B: int, pause: Pause = no_pause) -> float:
-    """Over the whole rows within the first `tokens` tokens, B at a time."""
+    """The mean loss over the complete rows in the first `tokens` tokens, computed B rows at a time."""
     rows = min(val.rows, tokens // val.T)
     return _totals(model, _row_batches(val, rows, B, model.ranks, pause))[0] / (rows * val.T)
 
 
 def _row_batches(val: Dataset, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator[Tensor]:
-    return (val.batch(range(first, min(first + B, rows))) for first in _our_share(range(0, rows, B), ranks, pause))
+    return (val.batch(range(first, min(first + B, rows))) for first in _for_this_rank(range(0, rows, B), ranks, pause))
 
 
 def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = None) -> tuple[float, int]:
-    """Over every rank's batches: the sum of the losses, and that of the targets' `weights`."""
+    """The sum of the losses over every rank's batches, and the sum of the targets' `weights`."""
     loss, weight = 0.0, 0
     for batch in batches:
         loss += train_gpt2.token_losses(model, batch).sum().item()
@@ -57,9 +57,9 @@ def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = No
 def score(
     model: Model, dataset: Dataset, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: Pause
 ) -> dict[str, float]:
-    """Of every token; or, given a limit, of those that validation would take. Given a tokenizer, the data is text.
+    """Scores every token or, with a limit, the tokens that validation would take. With a tokenizer, also per byte.
 
-    The names are those of metrics.jsonl.
+    The keys of the result are fields of metrics.jsonl.
     """
     ranks, rows = model.ranks, min(dataset.rows, limit // dataset.T) if limit else dataset.rows
     tails = [] if limit and rows else dataset.tails()
@@ -68,10 +68,10 @@ def score(
         torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0]) if tokenizer else None
     )
     ours = _row_batches(dataset, rows, B, ranks, pause)
-    quiet = True if ranks.rank > 0 else None  # None: unless it is to a terminal
+    quiet = True if ranks.rank > 0 else None  # None shows the bar only in a terminal
     shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
     with without_cudnn():
-        loss, size = _totals(model, itertools.chain(shown, _our_share(tails, ranks, pause)), sizes)
+        loss, size = _totals(model, itertools.chain(shown, _for_this_rank(tails, ranks, pause)), sizes)
     found = {"val_loss": loss / count, "tokens": count, "perplexity": torch.tensor(loss / count).double().exp().item()}
     return found | (per_byte(loss, size) if size else {})
 
@@ -82,11 +82,11 @@ def per_byte(summed_loss: float, size: int) -> dict[str, float]:
 
 @dataclass
 class HellaSwag:
-    rows: list[tuple[Tensor, int]]  # four an example: the tokens of ctx + " " + ending, and how many are the ending
+    rows: list[tuple[Tensor, int]]  # four for each example: the tokens of ctx + " " + ending, and the ending's length
     labels: list[int]
 
     def _batches(self, B: int, tokens: int | None) -> list[list[int]]:
-        """Longest first, as like lengths need little padding. Each has at most B rows, and at most `tokens` tokens."""
+        """Sorted by length, so that little padding is needed. A batch has at most B rows and `tokens` tokens."""
         order = sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0]))
         batches, first = [], 0
         while first < len(order):
@@ -98,7 +98,7 @@ class HellaSwag:
     def scores(self, model: Model, B: int, tokens: int | None = None, pause: Pause = no_pause) -> Tensor:
         """(examples, 4): the mean loss over each ending's tokens."""
         means: dict[int, float] = {}
-        for ours in _our_share(self._batches(B, tokens), model.ranks, pause):
+        for ours in _for_this_rank(self._batches(B, tokens), model.ranks, pause):
             rows = [self.rows[i] for i in ours]
             # Attention is causal, so padding on the right changes nothing before it.
             batch = torch.nn.utils.rnn.pad_sequence([ids for ids, _ in rows], batch_first=True)
@@ -111,7 +111,7 @@ class HellaSwag:
         return torch.tensor([means[i] for i in range(len(self.rows))]).view(-1, 4)
 
     def accuracy(self, model: Model, B: int, tokens: int | None = None, pause: Pause = no_pause) -> float:
-        """NaN if a loss is not finite: it would otherwise pass for a guess."""
+        """NaN if a loss is not finite, since the accuracy would otherwise look like that of random guesses."""
         scores = self.scores(model, B, tokens, pause)
         right = scores.argmin(1) == torch.tensor(self.labels)
         return right.double().mean().item() if scores.isfinite().all() else math.nan

@@ -1,6 +1,6 @@
-"""What a rank holds beyond the tensors of a step. Round figures, on the safe side.
+"""The allowance: the memory that a rank holds beyond the tensors of a step, in round figures on the safe side.
 
-The CPU's are from docs/18-memory.md; CUDA's have not been measured.
+The CPU's figures are from docs/18-memory.md. CUDA's have not been measured.
 """
 
 import math
@@ -14,9 +14,9 @@ from train_gpt2 import Config
 
 @dataclass(frozen=True)
 class Examples:
-    """Those of --hellaswag. The defaults are for a file that has not been read."""
+    """The size of the --hellaswag examples. The defaults are for a file that has not been read."""
 
-    longest: float = math.inf  # row, in tokens
+    longest: float = math.inf  # the longest row, in tokens
     nbytes: int = int(0.1e9)
 
     @staticmethod
@@ -24,11 +24,11 @@ class Examples:
         if not hellaswag:
             return Examples()
         rows = [ids for ids, _ in hellaswag.rows]
-        return Examples(max(map(len, rows)) - 1, sum(ids.nbytes + 1000 for ids in rows))  # 1000: the objects of each
+        return Examples(max(map(len, rows)) - 1, sum(ids.nbytes + 1000 for ids in rows))  # 1000 for each row's objects
 
 
 def hellaswag_tokens(settings: Settings, config: Config) -> int:
-    """The most in one batch: as many as in a micro-batch, or else in one whole context."""
+    """The most tokens in one HellaSwag batch: a micro-batch's, or one full context if that is more."""
     return max(settings.batch_size * settings.sequence_length, config.maxT)
 
 
@@ -49,9 +49,9 @@ def gpu_allowance(tensors: int, world: int) -> int:
 
 
 def cpu_allowance(tensors: int, logits: int, outer_size: int) -> int:
-    """Python and PyTorch, gaps in the heap, and one chunk on its way in or out.
+    """Python and PyTorch, heap fragmentation, and one chunk that is being loaded or saved.
 
-    Once a small tensor has taken part of the freed logits buffer, the next no longer fits there: so that counts twice.
+    The logits count twice: once a small tensor has taken part of their freed buffer, the next logits do not fit there.
     """
     return int(0.7e9 + 0.15 * tensors + logits + 4 * outer_size)
 

@@ -40,12 +40,12 @@ def _seconds(settings: Settings, predict: MemoryPredictor, prediction: Predictio
     seconds = arithmetic / rate["flops"] + traffic / rate["memory"]
     calls = micro_steps * (30 * L + 5 * chunks) * rate["call"]
     seconds = max(seconds, calls) if predict.device.is_cuda else seconds + calls  # a GPU computes while the host calls
-    seconds += settings.zero_stage * (L * block.size + outer.size) * e / rate["network"]  # not hidden, as reducing is
+    seconds += settings.zero_stage * (L * block.size + outer.size) * e / rate["network"]  # cannot be overlapped
     return seconds + (sum(prediction.moved) / rate[settings.offload] if settings.offload != "none" else 0)
 
 
 def candidates(settings: Settings, predict: MemoryPredictor) -> list[Candidate]:
-    """Those that fit, fastest first. What the user set is left alone."""
+    """The settings that fit, fastest first. A flag that the user gave is not changed."""
     rows = settings.total_batch_size // (settings.sequence_length * predict.world)
     options: dict[str, Any] = {
         "batch_size": [B for B in range(min(rows, 1024), 0, -1) if rows % B == 0],

@@ -1,6 +1,6 @@
-"""How many bytes of tensors one rank holds at each moment of a step.
+"""Predicts how many bytes of tensors one rank holds at each moment of a step.
 
-It is all arithmetic, with nothing allocated. The formulas are those of the shipped step; an edited one is traced.
+Nothing is allocated. The shipped step is described by formulas, and an edited step is traced (see tracker.py).
 """
 
 import math
@@ -20,7 +20,8 @@ from llmpy.twins import fused
 from train_gpt2 import Config, Layout, MuonLayout
 
 PARTS = ["weights", "master weights", "Adam's moments", "gradients", "saved activations", "loss chunk", "working"]
-_SAME_MEMORY = {"initialize", "learning_rate", "train_step", "forward_backward", "update", "adamw"}  # when edited
+# An edit to one of these functions does not change the memory
+_SAME_MEMORY = {"initialize", "learning_rate", "train_step", "forward_backward", "update", "adamw"}
 _SAME_MEMORY |= {"linear_learning_rate", "MuonLayout", "update_with_muon", "muon"}
 _STATISTICS = ("mean", "rstd", "lse")  # saved in fp32, whatever the dtype
 
@@ -38,10 +39,10 @@ class Moment:
 @dataclass
 class Prediction:
     timeline: list[Moment]  # the highest point of each phase, through the step's last micro-step
-    allowance: int  # for what is not a tensor of ours
+    allowance: int  # bytes beyond our tensors; see allowance.py
     offloaded: int  # bytes in host memory or on the disk
     moved: tuple[int, int]  # bytes that offload copies in and out in a step
-    remark: str = ""  # on how far the figures follow an edited step
+    remark: str = ""  # how far the figures are valid for an edited step
 
     @property
     def peak(self) -> Moment:
@@ -74,7 +75,7 @@ class MemoryPredictor:
     examples: Examples = field(default=Examples(), kw_only=True)
 
     def layouts(self, settings: Settings) -> tuple[Layout, Layout]:
-        """Of the largest block, and of the embeddings' chunk, on rank 0. No rank holds more."""
+        """The layouts of the largest block and of the outer chunk, on rank 0. No other rank holds more."""
         *blocks, outer = train_gpt2.parameter_shapes(self.config)
         largest = max(blocks, key=lambda table: sum(map(math.prod, table.values())))
         place = 0, self.world, settings.zero_stage == 1
@@ -101,7 +102,7 @@ class MemoryPredictor:
         return {}
 
     def _traced(self, settings: Settings, chosen: dict[str, str]) -> tuple[Traced | None, str]:
-        """What an edited step holds, and a remark. Traces of two batch sizes give the rest, along a straight line."""
+        """The memory of an edited step, and a remark. Two batch sizes are traced, and others are interpolated."""
         if not self._edits.parts.keys() - _SAME_MEMORY:
             return None, ""
         how = chosen, getattr(torch, settings.dtype), settings.sequence_length, settings.recompute
@@ -121,7 +122,7 @@ class MemoryPredictor:
         return replace(line, loss_row=found[1].loss_row), f"activations are from a trace of the edited step{unequal}"
 
     def __call__(self, settings: Settings, chosen: dict[str, str] | None = None) -> Prediction:
-        """`chosen` names the version of each kernel; without it, those that are expected to be."""
+        """`chosen` names the version of each kernel. By default, the versions that twins.choose should pick."""
         config, L, dtype = self.config, self.config.L, getattr(torch, settings.dtype)
         chosen = chosen or twins.expected(config, self.device, settings, settings.sequence_length, self._edits)
         B, T, e = settings.batch_size, settings.sequence_length, dtype.itemsize
@@ -157,8 +158,8 @@ class MemoryPredictor:
         scratch = _scratch(config, chosen, B, T, rows, dtype, cpu)
         timeline = []
 
-        # The most that each phase holds beside what the blocks keep. A block holds all that it makes until it returns,
-        # and its inputs: in the first block only x1, which is counted as kept; later the branch, and x2 if not kept.
+        # The peak of each phase, beyond the saved activations. A block holds all that it computes until it returns.
+        # It also holds its inputs: x1 in the first block (counted as saved); later the branch, and x2 if not saved.
         first_forward = whole - kept + scratch["forward"]
         forward, loss = first_forward + (2 * x if kept <= x else x), x + scratch["loss"]
         backward = whole - kept + 2 * x + scratch["backward"]  # 2x is the head's gradient and the incoming one
@@ -242,7 +243,7 @@ def _scratch(
             return 0
         return e * outputs * inputs if dtype == torch.bfloat16 else 4 * n * (outputs + inputs)  # fp16 is widened
 
-    # Forward: beyond the block's saved list, of which the GELU (4x) and all after the attention (10x) come later.
+    # Forward: beyond the block's saved activations. The GELU (4x) and all after the attention (10x) do not exist yet.
     gelu = (4 + half) * 4 * x32 - 4 * x if plain["gelu"] else 0
     attention = 5 * x32 + scores - 11 * x if plain["attention"] else 0
     forward = max(2 * x, x + gelu, attention)
@@ -273,8 +274,8 @@ def bytes_per_step(
     sizes = offload.buffer_bytes(layout, itemsize)
     weights, grad, shard = sizes["weights"], sizes["grad"], sizes["m"]
     state = sizes["m"] + sizes["v"] + sizes.get("master", 0)
-    turning = L - n  # misses of a sweep that turns back: the last n blocks are still there
-    repeating = L - max(0, 2 * n - L)  # and of one that starts over: only a block with a slot to itself is
+    turning = L - n  # cache misses of a pass that reverses direction: the last n blocks are still in their slots
+    repeating = L - max(0, 2 * n - L)  # misses of a pass that starts again: only a block with its own slot stays
     ours_turning, ours_repeating = sum(l >= n for l in updated), sum(not L - n <= l < n for l in updated)
     inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * ours_repeating
     inward += grad * repeating * (micro_steps - 1)  # the first micro-step starts from zero

@@ -56,25 +56,25 @@ class Tracker(TorchDispatchMode, Clock):
 
 @dataclass
 class Traced:
-    """Bytes of one micro-batch. The last four are the most that a phase holds on top of what the blocks keep."""
+    """Bytes of one micro-batch. The last four fields are each phase's peak, beyond the saved activations."""
 
-    kept: int  # by each block, for its backward
-    loss_row: int  # for each row of the loss chunk: its logits, and what the kernels need beside them
+    kept: int  # the activations that each block saves
+    loss_row: int  # for each row of logits: the logits, and the kernels' temporaries
     first_forward: int
     forward: int
-    loss: int  # but for the chunk
+    loss: int  # without the rows of logits
     backward: int
 
 
 def trace(config: Config, chosen: dict[str, str], dtype: torch.dtype, B: int, T: int, recompute: int) -> Traced:
-    """Of three blocks. It takes milliseconds at any size, and raises if the step cannot do without values."""
+    """Traces a model of three blocks, in milliseconds at any size. Raises if the step needs real values."""
     config, device, k = replace(config, L=3), Device(torch.device("meta")), empty_model(config).k
     for op, version in chosen.items():
         if op == "matmul" and version != "plain":  # the twin's operator has no meta version in torch 2.11
             k = k.replace(matmul_backward=lambda dout, x, w, dw, db: dout @ w)
         elif version not in ("plain", "compiled"):  # nor have Triton's kernels and the compiled twins
             k = k.replace(**twins.functions(op, "fused" if version in ("Triton", "compiled twin") else version, k))
-    if chosen["gelu"] not in ("plain", "compiled") and find_edits(config).rewired:  # as twins.choose will find
+    if chosen["gelu"] not in ("plain", "compiled") and find_edits(config).changes_calls:  # as twins.choose will find
         k = k.replace(gelu_backward=twins.preserving_dout(k.gelu_backward))
     model = train_gpt2.new_model(config, 0, Ranks(device, alone=True), dtype=dtype, k=k, stored=Stored(None))
     for l in range(config.L + 1):

@@ -73,14 +73,14 @@ def banner(
                 fix = "raise --total_batch_size, which does not add to that, or use AdamW"
                 warn(f"at so small a batch, Muon's iteration is most of a step's time; {fix}")
     if peak_flops:
-        lines["mfu"] = f"is a share of {peak_flops / 1e12:.4g} TFLOP/s, {_peak_source(settings, ranks.device)}"
+        lines["mfu"] = f"is relative to {peak_flops / 1e12:.4g} TFLOP/s, {_peak_source(settings, ranks.device)}"
     if steps := settings.profile_steps:
         lines["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(settings.output_dir) / 'trace_rank0.json'}"
     if settings.resume and not settings.inference_only:
         lines["resume"] = f"from step {start}" if start else "no checkpoint, so from the start"
     lines["given"] = _listed(settings, settings.given)
     lines["chosen"] = _listed(settings, _chosen(settings, training=train is not None))
-    wrap = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_long_words=False)
+    wrap = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_long_words=False, break_on_hyphens=False)
     whole = "kernels", "edited"  # people search and copy these lines
     return "\n".join((str if title in whole else wrap)(f"{title:9}{line}") for title, line in lines.items() if line)
 

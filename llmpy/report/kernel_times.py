@@ -1,4 +1,4 @@
-"""The time that each function of kernels.py takes in the profiler's window, whichever twin stands in for it."""
+"""The time of each function of kernels.py, or of its twin, in the profiler's window."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator

@@ -34,7 +34,7 @@ def _write(path: Path, mode: str, line: str) -> None:
 
 class RunLog:
     def __init__(self, settings: Settings, config: Config, ranks: Ranks, peak_flops: float | None) -> None:
-        self._settings, self._peak_flops = settings, peak_flops
+        self.settings, self._peak_flops = settings, peak_flops
         self._speaks, self._device = ranks.rank == 0, ranks.device
         tokens = settings.total_batch_size / ranks.world
         self._step_flops = tokens * machine.flops_per_token(config, settings.sequence_length)
@@ -43,7 +43,7 @@ class RunLog:
         self._file = folder / run_folder.METRICS if settings.output_dir and self._speaks and not only_visiting else None
         if only_visiting and not settings.resume:
             self.warn(f"{folder} already holds metrics, so nothing is written to it; for that, give a new --output_dir")
-        self._recent_ms: deque[float] = deque(maxlen=20)
+        self.recent_ms: deque[float] = deque(maxlen=20)
         self._mirror = tensorboard.Mirror(self._file) if self._file and settings.tensorboard else None
 
     def close(self) -> None:
@@ -52,10 +52,10 @@ class RunLog:
 
     def say(self, text: str) -> None:
         """With --inference_only 1, stdout is kept for the results."""
-        self._print(text, sys.stderr if self._settings.inference_only else sys.stdout)
+        self._print(text, sys.stderr if self.settings.inference_only else sys.stdout)
 
     def _result(self, text: str) -> None:
-        if self._settings.inference_only:
+        if self.settings.inference_only:
             self._print(text, sys.stdout)
         else:
             self.say(text)
@@ -92,28 +92,28 @@ class RunLog:
         else:
             peak = machine.peak_resident()
             measured = f"{size(peak)} resident (predicted {size(predicted.needed)} with the allowance)"
-        if (budget := self._settings.memory_budget) and peak > budget:
+        if (budget := self.settings.memory_budget) and peak > budget:
             self.warn(f"this process has held {size(peak)}, which is more than --memory_budget {size(budget)}")
         self.say(f"{'memory':9}measured peak {measured}")
 
     def introduce(self, model: Model, train: Dataset | None, val: Dataset | None, start: int) -> None:
         """Prints the banner, and writes every setting to the output folder."""
         with muted(not self._speaks):
-            self.say(banner(self._settings, model, train, val, start, self._peak_flops))
+            self.say(banner(self.settings, model, train, val, start, self._peak_flops))
         if self._file:
-            values = {name: getattr(self._settings, name) for name in flags.DEFAULTS}
-            document = {"version": SETTINGS_VERSION, "given": sorted(self._settings.given), "settings": values}
+            values = {name: getattr(self.settings, name) for name in flags.DEFAULTS}
+            document = {"version": SETTINGS_VERSION, "given": sorted(self.settings.given), "settings": values}
             _write(self._file.with_name(run_folder.SETTINGS), "w", json.dumps(document, indent=2, default=flags.spelt))
 
     def step_done(self, r: Record) -> None:
-        steps, first, skipped = self._settings.num_iterations, not self._recent_ms, not math.isfinite(r.grad_norm)
-        speed = 1000 * self._settings.total_batch_size / r.ms
+        steps, first, skipped = self.settings.num_iterations, not self.recent_ms, not math.isfinite(r.grad_norm)
+        speed = 1000 * self.settings.total_batch_size / r.ms
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}
         mfu = self._peak_flops and 1000 * self._step_flops / r.ms / self._peak_flops
         self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=mfu)
-        self._recent_ms.append(r.ms)
-        if first or r.step % self._settings.log_every == 0 or r.step == steps or skipped:
-            seconds = round(median(self._recent_ms) * (steps - r.step) / 1000)
+        self.recent_ms.append(r.ms)
+        if first or r.step % self.settings.log_every == 0 or r.step == steps or skipped:
+            seconds = round(median(self.recent_ms) * (steps - r.step) / 1000)
             left = timedelta(seconds=seconds) if seconds < timedelta.max.total_seconds() else "for ever"
             note = " | update skipped" if skipped else ""
             self.say(
@@ -123,9 +123,9 @@ class RunLog:
             )
 
     def stopped(self, step: int) -> None:
-        advice = "continue with --resume 1" if self._settings.output_dir else "with no --output_dir, nothing was saved"
+        advice = "continue with --resume 1" if self.settings.output_dir else "with no --output_dir, nothing was saved"
         self.say(f"stopped after step {step}; {advice}")
-        if console.reader_has_left():
+        if console.stdout_pipe_is_closed():
             self.warn(f"stopped after step {step}, as nothing reads the output any more; {advice}")
 
     def validation(self, step: int, loss: float) -> None:
@@ -133,11 +133,11 @@ class RunLog:
         self._result(f"val loss {loss:.6f} at step {step}")
 
     def score(self, found: dict[str, float], available: int) -> None:
-        """Of --inference_only 1."""
+        """Reports the result of --inference_only 1."""
         self._append(step=0, **found)
         self._result(f"val loss {found['val_loss']:.6f} at step 0")
         share = f" of {available:,}" if found["tokens"] < available else ""
-        line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self._settings.sequence_length}"
+        line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self.settings.sequence_length}"
         line += f" | loss {found['val_loss']:.6f} | perplexity {found['perplexity']:.6g}"
         self._result(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
 

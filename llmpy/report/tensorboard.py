@@ -1,4 +1,4 @@
-"""metrics.jsonl, copied into TensorBoard's format. It is made anew whenever a run starts, so the two cannot part."""
+"""Copies metrics.jsonl into TensorBoard's format. The copy is rewritten whenever a run starts, so the two agree."""
 
 import math
 import time
@@ -21,14 +21,14 @@ def writer_class() -> Any:
 
 
 class Mirror:
-    """It is only a copy, so a failure to write it does not end the run."""
+    """A failure to write this copy does not end the run."""
 
     def __init__(self, metrics: Path) -> None:
         self._folder, self._writer, rows = metrics.parent / FOLDER, None, read_metrics(metrics).values()
         try:
             for old in self._folder.glob("events.out.tfevents.*"):
                 old.unlink()
-            # purge_step has a TensorBoard that is already watching forget the steps that a resume has taken back.
+            # purge_step makes a TensorBoard that is already open forget the steps that a resume has undone.
             self._writer = writer_class()(self._folder, purge_step=0, flush_secs=5)
         except OSError as error:
             self._give_up(error)

@@ -1,4 +1,4 @@
-"""From flags to a model and its data. All that can be found, downloaded and checked is, before any work."""
+"""Turns the flags into a Job. Everything is found, downloaded and checked here, before training starts."""
 
 import os
 from argparse import Namespace
@@ -19,7 +19,7 @@ from llmpy.host_work import on_every_rank
 from llmpy.memory import Examples, MemoryPredictor, Prediction
 from llmpy.report import tensorboard
 from llmpy.run.model import find_model, predict_and_check, trained_positions
-from llmpy.run.resume import inputs_as_before
+from llmpy.run.resume import resumed_inputs
 from llmpy.settings import inherited, settle
 from llmpy.tokenizer import HFTokenizer, Tokenizer
 from train_gpt2 import Config, Stored
@@ -38,7 +38,7 @@ class Job:
     memory: Prediction
     stored: Stored | None  # None for a model that is trained from scratch
     tokenizer: Tokenizer
-    vocabulary: dict[str, bytes]  # its files, if there will be checkpoints
+    vocabulary: dict[str, bytes]  # the tokenizer's files, if there will be checkpoints
     inputs: Inputs
     hellaswag: inference.HellaSwag | None
     machine: str  # the device and the ranks, in words
@@ -56,7 +56,7 @@ class Job:
         return self.inputs.val
 
     def validation(self, values: dict[str, Any]) -> str:
-        """Says which tokens a validation scores, under these settings."""
+        """Identifies the tokens that a validation scores under these settings."""
         if not self.val:
             return ""
         rows = values["val_max_steps"] * values["total_batch_size"] // self.val.T
@@ -64,7 +64,7 @@ class Job:
 
     @property
     def validation_changed(self) -> bool:
-        """Whether validation losses from before the resume are of other tokens."""
+        """Whether validation now scores other tokens than it did before the resume."""
         if not self.resumed:
             return False
         state, now = self.resumed.state, self.validation(vars(self.settings))
@@ -76,7 +76,7 @@ def prepare(asked: Namespace, ranks: Ranks) -> Job:
     look = partial(checkpoints.starting_point, asked.output_dir, asked.resume, asked.inference_only)
     found = checkpoints.in_output_dir(Path(asked.output_dir), ranks, look)
     job = on_every_rank(ranks, lambda: _prepare(asked, found, ranks))
-    if not all(ranks.collect(job.settings.sample_every)):  # as when a node has no tokenizer; it takes every rank
+    if not all(ranks.collect(job.settings.sample_every)):  # a node may lack the tokenizer; sampling needs all ranks
         job = replace(job, settings=replace(job.settings, sample_every=0))
     ours: dict[str, object] = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
     ours |= {"having an --output_dir": bool(asked.output_dir), "--hellaswag": job.hellaswag and job.hellaswag.labels}
@@ -121,7 +121,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         window = max(window, settings.sequence_length)
 
     wanted = settings, tokenizer, config.V
-    inputs = inputs_as_before(*wanted, found) if found else open_inputs(*wanted)
+    inputs = resumed_inputs(*wanted, found) if found else open_inputs(*wanted)
     for warning in inputs.left_out:
         warn(warning)
     val = inputs.val
@@ -137,8 +137,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         if asked.val_loss_every:
             warn("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
         settings = replace(settings, val_loss_every=0)
-    insists = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
-    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, insists):
+    required = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
+    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, required):
         settings = replace(settings, sample_every=0)
 
     hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
@@ -182,7 +182,7 @@ def _warn_of_a_misleading_score(settings: Settings, source: Source | None, scori
 
 
 def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
-    """For checkpoints."""
+    """The tokenizer's files, to store in checkpoints."""
     try:
         return tokenizer.checkpoint_files() if tokenizer.files or tokenizer.size <= V else {}
     except UserError as error:  # a run on shards needs no network
@@ -190,12 +190,12 @@ def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
         return {}
 
 
-def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, insists: bool) -> bool:
-    """Unless the user `insists` on a sample, the run goes on without. A resume is never refused for want of one."""
+def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, required: bool) -> bool:
+    """Without a tokenizer, the run skips its samples, unless a flag has `required` them. A resume never does."""
     try:
         tokenizer.encode(settings.prompt)
     except UserError as error:
-        if insists:
+        if required:
             raise
         warn(f"no sample will be written: {error}", every_rank=True)  # training on shards needs no network
         return False

@@ -32,20 +32,20 @@ from llmpy.twins import writing_first
 from profile_utils import Metrics, Record
 from train_gpt2 import Model, Schedule
 
-_SEED_STRIDE = 0x9E3779B1  # between samples: large, so that the second of one --seed is not the first of the next
+_SEED_STRIDE = 0x9E3779B1  # between samples. It is large, so that nearby values of --seed share no sample
 
 
 class _Interrupted(Exception):
-    """A validation or a sample has been given up, as the run was asked to stop."""
+    """A validation or a sample was abandoned, because the run was asked to stop."""
 
 
 class _Run(train_gpt2.Run):
     def __init__(self, job: Job, model: Model, log: RunLog) -> None:
         self._job, self._settings, self._ranks, self._log = job, job.settings, model.ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
-        self._step = job.step  # the one whose batches were last handed out
+        self._step = job.step  # the latest step whose batches were handed out
         self._healthy = self._worth_saving = True  # see check
-        self._edited, self._tried_twice = bool(find_edits(job.config).parts), False
+        self._edited, self._checked_randomness = bool(find_edits(job.config).parts), False
         self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
         with self._seeded():
             saved, self._keeper = job.resumed.state if job.resumed else {}, None
@@ -57,7 +57,7 @@ class _Run(train_gpt2.Run):
         schedule, start, keeper = self._settings.for_the_loop, self._job.step, self._keeper
         try:
             if keeper and start and schedule.is_due(start, schedule.val_loss_every):
-                self.validate(model, start)  # whatever of it a stop has cut short
+                self.validate(model, start)  # finishes any validation that a stop cut short
             metrics = train_gpt2.train(model, self, schedule, start)
             self._log.say("\n".join(metrics.report()))
             cut_short = metrics.stop and metrics.step < schedule.num_iterations
@@ -71,17 +71,17 @@ class _Run(train_gpt2.Run):
             self._log.say("\n".join(keeper.summary()))
         if cut_short and not self._settings.inference_only:
             self._log.stopped(self._step)
-        asked = cut_short or any(self._ranks.collect(bool(self.signals)))  # perhaps as late as the last save
+        asked = cut_short or any(self._ranks.collect(bool(self.signals)))  # a signal may come during the last save
         return self._step if asked else None
 
     def _pause(self, model: Model) -> None:
-        """Between the batches of a validation, and the tokens of a sample. Neither may keep a stop waiting."""
-        if any(self._ranks.collect(bool(self.signals) or console.reader_has_left())):
+        """Called between the batches of a validation and between the tokens of a sample, so that a stop is quick."""
+        if any(self._ranks.collect(bool(self.signals) or console.stdout_pipe_is_closed())):
             self._save(model, self._step)
             raise _Interrupted
 
     def _seeded(self, *seeds: int) -> AbstractContextManager[object]:
-        """So that an edited step which draws random numbers obeys --seed, and resumes along its curve."""
+        """Makes an edited step that uses random numbers obey --seed, and resume exactly."""
         where, seed = self._ranks.device.where, self._settings.seed
         return seeded(where, seed, *seeds) if self._edited else nullcontext()
 
@@ -89,8 +89,8 @@ class _Run(train_gpt2.Run):
     def _evaluating(self, model: Model) -> Iterator[None]:
         with self._seeded():
             yield
-            if self._edited and not self._tried_twice:
-                self._tried_twice, row = True, torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
+            if self._edited and not self._checked_randomness:
+                self._checked_randomness, row = True, torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
                 first, second = (train_gpt2.token_losses(model, row) for _ in range(2))
                 if not first.allclose(second, equal_nan=True):
                     warn(
@@ -107,7 +107,7 @@ class _Run(train_gpt2.Run):
     def batches(self, step: int) -> list[Tensor]:
         assert self._job.train
         self._step = step
-        if console.reader_has_left():
+        if console.stdout_pipe_is_closed():
             self.signals = [signal.SIGTERM]  # a closed pipe stops the run, as it stops other programs
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
@@ -204,9 +204,9 @@ class _Run(train_gpt2.Run):
 
 
 def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, Model, int | None]:
-    """Also returns the step after which it was asked to stop, if it was.
+    """Does a whole run. Returns the job, the model, and the step after which it was asked to stop, if it was.
 
-    A run in a process of its own may change that for good, and its model is of no use afterwards.
+    With `own_process`, the run changes the process's allocator permanently, and closes the model's store at the end.
     """
     with ExitStack() as cleanup:
         cleanup.enter_context(muted(ranks.rank > 0))
@@ -241,7 +241,7 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
 
 def command(argv: list[str] | None) -> int:
     if argv is None:  # the process is ours
-        gc.freeze()  # what importing torch has made is never garbage, and searching it would take a third of a second
+        gc.freeze()  # the garbage collector would spend a third of a second searching the objects of torch's import
 
     def work() -> None:
         asked = flags.parse(argv)
@@ -253,5 +253,5 @@ def command(argv: list[str] | None) -> int:
         if asked.inference_only or not asked.output_dir:
             console.require_printed()
 
-    with console.forgiving(own_process=argv is None):
+    with console.safe_printing(own_process=argv is None):
         return exit_status(work)

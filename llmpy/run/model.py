@@ -82,10 +82,10 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     if optimizer == "muon" and training and "muon" not in edits.called:
         raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
     ranks.may_split &= edits.may_split
-    if edits.rewired and training and device.where.type != "meta":
+    if edits.changes_calls and training and device.where.type != "meta":
         twins.check_wiring(config, edits, k, ranks, dtype, T, settings.recompute)
-    if edits.rewired or settings.kernels not in ("auto", "fused", "plain"):
-        gc.collect()  # the model that they were tried on must not take the room of the real one
+    if edits.changes_calls or settings.kernels not in ("auto", "fused", "plain"):
+        gc.collect()  # the small test model must be freed before the real one is built
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     store_class = type(empty_model(config).store)
     if settings.offload == "none":

@@ -26,7 +26,7 @@ from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Stored
 
 VERSION = 1
-_MOMENTS = "Adam's moments"  # in plan.json, Muon's too
+_MOMENTS = "Adam's moments"  # in plan.json, this includes Muon's
 _ABOUT_THE_PLAN = {"plan", "plan_ranks", "plan_measure", "memory_budget"}
 
 
@@ -42,7 +42,7 @@ def explain(asked: Namespace) -> Settings | None:
     if int(os.environ.get("RANK", 0)) > 0:
         return None
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
-    if hub.is_openais(asked.model):  # whose shape is known without the hub
+    if hub.is_openais(asked.model):  # their shapes are known without the hub
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
     else:
         found = find_model(asked)
@@ -55,7 +55,7 @@ def explain(asked: Namespace) -> Settings | None:
     print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
     print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-steps")
     if device.where.type == "meta" and "dtype" not in settings.given:
-        print("taken to be an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
+        print("assuming an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")
     if settings.optimizer == "muon" and not settings.inference_only:
         other = predict(replace(settings, optimizer="adamw")).peak
@@ -87,10 +87,10 @@ def _table(prediction: Prediction, settings: Settings) -> list[str]:
     lines = [f"\n{'':20}{'at the peak':>12}{'at its most':>14}"]
     for part in PARTS:
         most = max(moment.parts[part] for moment in prediction.timeline)
-        title = {"working": "working buffers", _MOMENTS: moments}.get(part, part)
+        title = {"working": "working buffers", "loss chunk": "logits", _MOMENTS: moments}.get(part, part)
         lines.append(f"{title:20}{size(peak.parts[part]):>12}{size(most):>14}")
     lines.append(f"{'peak':20}{size(peak.total):>12}    during {peak.name}")
-    lines.append(f"{'allowance':20}{size(prediction.allowance):>12}    a guess at runtime, workspaces, fragmentation")
+    lines.append(f"{'allowance':20}{size(prediction.allowance):>12}    an estimate: runtime, workspaces, fragmentation")
     lines.append(f"{'needed':20}{size(prediction.needed):>12}")
     if prediction.offloaded:
         where, (inward, outward) = "on disk" if settings.offload == "disk" else "in host memory", prediction.moved
@@ -164,7 +164,7 @@ def draw(prediction: Prediction, measured: dict[str, int], title: str) -> Any:
 
 
 def new_figure(width: float, height: float) -> Any:
-    """From matplotlib, which is optional, and without a screen."""
+    """A figure from matplotlib, which is optional. It needs no screen."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

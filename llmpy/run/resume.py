@@ -13,11 +13,11 @@ from llmpy.data import READING_VERSION, Inputs, open_inputs
 from llmpy.flags import Settings
 from llmpy.tokenizer import Tokenizer
 
-# The flags that can change a number: a loss, a speed or a peak of memory. Or which checkpoints are left
+# The flags that can change a loss, a speed, a peak of memory, or which checkpoints are kept
 _REPORTED = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for name in flags.GROUPS[group]]
 _REPORTED += ["checkpoint_every", "keep_checkpoints", "keep_best", "val_loss_every", "val_max_steps", "hellaswag"]
 _NOT_REPORTED = {"device", "timeout", "offload_dir", "plan_ranks", "plan_measure"}  # "machine" says more than --device
-_NOT_REPORTED |= {"tokenizer"}  # which a run cannot change
+_NOT_REPORTED |= {"tokenizer"}  # a resume cannot change it
 _HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
 _SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac", "schedule", "cooldown_frac"]
 
@@ -35,7 +35,7 @@ def changes(state: dict[str, Any], settings: Settings, machine: str, validation_
     if state.get("machine", machine) != machine:
         found.append(f"it ran on {state['machine']}, and now runs on {machine}")
     if validation_changed:
-        best = "; --keep_best starts afresh, and keeps its best so far" if settings.keep_best else ""
+        best = "; --keep_best starts again, and keeps the best so far" if settings.keep_best else ""
         found.append(f"validation scores other tokens, so its losses cannot be compared with the earlier ones{best}")
     if step >= settings.num_iterations:
         found.append(f"no step is left to take; to train on, raise --num_iterations above {step}")
@@ -43,7 +43,7 @@ def changes(state: dict[str, Any], settings: Settings, machine: str, validation_
         last = replace(settings, **{name: before[name] for name in _SCHEDULE}).for_the_loop.lr(step)
         coming = settings.for_the_loop.lr(step + 1)
         if coming != last:
-            found.append(f"the learning rate goes from {last:.2e} to {coming:.2e}, as its schedule is laid out anew")
+            found.append(f"the learning rate goes from {last:.2e} to {coming:.2e}, because its schedule has changed")
     return found
 
 
@@ -51,15 +51,15 @@ def _shown(value: object) -> object:
     return "not set" if value in (None, "") else value
 
 
-def inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
-    """The data of a run that is resumed, read as it was when the run began.
+def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
+    """The data of a resumed run, read as it was when the run began.
 
-    One from the first release also goes on with files that would now be left out.
+    A run from the first release also keeps the files that a new run would leave out.
     """
     state = found.state
     if (reading := state.get("reading", 1)) > READING_VERSION:
         raise UserError(
-            f"{found.path} read its data in way {reading}, and {READING_VERSION} is the newest known; upgrade"
+            f"{found.path} reads data in version {reading}, and {READING_VERSION} is the newest known; upgrade"
         )
     inputs = open_inputs(settings, tokenizer, V, reading)
     if inputs.train and inputs.train.fingerprint == state["data"]:
@@ -68,7 +68,7 @@ def inputs_as_before(settings: Settings, tokenizer: Tokenizer, V: int, found: Ch
         with suppress(UserError):
             whole = open_inputs(settings, tokenizer, V, reading, filtering=False)
             if whole.train and whole.train.fingerprint == state["data"]:
-                warn(f"this run goes on with all the files that it began with; in a new one, {inputs.left_out[0]}")
+                warn(f"this run continues with all the files that it began with; in a new one, {inputs.left_out[0]}")
                 return whole
     before = flags.DEFAULTS | state["settings"]
     was = before["input_bin"] or before["input_text"] or "the standard library"

@@ -33,19 +33,19 @@ def choose_tokenizer(asked: Namespace, source: Source | None, name: str, resumin
     unmarked = (asked.input_bin or asked.input_val_bin) and not (shards or given)
     if unmarked and isinstance(chosen, HFTokenizer) and not begins_as_gpt2(chosen):
         remake = f"if they are not, make them again with python -m dev.prepare_data --tokenizer {chosen.name}"
-        warn(f"the shards do not say whose tokens they hold, and are taken to be of {chosen}; {remake}")
+        warn(f"the shards do not say whose tokens they hold, and are assumed to be from {chosen}; {remake}")
     if not shards or shards.key == chosen.key or isinstance(chosen, MissingTokenizer):
         return chosen
 
     made = shards.reason if isinstance(shards, MissingTokenizer) else f"the shards were made with {shards}"
-    if given in BUILT_IN:  # as the first release took them. They can be learnt, but not read
+    if given in BUILT_IN:  # the first release accepted this. The model can train, but not sample
         return MissingTokenizer(f"{made}, and --tokenizer {given} would garble them; in a new run, drop that flag")
     if not (given or isinstance(shards, MissingTokenizer)):
         raise UserError(
             f"{made}, and {name} has another; make them again with python -m dev.prepare_data --tokenizer {name}, or "
             f"give the text to --input_text. To retrain the model on their tokens, add --tokenizer {shards.name}"
         )
-    warn(f"{made}. They are taken to be of {chosen}")
+    warn(f"{made}. They are assumed to be from {chosen}")
     return chosen
 
 
@@ -58,6 +58,6 @@ def _given_or_own(own: Tokenizer | None, given: Tokenizer, model: str) -> Tokeni
     if given.key == "gpt2" and isinstance(own, HFTokenizer) and not begins_as_gpt2(own):
         fix = f"drop --tokenizer, and make any shards with python -m dev.prepare_data --tokenizer {model}"
         return MissingTokenizer(f"{model} has a vocabulary of its own, and not GPT-2's; {fix}", own.files)
-    if given.name != model:  # which is how to have its own taken as it is written
+    if given.name != model:  # --tokenizer MODEL only asks for its files to be used as written
         warn(f"{model} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
     return given

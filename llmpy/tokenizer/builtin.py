@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
     marks: list[int]  # the tokens that go before it, where a document ends or begins
     text: str
-    context: str = ""  # the text before it, for a tokenizer that treats a beginning in a way of its own
+    context: str = ""  # the preceding text, for a tokenizer that treats the start of a text specially
 
 
 class Tokenizer:
@@ -50,7 +50,7 @@ class Tokenizer:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.files: dict[str, bytes] = {}  # those that came with a model, for its checkpoints
+        self.files: dict[str, bytes] = {}  # the files that came with a model, to store in its checkpoints
         self.size = self.usable_size = GPT2_VOCAB if name == "gpt2" else BYTE_VOCAB
         self.eot: int | None = self.size - 1  # end-of-text, which goes before each document
 
@@ -59,7 +59,7 @@ class Tokenizer:
 
     @cached_property
     def key(self) -> str:
-        """The same for tokenizers that give the same ids."""
+        """Equal for tokenizers that give the same ids."""
         return self.name
 
     @property
@@ -96,7 +96,7 @@ class Tokenizer:
         return [] if self.eot is None else [self.eot]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Never empty. A sample shows end-of-text as <|endoftext|>, so in a prompt that is the token."""
+        """Never empty. Samples show end-of-text as <|endoftext|>, so in a prompt that text means the token."""
         tokens = [token for part in text.split(END_OF_TEXT) for token in self.end_ids + self.encode(part).tolist()]
         return tokens[1:] or tokens
 
@@ -116,11 +116,11 @@ class Tokenizer:
         return 0
 
     def describe_lost_text(self, characters: set[str], unknown: int, count: int) -> str:
-        """What a text has lost, if anything. It had these characters, and `unknown` of its `count` tokens are that."""
+        """Describes what tokenizing lost, or "". The text had these characters, and `unknown` of `count` tokens."""
         return ""
 
     def checkpoint_files(self) -> dict[str, bytes]:
-        """The files that transformers opens it from."""
+        """The files from which transformers can load this tokenizer."""
         if self.files:
             return self.files
         if self.name == "gpt2":
@@ -132,8 +132,8 @@ class Tokenizer:
 def _in_windows(text: str, encoding: Any) -> Iterator[list[int]]:
     """GPT-2's ids, a window of text at a time: tiktoken takes 50 bytes a character, and panics at a million spaces.
 
-    A window's last tokens may be wrong for want of what follows. So they are dropped, and the next window starts where
-    they did. That gives the ids of the whole text, since no merge has crossed the place where a token starts.
+    A window's last tokens may be wrong, since the text that follows is missing. So they are dropped, and the next
+    window starts at their start. No merge crosses the start of a token, so the ids are those of the whole text.
     """
     start = 0
     while len(text) - start > _WINDOW:

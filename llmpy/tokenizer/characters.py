@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from llmpy.tokenizer.builtin import MAX_VOCAB, Tokenizer
-from llmpy.tokenizer.files import written
-from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_fault
+from llmpy.tokenizer.files import files_to_save
+from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_problem
 from train_gpt2 import GPT2_VOCAB
 
 _MAX_META = 1 << 24  # bytes
@@ -21,7 +21,7 @@ class _OnlyData(pickle.Unpickler):
 
 def read_meta_pkl(path: Path, V: int | None) -> Tokenizer:
     """From meta.pkl: a token for each character, and none for end-of-text."""
-    if fault := library_fault(str(path)):
+    if fault := library_problem(str(path)):
         return MissingTokenizer(fault)
     try:
         if path.stat().st_size > _MAX_META:
@@ -48,5 +48,5 @@ def read_meta_pkl(path: Path, V: int | None) -> Tokenizer:
         )
     backend.decoder = decoders.Fuse()
     found = HFTokenizer(str(path), backend, V)
-    found.files = written(found, {}, {})
+    found.files = files_to_save(found, {}, {})
     return found

@@ -1,7 +1,7 @@
-"""A tokenizer out of the files that Hugging Face keeps it in, read as transformers reads them.
+"""Reads a tokenizer from Hugging Face's files, in the same way as transformers.
 
-transformers takes tokenizer.json as it is written only under a generic class. Under GPT2Tokenizer, the default, it
-takes the vocabulary from the file and the rest from the class. Where the two would part, we say so.
+transformers uses tokenizer.json as it is written only under a generic class. Under GPT2Tokenizer, the default, it takes
+the vocabulary from the file and the rest from the class. If the file and the class disagree, we say so.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any
 from dist import UserError
 from llmpy.console import warn
 from llmpy.tokenizer.builtin import BYTE_OF, END_OF_TEXT, GPT2_FILES, MAX_VOCAB, Tokenizer
-from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_fault
+from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_problem
 from train_gpt2 import GPT2_VOCAB
 
 _GENERATION = "generation_config.json"
@@ -23,12 +23,12 @@ SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.js
 
 AS_WRITTEN = "PreTrainedTokenizerFast"
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
-_SPECIAL = {  # the classes that we can follow, and the special tokens that each has unless it is told otherwise
+_SPECIAL = {  # the classes that we support, and the default special tokens of each
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT),
     "BertTokenizer": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
 _USUAL_ENDS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>"]
-# Of GPT-2's tokens in the order of their ids, and of its merges
+# Hashes of GPT-2's tokens in the order of their ids, and of its merges
 _GPT2_TOKENS = "ae640db5fc48332d32101df91998abf45c421979a55c96d0df9f812b7d32d806"
 _GPT2_MERGES = "980ca8f2d4b0964c87a762e901db0656ce92d3f1ecd940b25ba97463da5c68fa"
 
@@ -42,7 +42,7 @@ def read_tokenizer(
         settings = files.get("tokenizer_config.json", b"")
         if b"add" not in settings and files.keys() <= {*GPT2_FILES, "tokenizer_config.json"}:
             return plain
-    if fault := library_fault(name):
+    if fault := library_problem(name):
         return MissingTokenizer(fault, files)
     try:
         return _read(name, files, config, V, lenient)
@@ -64,7 +64,7 @@ def _json(files: dict[str, bytes], file: str) -> Any:
 
 def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | None, lenient: bool) -> Tokenizer:
     settings = _json(files, "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # which has replaced the older files
+    if "added_tokens_decoder" not in settings:  # newer files have that field instead
         settings |= _json(files, "special_tokens_map.json")
     if (
         files.keys() - {_GENERATION} == {"vocab.json"}
@@ -91,21 +91,21 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
     if found.size > MAX_VOCAB and not V:
         raise UserError(f"the tokenizer of {name} has ids past {MAX_VOCAB:,}, which no shard holds; give another")
     found.eot = _end_of_text(found, settings, config, has_marker)
-    generation = {} if lenient else _json(files, _GENERATION)  # which may be that of quite another model
+    generation = {} if lenient else _json(files, _GENERATION)  # the file may belong to another model
     if isinstance(ends := generation.get("eos_token_id"), list) and found.eot in ends:
         found.other_end_ids = ends
     chosen = Tokenizer("gpt2") if _is_gpt2(found) else found
-    chosen.files = files if kind and chosen is not found else files | written(found, settings, generation)
+    chosen.files = files if kind and chosen is not found else files | files_to_save(found, settings, generation)
     return chosen
 
 
-def written(tokenizer: HFTokenizer, settings: dict[str, Any], generation: dict[str, Any]) -> dict[str, bytes]:
-    """Files under which transformers does just what we do."""
+def files_to_save(tokenizer: HFTokenizer, settings: dict[str, Any], generation: dict[str, Any]) -> dict[str, bytes]:
+    """The files to save, so that transformers gives the same ids as we do."""
     backend = tokenizer.backend
     settings = {key: x for key, x in settings.items() if key not in ("auto_map", "add_bos_token", "add_eos_token")}
     settings |= {"tokenizer_class": AS_WRITTEN, "added_tokens_decoder": {}}  # tokenizer.json has them all
     settings["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
-    if tokenizer.eot is not None:  # to be named eos_token would make a special token of it, and so change the ids
+    if tokenizer.eot is not None:  # naming it eos_token would make it a special token, and so change the ids
         end = backend.id_to_token(tokenizer.eot)
         settings |= {"eos_token": end} if end in tokenizer.added_tokens else {_OUR_END: tokenizer.eot}
     starts = [*tokenizer.prefix_ids, backend.token_to_id(_content(settings.get("bos_token") or ""))]
@@ -120,7 +120,7 @@ def written(tokenizer: HFTokenizer, settings: dict[str, Any], generation: dict[s
 def _backend(
     name: str, files: dict[str, bytes], settings: dict[str, Any], kind: str | None, lenient: bool
 ) -> tuple[Any, str]:
-    """What cuts text into tokens, before any are added; and the class that has had a say in it, if one has."""
+    """The library's tokenizer, without added tokens, and the name of the class that shaped it, or ""."""
     import tokenizers
 
     named = (settings.get("tokenizer_class") or kind or "").removesuffix("Fast")
@@ -150,14 +150,14 @@ def _backend(
         if not lenient and (named or built):
             raise UserError(
                 f"the {' and '.join(parts)} in the tokenizer.json of {name} is not that of {kind}, the class that "
-                f"transformers would read it with, so the model's own ids are in doubt; {fix}"
+                f"transformers would read it with, so the model's own ids are uncertain; {fix}"
             )
         if not lenient:
             warn(f"the tokenizer.json of {name} is used as it is written. No class is named for it, so "
                            f"AutoTokenizer would misread it as GPT-2's: compare with {AS_WRITTEN}")  # fmt: skip
     elif not lenient and ("auto_map" in settings or kind not in _GENERIC):
         what = "code of its own (auto_map)" if "auto_map" in settings else f"the class {kind}"
-        raise UserError(f"the tokenizer of {name} has {what}, which we cannot follow; {fix}")
+        raise UserError(f"the tokenizer of {name} has {what}, which is not supported; {fix}")
     if getattr(whole.model, "dropout", None):
         whole.model.dropout = None
         warn(f"the dropout in the tokenizer.json of {name} is off, so that a text always has the same tokens")
@@ -233,7 +233,7 @@ def _content(token: Any) -> str:
 
 
 def _add_tokens(backend: Any, name: str, files: dict[str, bytes], settings: dict[str, Any]) -> None:
-    """Those that have an id in some file, and then the special ones that have none."""
+    """Adds the tokens that have an id in some file, and then the special tokens that have none."""
     from tokenizers import AddedToken
 
     def token(spelt: Any, **more: bool) -> Any:
@@ -259,7 +259,7 @@ def _add_tokens(backend: Any, name: str, files: dict[str, bytes], settings: dict
 def _end_of_text(
     tokenizer: HFTokenizer, settings: dict[str, Any], config: dict[str, Any], has_marker: bool
 ) -> int | None:
-    """Many a config.json still has GPT-2's 50256, so the tokenizer's word comes first."""
+    """The id of end-of-text. Many config.json files still have GPT-2's 50256, so the tokenizer's files come first."""
     backend, stated = tokenizer.backend, config.get("eos_token_id")
     stated = stated[0] if isinstance(stated, list) and stated else stated
     named = [_content(settings["eos_token"])] if settings.get("eos_token") else []

@@ -1,4 +1,4 @@
-"""Any vocabulary but the two built in, run by the `tokenizers` library; and a stand-in for one that cannot be had."""
+"""Any tokenizer but the two built in, run by the `tokenizers` library; and a placeholder for a missing tokenizer."""
 
 import hashlib
 import importlib
@@ -19,8 +19,8 @@ _PART, _CONTEXT, _MAX_UNCUT = 1 << 16, 1024, 1 << 22  # characters
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
-def library_fault(name: str) -> str:
-    """What keeps the library from running this tokenizer, if anything."""
+def library_problem(name: str) -> str:
+    """Why the library cannot run this tokenizer, or "" if it can."""
     with suppress(ImportError):
         if importlib.import_module("tokenizers").__version__.startswith("0."):
             return ""
@@ -28,9 +28,9 @@ def library_fault(name: str) -> str:
 
 
 class HFTokenizer(Tokenizer):
-    """`V` is the model's: a tokenizer may have a few added tokens that its model has no row for.
+    """`V` is the model's vocabulary size. A tokenizer may have a few added tokens for which the model has no row.
 
-    It has no end-of-text token until whoever makes it sets `eot`.
+    There is no end-of-text token until the caller sets `eot`.
     """
 
     def __init__(self, name: str, backend: Any, V: int | None) -> None:
@@ -41,7 +41,7 @@ class HFTokenizer(Tokenizer):
         self.prefix_ids, self.suffix_ids = added_around(backend)
         self._model, self._unknown = backend.model, unknown_id(backend)
         self.added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
-        self.other_end_ids: list[int] = []  # at which its model's generation_config.json also stops
+        self.other_end_ids: list[int] = []  # other stop tokens, from generation_config.json
         self.drops_characters = self._unknown is None and not getattr(self._model, "byte_fallback", True)
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class HFTokenizer(Tokenizer):
 
     @property
     def _opening(self) -> list[int]:
-        """A document gets what the tokenizer puts around a text, such as [CLS] and [SEP]; or else end-of-text first."""
+        """The ids that start a document: what the tokenizer puts before a text, such as [CLS], or else end-of-text."""
         return self.prefix_ids if self.prefix_ids or self.suffix_ids else self.end_ids[:1]
 
     def _run(self, encode_batch: Any, texts: list[str]) -> list[Any]:
@@ -108,7 +108,7 @@ class HFTokenizer(Tokenizer):
         return [*super().end_ids, *self.suffix_ids[:1], *self.prefix_ids[:1], *self.other_end_ids]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With nothing to begin from, nanoGPT begins with a line break."""
+        """An empty prompt becomes end-of-text or, if there is none, a line break as in nanoGPT."""
         return self.prefix_ids + self.encode(text).tolist() or self.end_ids[:1] or [self._model.token_to_id("\n") or 0]
 
     def split_into_parts(self, pieces: Iterable[tuple[bool, str]]) -> Iterator[Part]:
@@ -135,7 +135,7 @@ class HFTokenizer(Tokenizer):
             yield from (held, Part(closing, ""))
 
     def _place_to_cut(self, text: str, near: int) -> int | None:
-        """One where a token ends, whatever comes next and wherever the text is taken to begin."""
+        """A position where a token ends, whatever follows and wherever the text starts."""
         first, last = near - _CONTEXT, near + _CONTEXT
         offsets = self._run(self.backend.encode_batch, [text[first:last]])[0].offsets
         for cut in sorted({first + end for _, end in offsets if first + end >= near} - {last})[:16] or [near]:
@@ -195,7 +195,7 @@ def unknown_id(backend: Any) -> int | None:
 
 
 class MissingTokenizer(Tokenizer):
-    """Shards can be trained on without a tokenizer. So only what needs text is refused, for this reason."""
+    """Training on shards needs no tokenizer. So only work that needs text is refused, with this reason."""
 
     def __init__(self, reason: str, files: dict[str, bytes] | None = None) -> None:
         super().__init__("unknown")

@@ -19,8 +19,8 @@ _PADDED_GPT2 = Config(1, 1, 1).Vp
 
 
 def _files_of(repo: str) -> dict[str, bytes]:
-    """Empty if it has no vocabulary."""
-    paths, failure = hub._fetch_any(repo, VOCABULARIES + SETTINGS)
+    """The tokenizer's files in a folder or on the hub. Empty if there is no vocabulary."""
+    paths, failure = hub.fetch_existing(repo, VOCABULARIES + SETTINGS)
     if failure and not ("tokenizer.json" in paths or paths.keys() >= GPT2_FILES.keys()):
         raise UserError(failure)
     if failure:
@@ -59,13 +59,13 @@ def load_tokenizer(name: str, V: int | None = None) -> Tokenizer:
 
 
 def _files_at(path: Path) -> dict[str, bytes]:
-    """A file that has one of the usual names is read with those that go with it."""
+    """A file with one of the usual names is read together with its companion files."""
     if path.is_dir():
         return _files_of(str(path))
     if path.name not in VOCABULARIES:
         return _contents({"tokenizer.json": path})
     wanted = [*(GPT2_FILES if path.name in GPT2_FILES else [path.name]), *SETTINGS]
-    return _contents(hub._fetch_any(str(path.parent), wanted)[0])
+    return _contents(hub.fetch_existing(str(path.parent), wanted)[0])
 
 
 def tokenizer_beside(shards: Path, V: int | None) -> Tokenizer | None:

@@ -84,7 +84,7 @@ class Case:
         dx = k.matmul_backward(self._random(N, OC), x, w, dw, db)
         k.matmul_backward(self._random(N, OC), x, w, dw, None)
         found = _named("matmul_forward", out=out) | _named("matmul_backward", dx=dx, dw=dw, db=db)
-        if self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256:  # a large one may go another way
+        if self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256:  # a large matrix may go to oneDNN
             x, w = self._random(N, 512), self._random(1024, 512)
             found["matmul_forward's out, of a large matrix"] = k.matmul_forward(x, w, self._random(1024))
         return found
@@ -132,7 +132,7 @@ class Case:
         return _named("adamw", master=master, m=m, v=v, weights=master if weights is None else weights)
 
     def _muon(self, k: Kernels) -> Results:
-        """Narrow whatever the model is, since the work grows as the cube of the width."""
+        """The matrices are small for any model, since the work grows as the cube of the width."""
         shapes: list[tuple[int, ...]] = [(3, 32, 32), (32, 32), (128, 32), (32, 128), (24, 40)]
         n = sum(map(math.prod, shapes))
         master, m = self._gradient(n) / 4, self._gradient(n) / 4  # a few times as large as the update

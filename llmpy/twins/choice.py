@@ -1,6 +1,6 @@
-"""Chooses, for each op, the fastest version that this device has and that may stand in for kernels.py.
+"""Chooses, for each op, the fastest version that this device has and that may replace the function in kernels.py.
 
-A twin must have been written against the very text that is there now, and must agree with it on this device.
+A twin is used only if that function is unedited, and only if the two agree on this device.
 """
 
 import difflib
@@ -35,8 +35,8 @@ Functions = dict[str, Callable[..., Any]]
 
 class KernelSet(Kernels):
     chosen: dict[str, str]  # for each op, the name of its version
-    _shown: dict[str, str]  # for each op that the step calls, or each half of one, what a reader should know of it
-    stands_for: dict[str, tuple[object, str]]  # each function, with the digest of the text that it was chosen for
+    _shown: dict[str, str]  # the version to show in the banner, for each op or function that the step calls
+    stands_for: dict[str, tuple[object, str]]  # each function, with the digest of the code that it replaces
 
     def __str__(self) -> str:
         ops: dict[str, list[str]] = {}
@@ -146,9 +146,9 @@ def choose(
     found: Functions = {}
     for op, version in chosen.items():
         found |= functions(op, version, spec)
-    if edits.rewired and device.where.type != "meta":
+    if edits.changes_calls and device.where.type != "meta":
         probe = Probe(shallow(config), spec, device, dtype, 1 if T > 256 else 2, T)
-        found |= _suited_to_the_block(found, chosen, probe)
+        found |= _check_in_edited_block(found, chosen, probe)
     shown = {op: version for op, version in chosen.items() if op in map(op_of, edits.called)}
     shown |= {op: "as edited" if shown[op] == "plain" else "as edited, compiled" for op in shown if op in edits.ops}
 
@@ -158,7 +158,7 @@ def choose(
         for op in dict.fromkeys(map(op_of, theirs)):
             found |= (plain := functions(op, "plain", spec)) | {name: theirs[name] for name in plain if name in theirs}
             chosen[op], displaced = path.name, chosen[op]
-            if missing := [name for name in plain if name not in theirs]:  # the halves must agree on what is saved
+            if missing := [name for name in plain if name not in theirs]:  # forward and backward must match
                 del shown[op]
                 shown |= {name: "plain" if name in missing else path.name for name in plain}
                 if displaced != "plain":
@@ -186,8 +186,8 @@ def _problem(op: str, version: str, spec: Kernels, case: Case) -> str | None:
     return problem
 
 
-def _suited_to_the_block(found: Functions, chosen: dict[str, str], probe: Probe) -> Functions:
-    """An edited block may hand a twin what it was not made for. Changes `chosen`, and returns what must be replaced."""
+def _check_in_edited_block(found: Functions, chosen: dict[str, str], probe: Probe) -> Functions:
+    """Tests the twins in an edited block, which may use them in new ways. Updates `chosen`; returns replacements."""
     twins = {name: f for name, f in found.items() if chosen[op_of(name)] not in ("plain", "compiled")}
     problems, overwrite = probe.compare(twins)
     changed = {name: preserving_dout(found[name]) for name in overwrite}
@@ -199,7 +199,7 @@ def _suited_to_the_block(found: Functions, chosen: dict[str, str], probe: Probe)
 
 
 def preserving_dout(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For one that overwrites its dout, where the caller may want that again."""
+    """Wraps a backward function that overwrites its dout, for a caller that needs dout again."""
     return lambda dout, *args, **kwargs: backward(dout.clone(), *args, **kwargs)
 
 
@@ -223,7 +223,7 @@ def read_file(path: Path, spec: object = kernels) -> Functions:
 
 
 def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: Case, loss_chunk: int) -> Functions:
-    """Its functions, once they have agreed with kernels.py on small inputs, and in a step of the run's own shape."""
+    """The file's functions, checked against kernels.py on small inputs and in a step of the run's own shape."""
     theirs, config = read_file(path, spec), run.config
     if unused := [name for name in theirs if name not in edits.called]:
         fix = "use --optimizer muon" if unused[0] == "muon" else "call it in the block"
@@ -245,7 +245,7 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
     problems, overwrite = Probe(config, spec, device, run.dtype, run.B, run.T, loss_chunk, optimizer).compare(theirs)
     for name, problem in problems.items():
         raise refuse(op_of(name), f"at the run's B={run.B} and T={run.T}, {problem}")
-    wanted_again = [name for name in overwrite if edits.rewired or name == "matmul_backward"]
+    wanted_again = [name for name in overwrite if edits.changes_calls or name == "matmul_backward"]
     return theirs | {name: preserving_dout(theirs[name]) for name in wanted_again}
 
 

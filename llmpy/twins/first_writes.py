@@ -1,7 +1,7 @@
-"""Spares a CPU from filling gradients with zeros, only to add to them: the first matmul writes its result instead.
+"""Saves a CPU from filling gradients with zeros: the first matmul writes its result instead of adding it.
 
-That holds only for the step as shipped, where each matrix's gradient begins with a call of our matmul twin. So it is
-off except inside `writing_first`, and whoever takes steps by hand always finds zeros.
+The store marks each such matrix `_unwritten`, and the matmul twins in fused.py look for that mark. This is right only
+for the shipped step, so it is off outside `writing_first`. docs/speed.md gives the gain.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class FirstWriteStore(Store):
         if self.writes_first and use == "backward" and chunk.grad is None and l < self.L:
             chunk.grad = torch.empty(chunk.layout.size, dtype=self.wide)
             dw = chunk.dw
-            _leave_to_the_matmuls(chunk.grad, dw.qkvw, dw.attprojw, dw.fcw, dw.fcprojw)
+            _mark_unwritten(chunk.grad, dw.qkvw, dw.attprojw, dw.fcw, dw.fcprojw)
         return super().fetch(l, use)
 
     def zero_gradients(self) -> None:
@@ -33,11 +33,11 @@ class FirstWriteStore(Store):
             return super().zero_gradients()
         for chunk in blocks:
             chunk.grad = None
-        _leave_to_the_matmuls(outer.grad, outer.dw.wte)  # the head's backward comes before the embedding's
+        _mark_unwritten(outer.grad, outer.dw.wte)  # the head's backward comes before the embedding's
 
 
-def _leave_to_the_matmuls(grad: Tensor, *matrices: Tensor) -> None:
-    """They lie at its start. The rest becomes zero."""
+def _mark_unwritten(grad: Tensor, *matrices: Tensor) -> None:
+    """Marks the matrices, which lie at the start of `grad`, and zeroes the rest."""
     for dw in matrices:
         vars(dw)["_unwritten"] = True
     grad[sum(dw.numel() for dw in matrices) :].zero_()

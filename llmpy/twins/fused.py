@@ -14,14 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
-CPU_KEYS = 256  # in one call of the CPU's attention backward
+CPU_KEYS = 256  # keys in one call of the CPU's attention backward
 CPU_DW_TILE = 1 << 20  # values of a bf16 weight gradient that a CPU computes at a time, so that they stay in the cache
 CPU_LOGIT_ROWS = 64  # rows of half-precision logits that a CPU converts to fp32 at a time
 CUDNN_TILE = 128  # cuDNN gets only multiples of this T. Its backward refuses 1, and has given NaN at other lengths
 
 
 def cpu_wide(x: Tensor) -> Tensor:
-    """Given half precision, the CPU's LayerNorm keeps its statistics and sums dw in it too. CUDA's uses fp32."""
+    """In half precision, the CPU's LayerNorm also keeps its statistics and sums in half precision. CUDA uses fp32."""
     return x.float() if x.is_cpu and x.dtype in _HALF else x
 
 
@@ -31,7 +31,7 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
-    """For CUDA. Asked for a fixed order, index_add_ adds a token's rows one after another, and text repeats tokens."""
+    """For CUDA. In a fixed order, index_add_ adds a token's rows one by one, which is slow for common tokens."""
     B, T = tokens.shape
     dout = dout.to(dwte.dtype)
     dwpe[:T] += dout.view(B, T, -1).sum(0)
@@ -60,10 +60,10 @@ def layernorm_backward(
 
 
 def suits_onednn(x: Tensor, w: Tensor, with_avx2: bool = False) -> bool:
-    """By shapes and the kind of CPU. Timing both could come out either way, and change a resumed run's bits.
+    """Whether oneDNN should do this product. Timing could choose either way, and change a resumed run's bits.
 
-    On AMD's cores it beats MKL, PyTorch's usual library: with AVX-512 on any large matrix, and with AVX2 only where the
-    caller says so. On Intel's, MKL is about as fast forward, and faster backward.
+    On AMD's cores oneDNN beats MKL, PyTorch's usual library: with AVX-512 on any large matrix, and with AVX2 only where
+    the caller says so. On Intel's cores, MKL is about as fast forward, and faster backward.
     """
     if not (x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and w.numel() >= 1 << 19):
         return False
@@ -175,7 +175,7 @@ def adamw(
     weight_decay: float,
     **hyper: float,
 ) -> None:
-    """Asked to divide, the operator would overwrite grad. So we divide, into a tile that stays in the cache."""
+    """The operator's own division would overwrite grad. So we divide, into a tile that stays in the cache."""
     options: dict[str, Any] = {"amsgrad": False, "maximize": False, "found_inf": skip.float(), **hyper}
     size, divisor, steps = adamw_tile(grad.is_cpu), divisor.float(), [t.float()]
     tile = grad.new_empty(min(size, len(grad)))
@@ -253,8 +253,8 @@ def muon(
         weights.copy_(master)
 
 
-# Attention. Each operator pads lse its own way, and returns more that its backward needs. The step gets lse as
-# kernels.py gives it, and the rest rides on that tensor, as its attribute `_for_backward`.
+# Attention. Each operator pads lse differently, and returns extra values that its backward needs. The step gets lse in
+# the form of kernels.py, and the extra values are attached to that tensor, as its attribute `_for_backward`.
 
 
 def _attention(
@@ -272,7 +272,7 @@ def _attention(
         return out.transpose(1, 2).reshape(len(qkv), -1).contiguous(), lse
 
     def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
-        if "_for_backward" not in vars(lse):  # a copy, or another kernel's: have the operator make the rest again
+        if "_for_backward" not in vars(lse):  # a copy, or from another kernel: compute the extra values again
             lse = attention_forward(qkv, B, NH)[1].copy_(lse)
         saved = vars(lse)["_for_backward"]
         grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *saved)
@@ -322,7 +322,7 @@ def _cudnn_or_flash_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tenso
     suits = len(qkv) // B % CUDNN_TILE == 0 and torch.backends.cuda.cudnn_sdp_enabled()
     forward, backward = _cudnn if suits else _flash
     out, lse = forward(qkv, B, NH)
-    vars(lse)["_backward"] = backward  # that of the operator which was chosen here
+    vars(lse)["_backward"] = backward  # the backward of the operator that was chosen here
     return out, lse
 
 

@@ -1,6 +1,6 @@
-"""A real step of a small model with random weights, watched call by call.
+"""Runs a real step of a small model with random weights, and watches each kernel call.
 
-It assumes nothing about which kernels there are or what they take, so it serves for an edited model too.
+It assumes nothing about which kernels exist or what arguments they take, so it works for an edited model too.
 """
 
 import copy
@@ -26,12 +26,12 @@ SMALL_VOCABULARY = 257
 
 
 def watched(k: Kernels, watch: Callable[..., Any]) -> Kernels:
-    """A copy in which each call becomes watch(its name, the function, its arguments)."""
+    """A copy of k in which each call becomes watch(its name, the function, its arguments)."""
     return k.replace(**{name: partial(watch, name, function) for name, function in functions_of(k).items()})
 
 
 def copied(x: Any) -> Any:
-    """A tensor keeps its strides, which a kernel may get wrong."""
+    """A copy that keeps the tensor's strides, since a kernel may handle those wrongly."""
     if not isinstance(x, Tensor):
         return x
     return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
@@ -77,7 +77,7 @@ class Probe:
         self.batch = torch.randint(config.V, (B, T + 1), generator=generator)
 
     def gradient(self, times: int = 1, **changes: Any) -> dict[tuple[int, str], Tensor]:
-        """Of each (table, name), from a copy of the model with these fields changed."""
+        """The gradient of each (table, name), from a copy of the model with these fields changed."""
         store = self.model.store
         store.zero_gradients()
         for _ in range(times):
@@ -91,21 +91,21 @@ class Probe:
             return train_gpt2.forward_backward(replace(self.model, **changes), self.batch, reduce)[0]
 
     def same_random_numbers(self) -> AbstractContextManager[RngUse]:
-        """An op that draws some gets the same in each pass."""
+        """An op that uses random numbers gets the same numbers in each pass."""
         return seeded(self.model.t.device)
 
     def compare(self, others: dict[str, Callable[..., Any]]) -> tuple[dict[str, str], set[str]]:
-        """Gives each of these the inputs of each call of its namesake. Says which differ, and which overwrite dout."""
+        """Runs each of `others` on the same inputs as its kernel. Returns which differ, and which change dout."""
         problems: dict[str, str] = {}
         overwrite: set[str] = set()
-        own_lse: dict[int, tuple[object, object]] = {}  # by the id of ours: a pair may keep it in a form of its own
+        own_lse: dict[int, tuple[object, object]] = {}  # by id of our lse; the other kernel's may have another form
 
         def watch(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if name not in others or name in problems:
                 return function(*args, **kwargs)
             their_args = [own_lse[id(x)][1] if id(x) in own_lse else copied(x) for x in args]
             their_kwargs = {key: copied(x) for key, x in kwargs.items()}
-            with torch.random.fork_rng([self.model.t.device] if self.model.t.is_cuda else []):  # both draw the same
+            with torch.random.fork_rng([self.model.t.device] if self.model.t.is_cuda else []):  # same random numbers
                 try:
                     theirs = as_tuple(others[name](*their_args, **their_kwargs))
                 except Exception as error:  # whatever a kernel raises, from a typo to a compiler's refusal
@@ -153,7 +153,7 @@ class Probe:
         return None
 
     def sent_too_early(self) -> str | None:
-        """A weight whose gradient is not whole when its chunk sets out for the other ranks, if there is one."""
+        """A weight whose gradient is incomplete when its chunk's all-reduce starts, if there is one."""
         store, ranks, sent = self.model.store, copy.copy(self.model.ranks), dict[int, Tensor]()
         vars(ranks)["reduce"] = lambda grad: sent.update({grad.data_ptr(): grad.clone()})
         store.zero_gradients()
@@ -168,14 +168,14 @@ class Probe:
 
 
 def shallow(config: Config, vocabulary: bool = False) -> Config:
-    """As wide, and quick to run."""
+    """A model of the same width that is quick to run."""
     return replace(config, L=min(config.L, 2), V=config.V if vocabulary else min(config.V, SMALL_VOCABULARY))
 
 
 def check_wiring(
     config: Config, edits: Edits, k: Kernels, ranks: Ranks, dtype: torch.dtype, T: int, recompute: int
 ) -> None:
-    """Refuses an edit that is right by itself, but not with this run's recomputation or ranks."""
+    """Refuses an edit that works by itself, but not with this run's recomputation or ranks."""
     sends_early = ranks.world > 1 and ranks.overlap and not edits.may_split
     if not (recompute or sends_early):
         return

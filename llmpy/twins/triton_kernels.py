@@ -57,7 +57,7 @@ def _layernorm_forward(
     if Branch is not None:
         stored = (x + _load(Branch + at, inside)).to(Sum.dtype.element_ty)
         tl.store(Sum + at, stored, mask=inside)
-        x = stored.to(tl.float32)  # the backward pass will see the rounded sum, so the statistics must be its
+        x = stored.to(tl.float32)  # the backward pass sees the rounded sum, so take the statistics from that
     mean = tl.sum(x) / C
     centred = tl.where(inside, x - mean, 0.0)
     rstd = tl.rsqrt(tl.sum(centred * centred) / C + _EPS)

@@ -352,9 +352,9 @@ def test_a_checkpoint_knows_its_maths(monkeypatch, tokens, tmp_path, capsys):
         code = "try: transformers.AutoModelForCausalLM.from_pretrained('run/step_000003')\n"
         assert "llmpy-edited" in with_transformers(tmp_path, code + "except ValueError as error: result = str(error)")
     llmpy.load(tmp_path / "run", device="cpu")
-    assert "was made with other maths in attention_forward; unless" in capsys.readouterr().err
+    assert "was made with different code in attention_forward; unless" in capsys.readouterr().err
     warning, config = resumed(4)
-    assert "other maths in attention_forward, attention_backward; unless" in warning
+    assert "different code in attention_forward, attention_backward; unless" in warning
     assert config["model_type"] == "gpt2" and "edits" not in config
 
 
@@ -370,7 +370,7 @@ def test_a_run_that_resumes_under_another_schedule(monkeypatch, tokens, tmp_path
         edit(editing, train_gpt2, "learning_rate", "return peak * (decay_frac", "return 2 * peak * (decay_frac")
         train(f"{tokens} --num_iterations 2", tmp_path / "run")
     train(f"{tokens} --num_iterations 3 --resume 1", tmp_path / "run")
-    assert "other maths in learning_rate;" in capsys.readouterr().err
+    assert "different code in learning_rate;" in capsys.readouterr().err
 
 
 def test_another_optimizer_still_trains_gpt2(monkeypatch, tmp_path, capsys):
@@ -388,7 +388,7 @@ def test_the_releases_checkpoint_is_stock(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(kernels, "LAYERNORM_EPS", 1e-3)
     llmpy.load(released, device="cpu")
-    assert "other maths in layernorm_forward" in capsys.readouterr().err
+    assert "different code in layernorm_forward" in capsys.readouterr().err
     edit(monkeypatch, train_gpt2, "parameter_shapes", *GATEW)
     with pytest.raises(llmpy.UserError, match="weight gatew is absent there"):
         llmpy.load(released, device="cpu")

@@ -103,7 +103,7 @@ def test_a_damaged_checkpoint_is_not_called_good(tokens, tmp_path, capsys):
     capsys.readouterr()
     train("--resume 1 --device cpu", tmp_path / "run")
     error = capsys.readouterr().err
-    assert "is not whole" in error and "There is no good checkpoint" in error
+    assert "is damaged" in error and "There is no good checkpoint" in error
 
 
 def test_a_run_that_blows_up_at_once_calls_no_checkpoint_good(tokens, tmp_path, capsys):
@@ -196,7 +196,7 @@ def test_any_damage_falls_back_to_the_older_checkpoint(damage, tokens, tmp_path,
     DAMAGE[damage](tmp_path / "run/step_000008")
     train("--resume 1 --device cpu", tmp_path / "run")
     out, err = capsys.readouterr()
-    assert "step_000008 is not whole" in err and "from step 6" in out
+    assert "step_000008 is damaged" in err and "from step 6" in out
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 

@@ -224,7 +224,7 @@ def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
         ("a.txt", "\n".join(DOCUMENTS), "--separator '</s>'", "divides nothing"),
         ("a.txt", table(), "", "let its name end in .csv"),
         ("a.txt", lines(RECORDS), "", "let its name end in .json"),
-        ("a.csv", SAVED["title.csv"], "", "passed over: My questions"),
+        ("a.csv", SAVED["title.csv"], "", "skipped: My questions"),
         ("a.csv", SAVED["excel's hint.csv"], "", ""),
         ("a.csv", SAVED["empty rows.csv"], "", "1 of the 4 records have no text"),
         ("a.txt", "Review\tLabel\n" + "It was fine\t1\n" * 9, "", "let its name end in .tsv"),
@@ -309,8 +309,8 @@ def test_npy_shards_are_like_bin_shards(dtype, tokens, tmp_path):
     [
         (np.ones(500), 0, "holds float64"),
         (np.ones((50, 10), int), 0, "shape (50, 10)"),
-        (np.array([{}] * 500), 0, "not a whole .npy file of numbers"),
-        (np.ones(500, int), 9, "not a whole .npy"),
+        (np.array([{}] * 500), 0, "not a valid .npy file of numbers"),
+        (np.ones(500, int), 9, "not a valid .npy"),
         (np.full(500, -100), 0, "holds -100"),
         (np.full(500, 65537), 0, "token id 65537"),
     ],
@@ -329,7 +329,7 @@ def test_a_run_of_the_first_release_goes_on_reading_its_table_as_text(tmp_path, 
     for _ in range(2):  # the second time, from a checkpoint of today's
         losses = train(f"--resume 1 --device cpu --input_text {tmp_path / 'a.csv'}", tmp_path / "run")
         out, err = capsys.readouterr()
-        assert losses == pytest.approx(curve, abs=1e-5) and "goes on reading" in err and "step 6/6" in out
+        assert losses == pytest.approx(curve, abs=1e-5) and "keeps reading" in err and "step 6/6" in out
         shutil.rmtree(tmp_path / "run/step_000006")
     fresh = train(f"{TINY} --input_text {tmp_path / 'a.csv'}", tmp_path / "new")
-    assert len(curve) == 6 and fresh[0] != curve[0] and "goes on reading" not in capsys.readouterr().err
+    assert len(curve) == 6 and fresh[0] != curve[0] and "keeps reading" not in capsys.readouterr().err

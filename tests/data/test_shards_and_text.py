@@ -245,4 +245,4 @@ def test_a_failed_preparation_leaves_no_shard(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("words " * 10**6)
     (tmp_path / "b.parquet").write_bytes(b"PAR1 cut short")
     assert prepare_data.main(f"{tmp_path}/*.* --output_dir {tmp_path / 'out'} --tokenizer bytes".split()) == 1
-    assert "b.parquet is not a whole Parquet file" in capsys.readouterr().err and not list(tmp_path.glob("out/*"))
+    assert "b.parquet is not a valid Parquet file" in capsys.readouterr().err and not list(tmp_path.glob("out/*"))

@@ -37,7 +37,7 @@ def test_a_run_that_began_on_its_validation_shard_resumes_along_its_curve(tokens
     train(f"{options} --num_iterations 3", tmp_path / "run")
     (tmp_path / "v.bin").rename(tmp_path / "val.bin")
     assert train(f"{options} --num_iterations 6", tmp_path / "run") == expected
-    assert "goes on with all the files that it began with" in capsys.readouterr().err
+    assert "continues with all the files that it began with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("output", ["texts/runs/a", "texts", "."])

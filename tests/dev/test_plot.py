@@ -3,12 +3,7 @@
 import pytest
 
 from dev import plot
-from tests.helpers import (
-    SAVING,
-    cut_short,
-    metrics,
-    train,
-)
+from tests.helpers import SAVING, cut_short, metrics, train
 
 
 def test_plots_over_tokens_and_time_with_no_empty_panel(tokens, tmp_path):

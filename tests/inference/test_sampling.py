@@ -11,18 +11,7 @@ import llmpy
 from llmpy import inference
 from llmpy.inference import sampling
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import (
-    CONFIG,
-    job,
-    metrics,
-    pair,
-    patterned,
-    refusal,
-    run,
-    sampled,
-    train,
-    with_transformers,
-)
+from tests.helpers import CONFIG, job, metrics, pair, patterned, refusal, run, sampled, train, with_transformers
 
 # Written, and labelled, by a model for this test.
 EXAMPLES = [

@@ -12,16 +12,7 @@ from safetensors.torch import load_file
 from dev import oracle
 from llmpy.formats import huggingface
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import (
-    BOOK,
-    SMALL,
-    job,
-    metrics,
-    patterned,
-    run,
-    train,
-    write_shard,
-)
+from tests.helpers import BOOK, SMALL, job, metrics, patterned, run, train, write_shard
 
 
 def summed_loss(checkpoint, ids, T, V):

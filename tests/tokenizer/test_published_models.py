@@ -148,7 +148,7 @@ def with_a_pickle(folder, content):
         (lambda f: with_tensors(f, **{"transformer.ln_f.bias": torch.ones(16, dtype=torch.int8)}), "torch.int8"),
         (lambda f: with_a_pickle(f, {"x": Trap(f / "sprung")}), "would run code"),
         (lambda f: with_a_pickle(f, [1]), "holds a list"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin").write_text("PK"), "not a whole PyTorch"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin").write_text("PK"), "not a valid PyTorch"),
         (lambda f: (f / "model.safetensors").rename(f / "tf_model.h5"), "no pytorch_model.bin"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -172,8 +172,8 @@ def test_a_tokenizer_that_is_refused_can_be_taken_as_written_or_done_without(mod
 @pytest.mark.parametrize(
     "name, change, options, warning",
     [
-        ("vocab_and_merges", lambda f: with_tensors(f, **{"score.weight": torch.ones(2)}), "", "no use for: score."),
-        ("vocab_and_merges", lambda f: edit(f / "config.json", n_layer=1), "", "no use for: h.1."),
+        ("vocab_and_merges", lambda f: with_tensors(f, **{"score.weight": torch.ones(2)}), "", "does not use: score."),
+        ("vocab_and_merges", lambda f: edit(f / "config.json", n_layer=1), "", "does not use: h.1."),
         ("vocab_and_merges", lambda f: edit(f / "config.json", eos_token_id=7), "", "eos_token_id of config.json (7)"),
         ("vocab_and_merges", None, "--tokenizer bytes", "has a tokenizer of its own"),
         ("bos", lambda f: edit(f / "tokenizer_config.json", tokenizer_class="X"), "--tokenizer bytes", "its place"),
@@ -225,7 +225,7 @@ def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
     assert config["pad_token_id"] == 5 and set(model.tokenizer.end_ids) == {310, 311}
 
 
-@pytest.mark.parametrize("name, warning", [("marker_in_the_padding", "spelt out"), ("unigram", "comes twice")])
+@pytest.mark.parametrize("name, warning", [("marker_in_the_padding", "as ordinary text"), ("unigram", "comes twice")])
 def test_a_text_that_marks_its_own_ends(name, warning, models, tmp_path, capsys):
     (tmp_path / "a.txt").write_text(TEXT + "</s>", "utf-8")
     options = f"{STEP} --model {models / name} --input_text {tmp_path / 'a.txt'} --num_iterations 1"

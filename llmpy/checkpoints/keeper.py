@@ -1,7 +1,7 @@
-"""Which checkpoints are worth keeping, beside the newest: the last good one, and the best.
+"""Chooses the checkpoints that pruning must keep, besides the newest: the last good one, and the best.
 
-A step's loss cannot judge a checkpoint. It is that of the weights before the update, and it moves with the batch. So
-at each save and validation the weights are scored themselves, on a few rows of the training data that never change.
+A step's loss cannot tell whether a checkpoint is good: it comes from before the update, and it varies with the batch.
+So at each save and validation, the weights are scored on a few fixed rows of the training data.
 """
 
 import math
@@ -23,18 +23,18 @@ from llmpy.flags import Settings
 from llmpy.twins import without_cudnn
 from train_gpt2 import Model
 
-_ROWS, _LENGTH = 16, 64  # of the rows that judge the weights
-# How far above its lowest that loss may be. Weights within the first are good; past the second, they have blown up
+_ROWS, _LENGTH = 16, 64  # how many fixed rows are scored, and their length
+# Limits on the rise of that loss above its lowest value: up to the first is good, and past the second is a blow-up
 _GOOD, _BLOWN_UP = 0.2, 0.5
 
 
 @dataclass(frozen=True)
 class _Health:
-    """What the run has shown so far. Each checkpoint stores it. A step of 0 stands for none."""
+    """The history of the loss on the fixed rows. Each checkpoint stores it. A step of 0 means none."""
 
-    lowest: float  # loss, at the start or at any validation or checkpoint
+    lowest: float  # the lowest loss at the start, or at any validation or checkpoint
     last_good: int
-    blown_up: bool = False  # it stays so until the weights are good again
+    blown_up: bool = False  # stays true until the weights are good again
     before_blow_up: int = 0  # last_good, as it was at the latest blow-up
 
     def after(self, loss: float, saved_as: int = 0) -> "_Health":
@@ -46,7 +46,7 @@ class _Health:
 
 
 class Keeper:
-    """Saves a run that has an --output_dir. Every rank has one, and all decide alike."""
+    """Saves a run that has an --output_dir. Every rank has a Keeper, and all make the same decisions."""
 
     def __init__(
         self, settings: Settings, model: Model, train: Dataset, state: dict[str, Any], validation_changed: bool
@@ -67,7 +67,7 @@ class Keeper:
         results = {(key, row["step"]): row[key] for row in rows for key in ("val_loss", "hellaswag") if key in row}
         self.results = ranks.collect(results)[0]  # the validations so far, by their field and step
         self._comparable_after: int = state.get("comparable_after", 0)
-        self._former_best: list[int] = state.get("former_best", [])  # by another validation; they are kept too
+        self._former_best: list[int] = state.get("former_best", [])  # best by an earlier validation set; also kept
         scores: list[tuple[float, int]] = [
             (loss, step) for (key, step), loss in self.results.items() if key == "val_loss" and loss is not None
         ]
@@ -92,7 +92,7 @@ class Keeper:
         found = {step: examine(self._path(step)) for step in steps if self._exists(step)}
         faults = {step: fault for step, fault in found.items() if isinstance(fault, str)}
         for step, fault in faults.items():
-            warn(f"{self._path(step)}, kept as the best or the last good checkpoint, is not whole ({fault})")
+            warn(f"{self._path(step)}, kept as the best or the last good checkpoint, is damaged ({fault})")
         return set(faults)
 
     def _exists(self, step: int) -> bool:
@@ -111,13 +111,13 @@ class Keeper:
         return model.ranks.collect(total / rows[:, 1:].numel())[0]
 
     def _score_weights(self, model: Model, step: int) -> float:
-        """Once for a step, though it both validates and saves."""
+        """The loss on the fixed rows. It is computed once for a step that both validates and saves."""
         if self._scored[0] != step:
             self._scored = step, require_finite(self._loss(model), "the loss", step)
         return self._scored[1]
 
     def validated(self, model: Model, step: int, val_loss: float) -> bool:
-        """Takes note of a validation, and returns whether these weights should be saved as the best."""
+        """Records a validation, and returns whether these weights should be saved as the best."""
         self.results["val_loss", step] = val_loss
         if step > self._saved:
             loss = self._score_weights(model, step)
