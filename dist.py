@@ -11,8 +11,10 @@ Block l's gradient is finished long before the backward pass is, so it can trave
                                                                                ^ the main stream's one wait
 
 A CUDA stream is a queue that the GPU works through in order. The host, this Python program, only adds to the queues,
-and a "wait" is an entry in one queue that blocks it until another queue has caught up. The host never stops.
-gloo has no streams. With async_op=True, it runs a collective on a thread of its own.
+and a "wait" is an entry in one queue that blocks it until another queue has caught up. The host does not wait.
+On a CPU there are no streams. gloo runs each collective on a thread of its own, and there the host does wait.
+
+Start at Ranks.reduce, which starts an all-reduce, and Ranks.wait.
 """
 
 import importlib.util

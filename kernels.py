@@ -216,7 +216,7 @@ def classifier(logits: Tensor, targets: Tensor, V: int) -> tuple[Tensor, Tensor]
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
-    """x: flat, a multiple of 128 long. One chunk's part of the squared gradient norm."""
+    """One chunk's part of the squared gradient norm. x is flat. A twin may assume a length that 128 divides."""
     return (x**2).sum()
 
 
@@ -242,7 +242,7 @@ def adamw(
     eps: float,
     weight_decay: float,
 ) -> None:
-    """Update number t of the fp32 `master`, with the gradient grad / divisor. Only the first n_decay values decay.
+    """Makes the t-th update to the fp32 `master`, with the gradient grad / divisor. The first n_decay values decay.
 
     `weights`, if given, receives the low-precision copy. t, divisor and skip are scalars on the device. If skip
     is 1, nothing changes. `grad` is never changed.
@@ -303,7 +303,7 @@ def muon(
     sizes = [math.prod(shape) for shape in shapes]
     for shape, w, direction in zip(shapes, master.split(sizes), ahead.split(sizes)):
         rows, columns = shape[-2:]
-        # The rows of U V.T have length 1, unless the matrix is tall. Then they are shorter, by this factor
+        # In a tall matrix, the rows of U V.T are shorter than 1. This factor brings their typical length back to 1.
         scale = math.sqrt(max(1, rows / columns))
         change = scale * _orthogonalize(direction.view(shape)).flatten() + weight_decay * w
         _copy_unless(skip, w - lr * change, w)

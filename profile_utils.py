@@ -191,7 +191,7 @@ class _Report:
         self._count_transfers()
         n, warmup = self.steps, min(self.seen, WARMUP_STEPS)
         profiled = " and the profiled ones" if self.seen > n + warmup else ""
-        left_out = f"{warmup} warm-up steps{profiled} are left out"
+        left_out = f"it leaves out the first {warmup}{profiled}"
         if n == 0:
             return [f"too few steps for a report of time: {left_out}"] if self.seen else []
         total = sum(self.phase_ms.values())

@@ -10,15 +10,13 @@ Only the command line needs the llmpy folder. With kernels.py, dist.py and profi
     loss, accuracy, norm = train_step(model, [batch], lr=1e-2)
 """
 
-from __future__ import annotations  # lets an annotation name a class that is defined further down
-
 import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Final, Literal
 
 import torch
 from torch import Tensor
@@ -36,6 +34,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Config:
+    """A model's shape. The command line takes it from --model and the tokenizer, and not from these defaults."""
+
     L: int  # blocks
     NH: int  # heads
     C: int  # channels
@@ -49,7 +49,7 @@ class Config:
 
     @property
     def outer(self) -> int:
-        """The number of the table of weights outside the blocks. The blocks' tables are numbered 0 to L-1."""
+        """The index of the table of weights outside the blocks. The blocks' tables have the indices 0 to L-1."""
         return self.L
 
     def __str__(self) -> str:
@@ -73,7 +73,7 @@ def parameter_shapes(config: Config) -> list[Shapes]:
 
 def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
     """Fills the tensors of table l, which arrive as zeros, by their names and shapes. Biases stay zero."""
-    generator = torch.Generator().manual_seed(seed * 1009 + l)  # each table has random numbers of its own
+    generator = torch.Generator().manual_seed(seed * 1009 + l)  # so that neither tables nor seeds share numbers
     for name, tensor in w.items():
         if tensor.dim() < 2:
             if name.endswith("w"):  # a scale, such as LayerNorm's
@@ -95,6 +95,22 @@ def initialize(config: Config, seed: int, l: int, w: dict[str, Tensor]) -> None:
 #     x2 = x1 + attention(LayerNorm(x1))          the next block's x1 = x2 + MLP(LayerNorm(x2))
 #
 # To save a pass over memory, each sum is done by the LayerNorm that follows it, which gets both terms: x and branch.
+
+
+class Tensors:
+    """Tensors by name: w.qkvw and dw.qkvw, named by parameter_shapes; s.qkv, named by block_forward."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self.__dict__.update(tensors)
+
+    def __setattr__(self, name: str, tensor: Tensor) -> None:  # tells mypy that any name may be assigned
+        self.__dict__[name] = tensor
+
+    def __getattr__(self, name: str) -> Tensor:  # Python calls this only for a missing name
+        raise AttributeError(f"there is no {name} among {self}")
+
+    def __repr__(self) -> str:
+        return f"Tensors({', '.join(self.__dict__)})"
 
 
 def embedding_forward(k: Kernels, tokens: Tensor, w: Tensors, start: int) -> Tensor:
@@ -135,7 +151,7 @@ def block_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors
 
 
 def final_norm_forward(k: Kernels, x: Tensor, branch: Tensor | None, w: Tensors) -> tuple[Tensor, Tensors]:
-    """Returns lnf, (N, C), from which the loss computes the logits, and the activations s."""
+    """Returns the final LayerNorm's output, lnf, (N, C), and the activations s. The logits are computed from lnf."""
     s = Tensors()
     lnf, s.x, s.mean, s.rstd = k.layernorm_forward(x, branch, w.lnfw, w.lnfb)
     return lnf, s
@@ -174,18 +190,18 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
 #
 # The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
 # `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
-# `store.release` and `clock.mark` change no number, so a first reading can skip them.
+# A first reading can skip `store.release`, `clock.mark`, the asserts, and the branches for the split and for Muon.
 
 
 @dataclass
 class Model:
     config: Config
-    store: Store  # weights, gradients and Adam's moments
+    store: Final["Store"]  # weights, gradients and Adam's moments. The class is under "Storage", below
     k: Kernels  # the functions of kernels.py, or faster versions of them, called twins
     ranks: Ranks  # this process's device, and its connection to the other ranks
     clock: Clock  # times the phases of a step
     t: Tensor  # the number of updates so far
-    loss_chunk: int  # rows of logits that exist at a time; 0 for all
+    loss_chunk: int  # rows of logits that exist at a time; 0 for all. It has nothing to do with the store's chunks
     recompute: int  # 0 to 3: how much the backward pass computes again, to save memory
     muon_lr_factor: float = field(default=8, kw_only=True)  # Muon's learning rate, as a multiple of AdamW's
 
@@ -228,7 +244,7 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
     targets = targets.flatten()
     n_rows = min(model.loss_chunk, N) if model.loss_chunk else N
     buffer = x.new_empty(n_rows, config.Vp)
-    scores = x.new_empty(2, N, dtype=model.store.wide)
+    scores = x.new_empty(2, N, dtype=model.store.wide)  # `wide` is fp32, even if the model computes in bf16
     losses, hits = scores
 
     for first in range(0, N, n_rows):
@@ -308,13 +324,15 @@ def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
 # ---------------------------------------------------------------------------------------------------------------------
 # The update, and one step
 
-WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95  # the defaults of train_step and of Schedule
+# The command line has defaults that follow the model, such as a weight decay of 0.1, and prints them as "chosen".
+# If you change a default here or in Schedule, it uses yours. To use the value that already stands here, give the flag.
+WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95
 
 
 def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
     """AdamW on every chunk; `hyper` is its lr, weight_decay, beta1, beta2 and eps. A grad_clip of 0 clips nothing.
 
-    An `if` on `norm` would make Python wait for the GPU to compute it. So clipping and skipping are arithmetic.
+    `norm` is the gradient's norm. An `if` on it would wait for the GPU, so clipping and skipping are arithmetic.
     """
     model.clock.mark("update")
     max_norm = grad_clip if grad_clip else math.inf
@@ -361,8 +379,8 @@ def train_step(
 
     model.clock.mark("norm")
     n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
-    squares = model.store.squared_norm()
-    loss, hits, squares = model.ranks.sum(torch.stack([*loss_and_hits, squares]))  # three sums, in one message
+    our_squares = model.store.squared_norm()
+    loss, hits, squares = model.ranks.sum(torch.stack([*loss_and_hits, our_squares]))  # three sums, in one message
     norm = squares.sqrt() / n_tokens
 
     update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
@@ -418,7 +436,7 @@ class Schedule:
     checkpoint_every: int = 0  # 0 for only after the last step
     sample_every: int = 0  # 0 for never
     profile_steps: range | None = None
-    output_dir: str = ""  # for the profile
+    output_dir: str = ""  # the loop itself writes only the profile there
     schedule: Literal["cosine", "linear"] = "cosine"
     cooldown_frac: float = 0.6
 
@@ -437,7 +455,7 @@ class Schedule:
 class Run:
     """Everything the loop needs from outside: batches, logging, validation, checkpoints.
 
-    Subclass it for a loop of your own. The command line's subclass is in llmpy/run/loop.py.
+    Subclass it for a loop of your own. The command line's subclass, in llmpy/run/loop.py, uses only `step` from here.
     """
 
     signals: Sequence[int] = ()  # stop signals such as Ctrl-C, as they arrive. A long validation can check for them
@@ -451,11 +469,6 @@ class Run:
 
     def log(self, record: Record) -> None:
         print(f"step {record.step} | loss {record.loss:.6f}")
-
-    def check(self, metrics: Metrics) -> None:
-        """Every rank calls this after each step. To end the run, raise an error."""
-        if metrics.skipped >= MAX_SKIPPED:
-            raise UserError(f"the gradient was non-finite in {metrics.skipped} steps in a row; lower the learning rate")
 
     def validate(self, model: Model, step: int) -> None:
         raise NotImplementedError("the schedule has a val_loss_every, so give your Run a validate method")
@@ -478,7 +491,8 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
     if start == 0 and steps == 0 and schedule.sample_every > 0:
         run.sample(model)
 
-    with stop_requests() as run.signals, profiler:
+    with stop_requests() as signals, profiler:
+        run.signals = signals  # a list that grows when the user presses Ctrl-C
         for step in range(start + 1, steps + 1):
             lr = schedule.lr(step)
             with profiler.step(step):
@@ -494,16 +508,26 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
             for record in metrics.read(everything=validate or save or sample):
                 if ranks.rank == 0:
                     run.log(record)
-            run.check(metrics)
+
+            # metrics.skipped counts the updates in a row whose gradient was not finite. One may be the batch's fault.
+            # More mean that the weights have diverged, and such weights must not replace a good checkpoint.
+            healthy = metrics.skipped == 0
+            diverged = metrics.skipped >= 2 or metrics.skipped == step - start  # or no update has worked yet
+            if diverged and (last or metrics.skipped >= MAX_SKIPPED):
+                raise UserError(
+                    f"the gradient has been non-finite since step {metrics.step - metrics.skipped + 1}; lower "
+                    "--learning_rate, or use --dtype float32. If you have edited the maths, run python -m dev.gradcheck"
+                )
 
             if metrics.stop and not last:  # Ctrl-C on any rank. All ranks read the same vote, so all stop at this step
-                run.save(model, step)
+                if not diverged:
+                    run.save(model, step)
                 break
             if validate:
                 run.validate(model, step)
-            if save:
+            if save and (healthy or last):
                 run.save(model, step)
-            if sample:
+            if sample and healthy:
                 run.sample(model)
     return metrics
 
@@ -514,22 +538,6 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
 #     | qkvw          | attprojw | fcw             | fcprojw         | biases, LayerNorms | padding |
 #
 # The gradients and Adam's moments have the same layout. So a block needs one AdamW call and one all-reduce.
-
-
-class Tensors:
-    """Tensors by name: w.qkvw and dw.qkvw, named by parameter_shapes; s.qkv, named by block_forward."""
-
-    def __init__(self, **tensors: Tensor) -> None:
-        self.__dict__.update(tensors)
-
-    def __setattr__(self, name: str, tensor: Tensor) -> None:
-        self.__dict__[name] = tensor
-
-    def __getattr__(self, name: str) -> Tensor:
-        raise AttributeError(f"there is no {name} among {self}")  # Python calls this only for a missing name
-
-    def __repr__(self) -> str:
-        return f"Tensors({', '.join(self.__dict__)})"
 
 
 class Layout:
@@ -551,7 +559,7 @@ class Layout:
         self.shard = self.norm_slice if zero else slice(0, self.size)  # the part that this rank updates
         self.shard_size = self.shard.stop - self.shard.start
         end_of_matrices = sum(math.prod(shape) for shape in matrices.values())
-        self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # in this shard
+        self.n_decay = max(0, min(end_of_matrices, self.shard.stop) - self.shard.start)  # values with weight decay
         self.n_muon = 0  # values at the start of the shard that Muon updates, in place of AdamW
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -654,7 +662,7 @@ class Store:
         return chunk
 
     def release(self, l: int, after: Done | None = None) -> None:
-        """The caller has finished with chunk l, except for a collective that ends at `after`."""
+        """The caller has finished with chunk l. If a collective is still using it, `after` marks when that ends."""
 
     def zero_gradients(self) -> None:
         for l, chunk in self.chunks.items():
@@ -669,17 +677,17 @@ class Store:
         return torch.stack([self.sum_of_squares(grad) for grad in grads]).sum()
 
     def load(self, **fills: Fill | None) -> None:
-        """Sets `master` (and with it the weights), `m` and `v`, a chunk at a time. What has no fill becomes zero."""
+        """Takes a Fill for each of `master` (which also sets the weights), `m` and `v`. Without one, they are zero."""
         for l, layout in enumerate(self.layouts):
             chunk = self.fetch(l, "load")
-            own, with_v = layout.shard, slice(layout.shard.start + layout.n_muon, layout.shard.stop)
-            self._fill(l, fills.get("master"), (chunk.weights, slice(None)), (chunk.master, own))
-            self._fill(l, fills.get("m"), (chunk.m, own))
-            self._fill(l, fills.get("v"), (chunk.v, with_v))
+            adamw_shard = slice(layout.shard.start + layout.n_muon, layout.shard.stop)  # Muon has no v
+            self._fill(l, fills.get("master"), (chunk.weights, slice(None)), (chunk.master, layout.shard))
+            self._fill(l, fills.get("m"), (chunk.m, layout.shard))
+            self._fill(l, fills.get("v"), (chunk.v, adamw_shard))
             self.release(l)
 
     def _fill(self, l: int, fill: Fill | None, *buffers: tuple[Tensor | None, slice]) -> None:
-        """Each buffer receives its slice of the whole chunk's values."""
+        """Makes all of chunk l's values on the host. Each (buffer, part) then copies its part of them."""
         if fill is not None:
             values = torch.zeros(self.layouts[l].size, dtype=self.wide)
             fill(l, self.layouts[l].views(values))
@@ -732,7 +740,7 @@ def new_model(
     if stored is None:
         stored = Stored(master=partial(initialize, config, seed))
     if isinstance(store.layouts[0], MuonLayout):
-        ranks.may_scatter = False
+        ranks.may_scatter = False  # Muon needs whole gradients, so even ZeRO must use an all-reduce
 
     store.load(master=stored.master, m=stored.m, v=stored.v)
     t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
@@ -740,8 +748,9 @@ def new_model(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The embedding split, for several ranks. wte is both the head and the embedding, so its gradient is begun first and
-# finished last. Its all-reduce would then run alone, with no computation left to overlap. So dwte is sent in two parts
+# The embedding split, for several ranks. wte is both the head and the embedding, so the backward pass adds to its
+# gradient at the start and at the very end. An all-reduce that started after that would have no computation to overlap.
+# So the two parts of the gradient are sent separately.
 
 
 def backward_with_split_embedding(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors]) -> None:
@@ -807,17 +816,17 @@ def main(argv: list[str] | None = None) -> int:
     """llmpy reads the flags, and then calls this file's new_model and train."""
     if importlib.util.find_spec("llmpy") is None:
         sys.exit("error: the command line needs the llmpy folder beside this file; without it, see this file's top")
-    from llmpy import loader
+    from llmpy import imports
 
-    return loader.main(argv, trainer=__file__)
+    return imports.main(argv, trainer=__file__)
 
 
 def __getattr__(name: str) -> object:
     """Not part of the trainer. For older programs, it finds the names that have moved from this file to llmpy."""
     if (name == "__all__" or not name.startswith("_")) and importlib.util.find_spec("llmpy") is not None:
-        from llmpy import loader
+        from llmpy import imports
 
-        return loader.moved_from_trainer(__file__, name)
+        return imports.moved_from_trainer(__file__, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

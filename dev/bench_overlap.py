@@ -96,7 +96,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda" if gpus > 1 else "cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
     if bench.workload(args.case, args.device).micro_steps > 1:
-        parser.error("give a case with one micro-step, MODEL:BxT")
+        parser.error("give a case with one micro-batch, MODEL:BxT")
     if "RANK" in os.environ:
         _measure(args)
         return 0

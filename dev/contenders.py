@@ -84,7 +84,7 @@ def our_step(model: train_gpt2.Model, batches: list[torch.Tensor], *rates: float
 
 
 def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
-    if "item" in extra:  # the habit that we avoid: read the loss after every micro-step
+    if "item" in extra:  # the habit that we avoid: read the loss after every micro-batch
         real = train_gpt2.forward_backward
 
         def reading(*args: Any, **kwargs: Any) -> torch.Tensor:

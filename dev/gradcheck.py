@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from llmpy import loader
+from llmpy import imports
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--trainer {args.trainer} is not a file")
     try:
         if args.trainer:
-            loader.use_trainer(str(args.trainer))
+            imports.use_trainer(str(args.trainer))
         from dev import gradcheck_model  # only now, as it imports the trainer
 
         fault = gradcheck_model.first_fault(args.shape)

@@ -13,7 +13,7 @@ import train_gpt2
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from dist import Device
 from kernels import Kernels
-from llmpy.architectures.defaults import empty_model
+from llmpy.architectures.defaults import default_kernels
 from llmpy.architectures.edits import STOCK_KERNELS, added_fields, find_edits, functions_of, op_of
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
 from train_gpt2 import Config
@@ -59,7 +59,7 @@ def first_fault(own: list[int] | None = None) -> str | None:
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
             shape += "".join(f", {name}={value!r}" for name, value in added_fields(config).items())
             print(f"\n{shape}", flush=True)
-            probe = Probe(config, empty_model(config).k, Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
+            probe = Probe(config, default_kernels(config), Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
             calls = _record(probe)
         except AssertionError as error:
             print(f"  passed over, as the model refuses this shape ({error!r})")

@@ -10,7 +10,7 @@ docs/python.md describes the API, and docs/contributing.md has a map of this fol
 import importlib.util
 from typing import TYPE_CHECKING
 
-from llmpy import loader
+from llmpy import imports
 
 if TYPE_CHECKING:
     from llmpy.api import *
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 __all__ = ["load", "train", "generate", "save", "weight", "gradient", "activations", "import_transformers"]
 __all__ += ["LanguageModel", "Stopped", "UserError"]
 
-loader.install()
-_main, _moved_out_of = loader.main, loader.moved_from_trainer  # a copy of an older train_gpt2.py calls these
+imports.install()
+_main, _moved_out_of = imports.main_of_an_old_copy, imports.moved_from_trainer  # e86acbd's train_gpt2.py calls these
 
 
 def __getattr__(name: str) -> object:
     if name in __all__:
         return getattr(importlib.import_module("llmpy.api"), name)
-    if name in loader.FOUR_FILES or (not name.startswith("_") and importlib.util.find_spec(f"llmpy.{name}")):
+    if name in imports.FOUR_FILES or (not name.startswith("_") and importlib.util.find_spec(f"llmpy.{name}")):
         return importlib.import_module(f"llmpy.{name}")
     raise AttributeError(f"module 'llmpy' has no attribute {name!r}")
 

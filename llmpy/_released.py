@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -23,10 +24,10 @@ import torch
 from torch import Tensor
 
 import train_gpt2
-from dist import Device, Ranks
-from llmpy import checkpoints, errors, flags, inference, machine, memory, offload, settings, twins
+from dist import Device, Ranks, UserError
+from llmpy import checkpoints, flags, inference, machine, memory, offload, settings, twins
 from llmpy import tokenizer as tokenizers
-from llmpy.architectures.edits import functions_of
+from llmpy.architectures.edits import STOCK_KERNELS, STOCK_STEP, current_digests, functions_of
 from llmpy.checkpoints import files
 from llmpy.console import warn
 from llmpy.data import Dataset, documents
@@ -137,9 +138,8 @@ class _SameAsItsBase(type):
     """An adapter of a constructor: isinstance accepts every object of its base class."""
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return (
-            isinstance(instance, cls.__mro__[1]) if cls.__module__ == __name__ else super().__instancecheck__(instance)
-        )
+        is_adapter = cls.__module__ == __name__
+        return isinstance(instance, cls.__mro__[1]) if is_adapter else super().__instancecheck__(instance)
 
 
 class Store(train_gpt2.Store, metaclass=_SameAsItsBase):
@@ -404,10 +404,34 @@ class Log(log.RunLog):
             self.skipped = 0 if math.isfinite(record.grad_norm) else self.skipped + 1
             last = record.step == self.settings.num_iterations
             if self.skipped >= (min(len(self.recent_ms), 2) if last else train_gpt2.MAX_SKIPPED):
-                raise errors.divergence_error(record.step, self.skipped)
+                first = record.step - self.skipped + 1
+                raise UserError(f"the gradient has been non-finite since step {first}; lower --learning_rate")
 
     def worth_saving(self, step: int) -> bool:
         return self.skipped == 0 or (self.skipped == 1 and (self.stop or step == self.settings.num_iterations))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A reader's copy of e86acbd's files
+
+# The digests of that release which differ from today's
+_E86ACBD = {"deac86ebdc1c", "c8ac4506479a", "2f5255166342", "a94db2610fd6", "dd7b87754af2", "b0c5dcd8c192"}
+_E86ACBD |= {"dff61e52ef98", "b1ad556d8fb1", "eec286e7477d", "15fe8213a149", "7dee2efe4b93", "894e51f94d63"}
+_SINCE_RENAMED = {Device: "transfer=move cleanup=tidying", Layout: "norm_slice=share"}
+_SINCE_RENAMED |= {train_gpt2.Store: "chunks=_chunks L=_L zeros=_zeros"}
+
+
+def adopt_old_files() -> None:
+    """Gives the old classes today's names, and declares the code that the reader has not edited to be shipped code."""
+    unedited = {name for digests in current_digests() for name, digest in digests.items() if digest in _E86ACBD}
+    for owner, pairs in _SINCE_RENAMED.items():
+        for new, old in (pair.split("=") for pair in pairs.split()):
+            if owner is not Device or not hasattr(Device, new):  # an old trainer may be beside today's dist.py
+                setattr(owner, new, property(attrgetter(old)))
+    offloaded: Any = offload.OffloadedStore
+    offloaded._allocate = lambda self: {l: self._new_chunk(self.layouts[l]) for l in self.resident()}
+    for stock, now in zip((STOCK_KERNELS, STOCK_STEP), current_digests()):
+        stock |= {name: now[name] for name in now.keys() & unedited}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -506,7 +530,8 @@ def warn_of_patches() -> None:
 def find(module: str, name: str) -> object:
     if name == "__all__":  # for import *
         still_there = vars(train_gpt2 if module == "train_gpt2" else sys.modules[module])
-        return [name for name in (*still_there, *_places(module)) if not name.startswith("_")]
+        its_files = {name for name in still_there if f"{module}.{name}" in sys.modules}  # of a package
+        return [name for name in (*still_there, *_places(module)) if name[0] != "_" and name not in its_files]
     return getattr(*_place(module, name))
 
 

@@ -67,10 +67,3 @@ def require_finite(value: float, what: str, step: int) -> float:
         fix = "lower --learning_rate" if step else "use weights from before it blew up"
         raise UserError(f"{what} {cause}; {fix}, or use --dtype float32")
     return value
-
-
-def divergence_error(step: int, skipped: int) -> UserError:
-    return UserError(
-        f"the gradient has been non-finite since step {step - skipped + 1}, and those updates were skipped; "
-        "lower --learning_rate, or use --dtype float32. If you have edited the maths, run python -m dev.gradcheck"
-    )

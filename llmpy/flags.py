@@ -107,7 +107,7 @@ class DataFlags:
     input_text: str = _flag(_path, "", "text, tables, JSON or Parquet to train on: a file, a folder or a glob. With "
         "no input at all, the source of Python's standard library")
     input_val_text: str = _flag(_path, "", "the same, to validate on, in place of the last tenth of --input_text")
-    encoding: str = _flag(str, "utf-8", "of text files that have no byte-order mark")
+    encoding: str = _flag(str, "utf-8", "the encoding of text files that have no byte-order mark")
     text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
     text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. The loss covers "
         "every token, the question's too")
@@ -137,20 +137,21 @@ class StepFlags:
 
 @dataclass(frozen=True)
 class OptimizerFlags:
-    optimizer: str = _flag(["adamw", "muon"], "adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
-    schedule: Literal["cosine", "linear"] = _flag(["cosine", "linear"], None, "of the learning rate after the warm-up; "
-        "linear is flat, then a straight line down (default: cosine; linear with Muon)")
+    optimizer: str = _flag(["adamw", "muon"], "adamw", "Muon updates the blocks' matrices, and AdamW the rest")
+    schedule: Literal["cosine", "linear"] = _flag(["cosine", "linear"], None, "how the learning rate falls after the "
+        "warm-up. linear is flat, then a straight line down (default: cosine; linear with Muon)")
     cooldown_frac: float = _flag(_SHARE, Schedule.cooldown_frac, "the fraction of the steps after the warm-up in "
         "which --schedule linear falls")
     muon_lr_factor: float = _flag(_AMOUNT, None, "Muon's learning rate, as a multiple of --learning_rate "
         f"(default: {Model.muon_lr_factor:g}; 50 for trained weights)")
-    learning_rate: float = _flag(_AMOUNT, None, "at its peak (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 to d48, "
-        "1e-4 for trained weights; with Muon, 4e-3 for tiny and 2e-3 to 3e-4 from d6 to d48)")
+    learning_rate: float = _flag(_AMOUNT, None, "the peak learning rate (default: 2e-3 for tiny, 6e-4 to 2e-4 from d6 "
+        "to d48, 1e-4 for trained weights; with Muon, 4e-3 for tiny and 2e-3 to 3e-4 from d6 to d48)")
     warmup_iters: int = _flag(_STEPS, None, "steps up to the peak (default: a tenth of the run, at most 700; "
         "0 for trained weights)")
-    learning_rate_decay_frac: float = _flag(_FRACTION, None, "the last learning rate, as a fraction of the peak "
-        "(default: 0.1; 1 for trained weights; 0 with --schedule linear)")
-    weight_decay: float = _flag(_AMOUNT, None, "on the matrices and embeddings (default: 0.1; 0 for trained weights)")
+    learning_rate_decay_frac: float = _flag(_FRACTION, None, "the rate that the schedule falls towards, as a fraction "
+        "of the peak (default: 0.1; 1 for trained weights; 0 with --schedule linear)")
+    weight_decay: float = _flag(_AMOUNT, None, "weight decay on the matrices and embeddings (default: 0.1; 0 for "
+        "trained weights)")
     grad_clip: float = _flag(_AMOUNT, float(Schedule.grad_clip), "largest gradient norm; 0 for no clipping")
     beta2: float = _flag(_BETA, Schedule.beta2, "how slowly Adam forgets squared gradients")
 
@@ -158,7 +159,7 @@ class OptimizerFlags:
 @dataclass(frozen=True)
 class SpeedFlags:
     device: str = _flag(_DEVICE, "", "cpu, cuda, cuda:N or mps (default: the best present)")
-    dtype: str = _flag(["float32", "bfloat16", "float16"], None, "of weights and activations "
+    dtype: str = _flag(["float32", "bfloat16", "float16"], None, "the dtype of weights and activations "
         "(default: bfloat16 on a GPU that has it, else float32)")
     kernels: str = _flag(_KERNELS, "auto", "auto: the fastest twins that the device has; fused: the same without "
         "Triton; plain: kernels.py alone; FILE.py: auto, with the functions that the file defines")
@@ -168,7 +169,7 @@ class SpeedFlags:
         "Triton kernels; on a CPU it needs a C++ compiler")
     overlap: int = _flag(_SWITCH, 1, "reduce each block's gradient while the next computes; 0 for after the backward "
         "pass")
-    timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for a silent one before it ends the job")
+    timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for another rank before it ends the job")
 
 
 @dataclass(frozen=True)
@@ -206,8 +207,8 @@ class OutputFlags:
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
     hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
-    peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak, for MFU (default: from a table, else "
-        "measured)")
+    peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak TFLOP/s, for the model FLOPs utilization, "
+        "MFU (default: from a table, else measured)")
     log_every: int = _flag(_POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)")
     val_loss_every: int = _flag(_COUNT, None, "steps between validations, also run first and last; 0 for none "
         "(default: 250 if there is validation data)")
@@ -220,7 +221,7 @@ class OutputFlags:
         "characters, else 64 tokens)")
     num_samples: int = _flag(_whole(1, 10**6), 1, "samples at a time, each from a seed of its own")
     stop_at_end: int = _flag(_SWITCH, 0, "end a sample early, at the end-of-text token")
-    temperature: float = _flag(_AMOUNT, 0.8, "of sampling; 0 always takes the likeliest token")
+    temperature: float = _flag(_AMOUNT, 0.8, "the sampling temperature; 0 always takes the likeliest token")
     top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
 # fmt: on
 
@@ -256,7 +257,7 @@ examples:
 
 
 def _help(default: Any, text: str) -> str:
-    return text if default in (None, "") else f"{text} (default: {default})"
+    return text if default in (None, "") or "(default" in text else f"{text} (default: {default})"
 
 
 def described() -> dict[str, list[tuple[str, str]]]:
@@ -286,9 +287,10 @@ def _parser(explained: Collection[str]) -> _Parser:
         group = parser.add_argument_group(title)
         for name, kind, default, text in rows:
             how: dict[str, Any] = {"help": _help(default, text) if name in explained else argparse.SUPPRESS}
-            how |= (
-                {"type": type(kind[0]), "choices": kind} if isinstance(kind, list) else {"type": kind, "metavar": "X"}
-            )
+            if isinstance(kind, list):
+                how |= {"type": type(kind[0]), "choices": kind}
+            else:
+                how |= {"type": kind, "metavar": "X"}
             (most_used if name in _MOST_USED else group).add_argument("--" + name, default=argparse.SUPPRESS, **how)
     return parser
 
@@ -305,7 +307,11 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         hint = f"; did you mean --{close[0]}?" if close else ""
         parser.error(f"unknown flag {unknown[0]}{hint}" if unknown[0][:1] == "-" else
                      f"{unknown[0]} does not belong to a flag; put a glob or a prompt in quotes")  # fmt: skip
-    edited = parser.parse_args([f"--{name}={spelt(value)}" for name, value in edited_defaults().items()])
+    as_flags = [f"--{name}={spelt(value)}" for name, value in edited_defaults().items()]
+    try:
+        edited = parser.parse_args(as_flags)
+    except UserError as error:
+        raise UserError(f"a default that was edited in train_gpt2.py or dist.py is used as {error}") from error
     return argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
 
 

@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
-from dist import Device, Transfer, UserError
+import dist
+from dist import Device, UserError
 from kernels import Kernels
 from llmpy import machine
 from llmpy.flags import MemoryFlags
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 from profile_utils import Clock
 from train_gpt2 import Chunk, Layout, Store, Use
 
@@ -204,7 +205,7 @@ class Lane:
         self.last = self._thread.submit(self._perform, *work) if self._thread else self._perform(*work)
         return self.last
 
-    def _perform(self, job: Callable[[], None], transfer: Transfer, after: _End) -> Event:
+    def _perform(self, job: Callable[[], None], transfer: "dist.Transfer", after: _End) -> Event:
         with self._device.on(self._stream):
             wait_for(after, self._device)
             with transfer:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 
 METRICS, SETTINGS = "metrics.jsonl", "run_settings.json"
 _WRITTEN_BY_A_RUN = re.compile(

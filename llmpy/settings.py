@@ -10,7 +10,7 @@ from llmpy.architectures import STOCK_DEFAULTS
 from llmpy.data import Reading
 from llmpy.flags import Settings
 from llmpy.hub import OPENAI_MODELS
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
 from train_gpt2 import Config, Model
 

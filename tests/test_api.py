@@ -41,7 +41,7 @@ def test_the_four_files_are_one_module_each(installed, wheel, tmp_path):
     code += "; kernels.gelu_forward = abs; m = llmpy.load(n_layer=1, device='cpu', kernels='plain')"
     code += "; assert m.k.gelu_forward is abs and isinstance(m, train_gpt2.Model) and type(m.clock) is Clock"
     code += "; from llmpy.config import Config; assert Config is train_gpt2.Config"
-    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in llmpy.loader.FOUR_FILES])"
+    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in llmpy.imports.FOUR_FILES])"
     assert (
         python(f'-c "{code}"', cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT)) == f"{[not installed] * 4}\n"
     )

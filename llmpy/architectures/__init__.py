@@ -1,6 +1,6 @@
 """Finds what a reader has edited in the four files."""
 
-from llmpy.architectures.defaults import STOCK_DEFAULTS, edited_defaults, empty_model
+from llmpy.architectures.defaults import STOCK_DEFAULTS, default_kernels, edited_defaults, empty_model
 from llmpy.architectures.edits import (
     Edits,
     compare_edits,

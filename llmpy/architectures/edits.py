@@ -16,7 +16,7 @@ import kernels
 import train_gpt2
 from dist import UserError
 from kernels import Kernels
-from llmpy.architectures.defaults import empty_model
+from llmpy.architectures.defaults import default_kernels
 from llmpy.architectures.digests import Digest, definition, of_files
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
@@ -100,7 +100,7 @@ def _step() -> dict[str, Digest]:
 def find_edits(config: Config, k: Kernels | None = None) -> Edits:
     """Looks in train_gpt2.py and in `k`, which by default holds the kernels that new_model chooses."""
     weights = _changed_weights(config)  # first, since it refuses a table that new_model would fail on
-    k, step = k or empty_model(config).k, _step()
+    k, step = k or default_kernels(config), _step()
     names = {caller: {name for code in one.codes for name in code.co_names} for caller, one in step.items()}
     if not any("update_with_muon" in found for found in names.values()):
         names.pop("update_with_muon", None)

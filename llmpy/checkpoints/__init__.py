@@ -3,6 +3,6 @@
 from llmpy.checkpoints.files import CheckedSource, Checkpoint, check_savable, examine
 from llmpy.checkpoints.folder import claim, in_output_dir, reserve, save, starting_point
 from llmpy.checkpoints.keeper import Keeper
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 
 keep_released_names(__name__)

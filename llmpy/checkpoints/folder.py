@@ -130,10 +130,8 @@ def _set_aside(path: Path, ending: str) -> Path:
 
 
 def _rewind(folder: Path, step: int) -> None:
-    later, metrics = (
-        [path for path in run_folder.checkpoints(folder) if run_folder.step_of(path) > step],
-        folder / run_folder.METRICS,
-    )
+    later = [path for path in run_folder.checkpoints(folder) if run_folder.step_of(path) > step]
+    metrics = folder / run_folder.METRICS
     if whole := [path for path in later if isinstance(examine(path), Checkpoint)]:
         raise UserError(f"another run has written {whole[-1]} since this one began; start again, with --resume 1")
     for path in folder.glob(".step_*"):

@@ -14,6 +14,6 @@ from llmpy.data.shards import (
 )
 from llmpy.data.splits import Inputs, open_inputs
 from llmpy.data.text import json_lines, read_file
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 
 keep_released_names(__name__)

@@ -1,7 +1,7 @@
 """Using a model without changing it: scoring and sampling."""
 
+from llmpy.imports import keep_released_names
 from llmpy.inference.sampling import check_prompt, check_sampling, continue_text, next_tokens
 from llmpy.inference.scoring import HellaSwag, per_byte, read_hellaswag, score, validation_loss
-from llmpy.loader import keep_released_names
 
 keep_released_names(__name__)

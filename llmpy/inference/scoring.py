@@ -64,9 +64,9 @@ def score(
     ranks, rows = model.ranks, min(dataset.rows, limit // dataset.T) if limit else dataset.rows
     tails = [] if limit and rows else dataset.tails()
     count = rows * dataset.T + sum(tail.shape[1] - 1 for tail in tails)
-    sizes = (
-        torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0]) if tokenizer else None
-    )
+    sizes = None
+    if tokenizer:
+        sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0])
     ours = _row_batches(dataset, rows, B, ranks, pause)
     quiet = True if ranks.rank > 0 else None  # None shows the bar only in a terminal
     shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)

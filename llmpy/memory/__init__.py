@@ -1,6 +1,6 @@
 """Predicts the memory that a run needs, and finds settings that fit a budget."""
 
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 from llmpy.memory.allowance import Examples, hellaswag_tokens
 from llmpy.memory.budget import KNOBS, Candidate, candidates, describe, fit
 from llmpy.memory.predictor import PARTS, MemoryPredictor, Moment, Prediction, bytes_per_step, saved_activations, size

@@ -38,7 +38,7 @@ class Moment:
 
 @dataclass
 class Prediction:
-    timeline: list[Moment]  # the highest point of each phase, through the step's last micro-step
+    timeline: list[Moment]  # the highest point of each phase, through the step's last micro-batch
     allowance: int  # bytes beyond our tensors; see allowance.py
     offloaded: int  # bytes in host memory or on the disk
     moved: tuple[int, int]  # bytes that offload copies in and out in a step
@@ -140,7 +140,7 @@ class MemoryPredictor:
         state = dict(zip(PARTS, [e * (held * block.size + outer.size), 4 * shards * (e < 4), 4 * moments]))
 
         def gradients(blocks_done: int) -> int:
-            """A block's gradient is made when the first micro-step's backward reaches it."""
+            """A block's gradient is made when the first micro-batch's backward reaches it."""
             if settings.inference_only:
                 return 0
             blocks = slots or (L if micro_steps > 1 else blocks_done)
@@ -197,10 +197,8 @@ class MemoryPredictor:
         most = tensors
         for b, t, their_rows, cached in other_passes(settings, config, self.examples):
             working = e * cached + _forward_only(config, chosen, b, t, their_rows, dtype, cpu)
-            most, logits = (
-                max(most, sum(state.values()) + gradients(L) + working),
-                max(logits, their_rows * config.Vp * e),
-            )
+            most = max(most, sum(state.values()) + gradients(L) + working)
+            logits = max(logits, their_rows * config.Vp * e)
         if self.device.is_cuda:
             allowance = gpu_allowance(most, self.world)
         else:
@@ -278,7 +276,7 @@ def bytes_per_step(
     repeating = L - max(0, 2 * n - L)  # misses of a pass that starts again: only a block with its own slot stays
     ours_turning, ours_repeating = sum(l >= n for l in updated), sum(not L - n <= l < n for l in updated)
     inward = weights * (repeating + turning * (2 * micro_steps - 1 + ("master" not in sizes))) + state * ours_repeating
-    inward += grad * repeating * (micro_steps - 1)  # the first micro-step starts from zero
+    inward += grad * repeating * (micro_steps - 1)  # the first micro-batch starts from zero
     inward += shard * ours_turning if overlap else grad * turning + shard * ours_repeating
     return inward, L * (grad * (micro_steps - overlap) + weights) + len(updated) * (shard + state)
 

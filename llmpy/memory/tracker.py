@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import train_gpt2
 from dist import Device, Ranks
 from llmpy import twins
-from llmpy.architectures import empty_model, find_edits, seeded
+from llmpy.architectures import default_kernels, find_edits, seeded
 from profile_utils import Clock
 from train_gpt2 import Config, Stored
 
@@ -68,7 +68,7 @@ class Traced:
 
 def trace(config: Config, chosen: dict[str, str], dtype: torch.dtype, B: int, T: int, recompute: int) -> Traced:
     """Traces a model of three blocks, in milliseconds at any size. Raises if the step needs real values."""
-    config, device, k = replace(config, L=3), Device(torch.device("meta")), empty_model(config).k
+    config, device, k = replace(config, L=3), Device(torch.device("meta")), default_kernels(config)
     for op, version in chosen.items():
         if op == "matmul" and version != "plain":  # the twin's operator has no meta version in torch 2.11
             k = k.replace(matmul_backward=lambda dout, x, w, dw, db: dout @ w)

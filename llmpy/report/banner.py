@@ -59,21 +59,23 @@ def banner(
         lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"
         if val and (scored := settings.val_max_steps * settings.total_batch_size) < val.rows * T:
             lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
-        lines["batch"] = f"{B} x {T} tokens x {settings.micro_steps(ranks.world)} micro-steps a rank"
+        n = settings.micro_steps(ranks.world)
+        lines["batch"] = f"{B} x {T} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
     if train and settings.optimizer == "muon":
         lr, iteration = settings.learning_rate, sum(machine.muon_flops(config, x) for x in model.store.layouts)
         passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
         lines["muon"] = (
-            f"takes the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
-            f"AdamW takes the rest at {lr:.3g}, which is the lr that each step shows"
+            f"updates the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
+            f"AdamW updates the rest at {lr:.3g}, which is the lr that each step shows"
         )
         if "muon" not in edited:
-            lines["muon"] += f". Its iteration adds {iteration / passes:,.0%} to a step's arithmetic"
+            lines["muon"] += f". Orthogonalizing adds {iteration / passes:,.0%} to a step's arithmetic"
             if iteration > 2 * passes:
                 fix = "raise --total_batch_size, which does not add to that, or use AdamW"
                 warn(f"at so small a batch, Muon's iteration is most of a step's time; {fix}")
     if peak_flops:
-        lines["mfu"] = f"is relative to {peak_flops / 1e12:.4g} TFLOP/s, {_peak_source(settings, ranks.device)}"
+        source = _peak_source(settings, ranks.device)
+        lines["mfu"] = f"model FLOPs utilization, against {peak_flops / 1e12:.4g} TFLOP/s, {source}"
     if steps := settings.profile_steps:
         lines["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(settings.output_dir) / 'trace_rank0.json'}"
     if settings.resume and not settings.inference_only:
@@ -90,7 +92,8 @@ def _chosen(settings: Settings, training: bool) -> set[str]:
     names = {name for name, default in flags.DEFAULTS.items() if getattr(settings, name) != default}
     names = (names | edited_defaults().keys()) - settings.given - {"n_layer", "n_head", "n_embd"}  # in "model" already
     applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
-    applies |= {"sample_tokens": settings.sample_every > 0}
+    applies |= {"sample_tokens": settings.sample_every > 0, "checkpoint_every": bool(settings.output_dir)}
+    applies |= {"cooldown_frac": settings.schedule == "linear"}
     if not training:
         applies |= dict.fromkeys([*flags.GROUPS["Optimizer"], *_ONLY_FOR_TRAINING], False)
     return {name for name in names if applies.get(name, True)}

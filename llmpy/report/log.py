@@ -80,7 +80,7 @@ class RunLog:
 
     def prediction(self, prediction: Prediction) -> None:
         line = f"predicted peak {size(prediction.peak.total)} of tensors, during {prediction.peak.name}"
-        self.say(f"{'memory':9}{line}; {size(prediction.needed)} with the allowance for the rest")
+        self.say(f"{'memory':9}{line}; {size(prediction.needed)} with Python, PyTorch and their buffers")
         self.say(prediction.remark and f"{'':9}{prediction.remark}")
         if not self._device.is_cuda and prediction.peak.total > machine.free_memory():
             self.warn(f"only {size(machine.free_memory())} is free; try --memory_budget")
@@ -91,7 +91,7 @@ class RunLog:
             measured = f"{size(peak)} of tensors (predicted {size(predicted.peak.total)})"
         else:
             peak = machine.peak_resident()
-            measured = f"{size(peak)} resident (predicted {size(predicted.needed)} with the allowance)"
+            measured = f"{size(peak)} resident (predicted {size(predicted.needed)})"
         if (budget := self.settings.memory_budget) and peak > budget:
             self.warn(f"this process has held {size(peak)}, which is more than --memory_budget {size(budget)}")
         self.say(f"{'memory':9}measured peak {measured}")

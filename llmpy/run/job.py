@@ -96,8 +96,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
     if found:
         asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
-    model = find_model(asked, found)
-    source, config, tokenizer, asked = model.source, model.config, model.tokenizer, model.asked
+    source, config, tokenizer, asked = find_model(asked, found)
     if source:
         compare_edits(config, source.edits, str(found.path) if found else asked.model, bool(found))
     if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):

@@ -19,7 +19,7 @@ from llmpy.architectures import find_edits, seeded
 from llmpy.checkpoints import Keeper
 from llmpy.console import muted, warn
 from llmpy.data import Dataset
-from llmpy.errors import divergence_error, exit_status, require_finite
+from llmpy.errors import exit_status, require_finite
 from llmpy.formats import llmc
 from llmpy.memory import hellaswag_tokens
 from llmpy.report import KernelTimes, RunLog
@@ -29,7 +29,7 @@ from llmpy.run.model import build_model
 from llmpy.run.resume import changes
 from llmpy.tokenizer import HFTokenizer
 from llmpy.twins import writing_first
-from profile_utils import Metrics, Record
+from profile_utils import Record
 from train_gpt2 import Model, Schedule
 
 _SEED_STRIDE = 0x9E3779B1  # between samples. It is large, so that nearby values of --seed share no sample
@@ -44,7 +44,6 @@ class _Run(train_gpt2.Run):
         self._job, self._settings, self._ranks, self._log = job, job.settings, model.ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
         self._step = job.step  # the latest step whose batches were handed out
-        self._healthy = self._worth_saving = True  # see check
         self._edited, self._checked_randomness = bool(find_edits(job.config).parts), False
         self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
         with self._seeded():
@@ -77,7 +76,7 @@ class _Run(train_gpt2.Run):
     def _pause(self, model: Model) -> None:
         """Called between the batches of a validation and between the tokens of a sample, so that a stop is quick."""
         if any(self._ranks.collect(bool(self.signals) or console.stdout_pipe_is_closed())):
-            self._save(model, self._step)
+            self.save(model, self._step)
             raise _Interrupted
 
     def _seeded(self, *seeds: int) -> AbstractContextManager[object]:
@@ -129,22 +128,6 @@ class _Run(train_gpt2.Run):
             if record.step in (window[-1], self._settings.num_iterations):
                 self._log.say("\n".join(self._kernel_times.lines(self._profiled_ms)))
 
-    def check(self, metrics: Metrics) -> None:
-        """The policy on divergence. An update is skipped if its gradient is not finite.
-
-        One skipped update may be the fault of its batch. More in a row mean that the weights have diverged. Such
-        weights are not saved, since they would push good checkpoints out. The run may still recover for a while.
-        """
-        last, none_has_worked = (
-            self._step == self._settings.num_iterations,
-            metrics.skipped == self._step - self._job.step,
-        )
-        diverged = metrics.skipped >= 2 or none_has_worked
-        if diverged and (last or metrics.skipped >= train_gpt2.MAX_SKIPPED):
-            raise divergence_error(metrics.step, metrics.skipped)
-        self._healthy = metrics.skipped == 0
-        self._worth_saving = self._healthy or ((last or metrics.stop) and not diverged)
-
     def validate(self, model: Model, step: int) -> None:
         s, val, hellaswag, keeper = self._settings, self._job.val, self._job.hellaswag, self._keeper
         B, tokens, pause = s.batch_size, s.val_max_steps * s.total_batch_size, partial(self._pause, model)
@@ -156,7 +139,7 @@ class _Run(train_gpt2.Run):
                 self._log.validation(step, loss := inference.validation_loss(model, val, tokens, B, pause))
                 require_finite(loss, "the validation loss", step)
                 if keeper and keeper.validated(model, step, loss):
-                    self._save(model, step)
+                    self.save(model, step)
             if hellaswag and ("hellaswag", step) not in done:
                 accuracy = hellaswag.accuracy(model, B, hellaswag_tokens(s, model.config), pause)
                 self._log.hellaswag(step, require_finite(accuracy, "the loss on HellaSwag", step))
@@ -164,9 +147,7 @@ class _Run(train_gpt2.Run):
     def _score(self, model: Model, dataset: Dataset, limit: int | None) -> None:
         s = self._settings
         tokenizer, text_bytes = self._job.tokenizer, self._job.inputs.val_bytes
-        by_token = text_bytes and not isinstance(
-            tokenizer, HFTokenizer
-        )  # only the built-in ones spell a text byte for byte
+        by_token = text_bytes and not isinstance(tokenizer, HFTokenizer)  # only a built-in one keeps every byte
         if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
             limit = limit or dataset.tokens
         found = inference.score(
@@ -184,16 +165,12 @@ class _Run(train_gpt2.Run):
             return s.stop_at_end == 1 and self._ranks.collect(token in job.tokenizer.end_ids)[0]  # all stop together
 
         with self._evaluating(model):
-            for i in range(s.num_samples if self._healthy else 0):
+            for i in range(s.num_samples):
                 seed = (s.seed + i * _SEED_STRIDE) % 2**32
                 how = s.sample_tokens, s.temperature, s.top_k, seed, job.window, partial(self._pause, model), ends_it
                 self._log.sample(inference.continue_text(model, job.tokenizer, s.prompt, *how))
 
     def save(self, model: Model, step: int) -> None:
-        if self._worth_saving:
-            self._save(model, step)
-
-    def _save(self, model: Model, step: int) -> None:
         job = self._job
         if self._keeper and job.train:
             state = {"position": self._position(step), "data": job.train.fingerprint, "machine": job.machine}

@@ -4,8 +4,8 @@ import gc
 import os
 import zipfile
 from argparse import Namespace
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -39,8 +39,7 @@ def open_source(name: str) -> Source:
     return CheckedSource(str(newest[0]) if newest else name)
 
 
-@dataclass(frozen=True)
-class FoundModel:
+class FoundModel(NamedTuple):
     source: Source | None  # None if it starts from scratch
     config: Config
     tokenizer: Tokenizer
@@ -75,7 +74,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
     warn_if_stale()
     if slow := machine.slow_dtype_warning(device, settings.dtype):
-        warn(f"{slow}")
+        warn(slow)
     B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
     k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = find_edits(config, k)
@@ -87,7 +86,9 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     if edits.changes_calls or settings.kernels not in ("auto", "fused", "plain"):
         gc.collect()  # the small test model must be freed before the real one is built
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
-    store_class = type(empty_model(config).store)
+    if (empty := empty_model(config)) is None:
+        warn("new_model cannot be tried on an empty model, so the run ignores its default kernels and default store")
+    store_class = type(empty.store) if empty else Store
     if settings.offload == "none":
         on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors
         if on_a_cpu and store_class is Store and not edits.parts:
@@ -107,7 +108,13 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         store=store,
         stored=stored,
     )
-    model.k, model.muon_lr_factor = k, settings.muon_lr_factor  # k already has any change that new_model makes to it
+    if empty:
+        model.k = k  # k already has any change that new_model makes to it
+    if model.muon_lr_factor == Model.muon_lr_factor:
+        model.muon_lr_factor = settings.muon_lr_factor
+    for name in "loss_chunk", "recompute", "muon_lr_factor":
+        if (used := getattr(model, name)) != (reported := getattr(settings, name)):
+            warn(f"new_model sets {name} to {used}, but the run reports {reported}; use --{name} instead of that edit")
     if isinstance(store, offload.OffloadedStore):
         store.clock = model.clock
     return model

@@ -17,7 +17,7 @@ from dist import Device, Ranks, UserError
 from llmpy import flags, hub, machine, memory
 from llmpy.console import warn
 from llmpy.flags import Settings
-from llmpy.loader import INSTALLED
+from llmpy.imports import INSTALLED
 from llmpy.memory import PARTS, Candidate, Examples, MemoryPredictor, Prediction, Tracker, size
 from llmpy.run.job import read_hellaswag
 from llmpy.run.model import build_model, find_model
@@ -45,15 +45,14 @@ def explain(asked: Namespace) -> Settings | None:
     if hub.is_openais(asked.model):  # their shapes are known without the hub
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
     else:
-        found = find_model(asked)
-        config, tokenizer, asked = found.config, found.tokenizer, found.asked
+        _, config, tokenizer, asked = find_model(asked)
     predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
     with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
         predict.examples = Examples.of(read_hellaswag(settings, tokenizer, config))
     settings, ranked = memory.fit(settings, predict)
     prediction = predict(settings)
     print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
-    print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-steps")
+    print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-batches")
     if device.where.type == "meta" and "dtype" not in settings.given:
         print("assuming an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")
     print(memory.describe(vars(settings)), *_table(prediction, settings), sep="\n")

@@ -7,6 +7,7 @@ from typing import Any
 
 from dist import UserError
 from llmpy import flags
+from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
 from llmpy.console import warn
 from llmpy.data import READING_VERSION, Inputs, open_inputs
@@ -32,6 +33,9 @@ def changes(state: dict[str, Any], settings: Settings, machine: str, validation_
         for name in _REPORTED
         if before[name] != now[name] and name not in _NOT_REPORTED
     ]
+    for name in sorted(edited_defaults().keys() - settings.given):
+        if (edit := getattr(flags.parse([]), name)) != (kept := getattr(settings, name)):
+            found.append(f"the default of {name} is now {edit}, but this run keeps {kept} unless you give --{name}")
     if state.get("machine", machine) != machine:
         found.append(f"it ran on {state['machine']}, and now runs on {machine}")
     if validation_changed:

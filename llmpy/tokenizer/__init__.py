@@ -1,6 +1,6 @@
 """Text to token ids, and back."""
 
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 from llmpy.tokenizer.builtin import BYTE_VOCAB, GPT2_FILES, MAX_VOCAB, Tokenizer, gpt2_file, tokenizer_for
 from llmpy.tokenizer.characters import read_meta_pkl
 from llmpy.tokenizer.files import begins_as_gpt2

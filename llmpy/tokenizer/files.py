@@ -78,16 +78,13 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
         raise UserError(f"the tokenizer of {name} has {size:,} tokens, and {room}; give --tokenizer another")
     _add_tokens(backend, name, files, settings)
     if "tokenizer.json" not in files and kind == "GPT2Tokenizer":
-        first, last = (
-            [_content(settings[f"{x}_token"])] * bool(settings.get(f"add_{x}_token")) for x in ("bos", "eos")
-        )
+        first = [_content(settings["bos_token"])] if settings.get("add_bos_token") else []
+        last = [_content(settings["eos_token"])] if settings.get("add_eos_token") else []
         _put_around(backend, first, last)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
-    found, has_marker = (
-        HFTokenizer(name, backend, V),
-        any(END_OF_TEXT.encode() in content for content in files.values()),
-    )
+    found = HFTokenizer(name, backend, V)
+    has_marker = any(END_OF_TEXT.encode() in content for content in files.values())
     if found.size > MAX_VOCAB and not V:
         raise UserError(f"the tokenizer of {name} has ids past {MAX_VOCAB:,}, which no shard holds; give another")
     found.eot = _end_of_text(found, settings, config, has_marker)

@@ -63,10 +63,8 @@ class HFTokenizer(Tokenizer):
         def spelt(ids: list[int]) -> str:
             return " ".join(f"{self.backend.id_to_token(i)} ({i})" for i in ids) or "nothing"
 
-        around = f"{spelt(self._opening)} before each document" + f", {spelt(self.suffix_ids)} after" * bool(
-            self.suffix_ids
-        )
-        return f"{self.usable_size:,}, from {self}; {around}"
+        after = f", {spelt(self.suffix_ids)} after" if self.suffix_ids else ""
+        return f"{self.usable_size:,}, from {self}; {spelt(self._opening)} before each document{after}"
 
     @property
     def _opening(self) -> list[int]:

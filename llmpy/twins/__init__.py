@@ -1,6 +1,6 @@
 """Faster versions of the functions in kernels.py, called twins, and the checks on them."""
 
-from llmpy.loader import keep_released_names
+from llmpy.imports import keep_released_names
 from llmpy.twins import fused
 from llmpy.twins.cases import OPS, Case, check
 from llmpy.twins.choice import (

@@ -17,7 +17,7 @@ import torch
 import kernels
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, empty_model, find_edits, functions_of, kernel_digest, op_of
+from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, op_of
 from llmpy.console import warn
 from llmpy.flags import SpeedFlags
 from llmpy.twins import fused
@@ -131,7 +131,7 @@ def choose(
     """For micro-batches of B x T tokens. Each twin is first run beside kernels.py, at this model's widths."""
     if speed.compile:
         _require_compiler(device)
-    spec, dtype = spec or empty_model(config).k, getattr(torch, speed.dtype)
+    spec, dtype = spec or default_kernels(config), getattr(torch, speed.dtype)
     edits, digests = find_edits(config, spec), {name: kernel_digest(spec, name) for name in functions_of(spec)}
     if optimizer != "muon":
         edits = replace(edits, called=tuple(name for name in edits.called if name != "muon"))

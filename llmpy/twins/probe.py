@@ -18,7 +18,7 @@ from torch import Tensor
 import train_gpt2
 from dist import Device, Ranks, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, RngUse, empty_model, functions_of, op_of, seeded
+from llmpy.architectures import Edits, RngUse, default_kernels, functions_of, op_of, seeded
 from llmpy.twins.cases import TOLERANCE, disagreement, tolerance_for
 from train_gpt2 import Config, Stored
 
@@ -182,7 +182,7 @@ def check_wiring(
     shapes = [(shallow(config), k, dtype)]
     if config.L > 2 and edits.parts.keys() & {"forward", "backward", "backward_and_reduce_block"}:  # only these know l
         narrow = replace(shallow(config), L=config.L, C=min(config.C, 16 * config.NH))
-        shapes.append((narrow, empty_model(narrow).k, torch.float32))
+        shapes.append((narrow, default_kernels(narrow), torch.float32))
     for shape, kernels, precision in shapes:
         probe = Probe(shape, kernels, ranks.device, precision, 1 if T > 256 else 2, T)
         if recompute and (name := probe.corrupted_by(recompute)):

@@ -32,6 +32,7 @@ def test_the_record_of_the_shipped_defaults_is_current():
         ("grad_clip: float = GRAD_CLIP,", "grad_clip: float = 0.01,", "--grad_clip 0.01", ""),
         ("weight_decay: float = WEIGHT_DECAY,", "weight_decay: float = 9,", "--weight_decay 9", ""),
         ("warmup_iters: int = 0", "warmup_iters: int = 3", "--warmup_iters 3", ""),
+        ("    lr: float,\n    weight", "    lr: float = 0.01,\n    weight", "--learning_rate 0.01", ""),
         ("    seed: int = 0,", "    seed: int = 7,", "--seed 7", ""),
     ],
 )
@@ -52,6 +53,46 @@ def test_two_different_edits_to_one_default_are_refused(tokens, monkeypatch, cap
     edit(monkeypatch, train_gpt2, "train_step", "= BETA2", "= 0.5")
     monkeypatch.setattr(train_gpt2.Schedule, "beta2", 0.6)
     assert "gives beta2 two defaults, 0.5 and 0.6" in refusal(tokens, capsys)
+
+
+def test_a_bad_edited_default_is_not_blamed_on_the_user_s_flags(tokens, monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "train_step", "= BETA2", "= 2")
+    assert "a default that was edited in train_gpt2.py" in refusal(tokens, capsys)
+
+
+def test_a_resume_says_that_it_keeps_its_own_value(tokens, tmp_path, monkeypatch, capsys):
+    train(f"{tokens} --num_iterations 1", tmp_path / "run")
+    monkeypatch.setattr(train_gpt2.Schedule, "beta2", 0.6)
+    train("--resume 1 --device cpu --num_iterations 2", tmp_path / "run")
+    assert "the default of beta2 is now 0.6, but this run keeps 0.95" in capsys.readouterr().out
+
+
+def test_a_program_s_wrappers_are_not_edits(monkeypatch):
+    new_model, train_step, made = train_gpt2.new_model, train_gpt2.train_step, []
+
+    def zeroing(*args, **keywords):
+        made.append(model := new_model(*args, **keywords))
+        model.store.fetch(1, "forward").w.fcw.zero_()
+        return model
+
+    monkeypatch.setattr(train_gpt2, "new_model", zeroing)
+    monkeypatch.setattr(train_gpt2, "train_step", lambda *args, beta2=0.999: train_step(*args))
+    model = llmpy.load(n_layer=2, device="cpu")
+    assert len(made) == 1 and not llmpy.weight(model, "fcw", 1).any() and model.settings.beta2 == 0.95
+
+
+def test_an_edit_to_new_model_that_needs_values_still_runs(monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "new_model", "    return Model(", "    print('t', t.item())\n    return Model(")
+    llmpy.load(n_layer=1, device="cpu")
+    out, err = capsys.readouterr()
+    assert out == "t 0.0\n" and "ignores its default kernels" in err
+
+
+def test_a_value_that_new_model_forces_is_used_with_a_warning(monkeypatch, capsys):
+    edit(monkeypatch, train_gpt2, "new_model", "t, loss_chunk, recompute)", "t, 7, recompute, muon_lr_factor=3)")
+    model, err = llmpy.load(n_layer=1, device="cpu"), capsys.readouterr().err
+    assert (model.loss_chunk, model.muon_lr_factor) == (7, 3)
+    assert "sets loss_chunk to 7, but the run reports 512" in err and "sets muon_lr_factor to 3" in err
 
 
 HALVED = "lambda x, f=Kernels().gelu_forward: f(x) / 2"

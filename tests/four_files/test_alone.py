@@ -1,6 +1,8 @@
 """The four top-level files stand alone, and the package stands on whichever copy of them was run."""
 
 import ast
+import dataclasses
+import importlib.util
 import json
 import re
 import shutil
@@ -107,6 +109,20 @@ def test_when_the_loop_validates_saves_and_samples(steps, start, expected):
     run, schedule = Noting(), train_gpt2.Schedule(steps, 1e-3, val_loss_every=2, checkpoint_every=3, sample_every=4)
     train_gpt2.train(train_gpt2.new_model(CONFIG), run, schedule, start)
     assert " ".join(run.events) == expected
+
+
+@pytest.mark.parametrize("steps, taken", [(6, 6), (20, 11)])
+def test_the_loop_neither_saves_nor_samples_weights_that_have_diverged(steps, taken):
+    run, schedule = Noting(), train_gpt2.Schedule(steps, 1e30, checkpoint_every=1, sample_every=1)
+    with pytest.raises(UserError, match="non-finite since step 2"):
+        train_gpt2.train(train_gpt2.new_model(CONFIG), run, schedule)
+    assert run.events == ["1", "save", "sample", *map(str, range(2, taken + 1))]
+
+
+def test_the_trainer_loads_from_its_path_and_its_annotations_are_types():
+    spec = importlib.util.spec_from_file_location("never_registered", ROOT / "train_gpt2.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert [field.type for field in dataclasses.fields(module.Config)] == [int] * 5
 
 
 def test_a_new_model_follows_its_seed_and_refuses_an_impossible_shape():

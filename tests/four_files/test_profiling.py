@@ -135,7 +135,7 @@ def test_a_bad_window(window, tokens, capsys):
 def test_the_report_sums_to_the_step_without_the_warm_up(tokens, tmp_path, capsys):
     train(f"{tokens} --num_iterations 7 --peak_tflops 0.001", tmp_path / "run")
     out = capsys.readouterr().out
-    assert "mean of 5; 2 warm-up steps are left out" in out
+    assert "mean of 5; it leaves out the first 2" in out
     phases = {name: float(ms) for name, ms in re.findall(r"^  (\w+) +([\d.]+) ms", out, re.M)}
     step = phases.pop("step")
     assert list(phases) == ["data", "forward", "loss", "backward", "reduce", "norm", "update"]

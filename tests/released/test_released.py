@@ -20,6 +20,7 @@ import dist
 import llmpy
 import train_gpt2
 from llmpy import flags
+from llmpy.imports import FOUR_FILES
 from tests import fake_cuda
 from tests.editing import checkout, patched
 from tests.helpers import CONFIG, CPU, ROOT, metrics, patterned, python, random_batch, run, write_shard
@@ -175,3 +176,23 @@ def test_a_patch_of_a_moved_name_takes_effect_and_can_be_undone(tokens, monkeypa
         patch.setattr("llmpy.host.free_memory", lambda: 1000)
         assert run(f"{tokens} --num_iterations 1") == 0 and "only 0.0 MB is free" in capsys.readouterr().err
     assert run(f"{tokens} --num_iterations 1") == 0 and capsys.readouterr().err == ""
+
+
+def test_a_star_import_of_a_package_brings_none_of_its_files():
+    exec("from llmpy.data import *", found := {"text": "mine"})
+    assert found["text"] == "mine" and "Dataset" in found
+
+
+@pytest.mark.parametrize("files, options", [(FOUR_FILES, "--offload cpu"), (["train_gpt2"], "--optimizer muon")])
+def test_a_copy_of_its_files_is_still_gpt2(files, options, tokens, tmp_path):
+    options = f"{tokens} --num_iterations 3 {options}"
+    assert run(f"{options} --output_dir {tmp_path / 'now'}") == 0
+    checkout(tmp_path)
+    for name in files:
+        old = subprocess.run(["git", "show", f"e86acbd:{name}.py"], cwd=ROOT, capture_output=True)
+        if old.returncode:
+            pytest.skip("needs the git history")
+        (tmp_path / f"{name}.py").write_bytes(old.stdout)
+    assert "edited" not in python(f"train_gpt2.py {options} --output_dir old", tmp_path)
+    assert metrics(tmp_path / "old") == pytest.approx(metrics(tmp_path / "now"), abs=2e-6)
+    assert json.loads((tmp_path / "old/step_000003/config.json").read_text())["model_type"] == "gpt2"

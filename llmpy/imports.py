@@ -83,6 +83,12 @@ def main(argv: list[str] | None, trainer: str) -> int:
     return importlib.import_module("llmpy.run").command(argv)
 
 
+def main_of_an_old_copy(argv: list[str] | None, trainer: str) -> int:
+    use_trainer(trainer)
+    _released().adopt_old_files()
+    return main(argv, trainer)
+
+
 def moved_from_trainer(trainer: str, name: str) -> object:
     try:
         use_trainer(trainer)
