@@ -418,7 +418,7 @@ class Log(log.RunLog):
 _E86ACBD = {"deac86ebdc1c", "c8ac4506479a", "2f5255166342", "a94db2610fd6", "dd7b87754af2", "b0c5dcd8c192"}
 _E86ACBD |= {"dff61e52ef98", "b1ad556d8fb1", "eec286e7477d", "15fe8213a149", "7dee2efe4b93", "894e51f94d63"}
 _SINCE_RENAMED = {Device: "transfer=move cleanup=tidying", Layout: "norm_slice=share"}
-_SINCE_RENAMED |= {train_gpt2.Store: "chunks=_chunks L=_L zeros=_zeros"}
+_SINCE_RENAMED |= {train_gpt2.Store: "chunks=_chunks L=_L zeros=_zeros new_chunk=_new_chunk"}
 
 
 def adopt_old_files() -> None:
@@ -429,7 +429,7 @@ def adopt_old_files() -> None:
             if owner is not Device or not hasattr(Device, new):  # an old trainer may be beside today's dist.py
                 setattr(owner, new, property(attrgetter(old)))
     offloaded: Any = offload.OffloadedStore
-    offloaded._allocate = lambda self: {l: self._new_chunk(self.layouts[l]) for l in self.resident()}
+    offloaded._allocate = lambda self: {l: self.new_chunk(self.layouts[l]) for l in self.resident()}
     for stock, now in zip((STOCK_KERNELS, STOCK_STEP), current_digests()):
         stock |= {name: now[name] for name in now.keys() & unedited}
 
