@@ -38,6 +38,7 @@ _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
 _NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor"}
+IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine"}  # the first release had no others
 # On resuming, giving one flag of such a pair replaces the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 
@@ -66,7 +67,7 @@ def check_saved(saved: dict[str, Any]) -> None:
 
 def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) -> Namespace:
     """On resuming, a flag that was not given keeps its saved value, except the flags for speed and memory."""
-    saved = {"optimizer": "adamw", "schedule": "cosine"} | saved  # the first release had no others
+    saved = IF_NOT_SAVED | saved
     for name in _FIXED_FOR_A_RUN:
         if name in asked.given and getattr(asked, name) not in (saved[name], os.path.expanduser(str(saved[name]))):
             raise UserError(

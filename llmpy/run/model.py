@@ -15,7 +15,7 @@ from llmpy import hub, machine, offload, run_folder, twins
 from llmpy.architectures import empty_model, find_edits, warn_if_stale
 from llmpy.checkpoints import CheckedSource, Checkpoint
 from llmpy.console import warn
-from llmpy.flags import Settings
+from llmpy.flags import KERNEL_CHOICES, Settings
 from llmpy.formats import Source, llmc, nanogpt
 from llmpy.memory import MemoryPredictor, Prediction
 from llmpy.run.tokenizer_choice import choose_tokenizer
@@ -83,7 +83,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     ranks.may_split &= edits.may_split
     if edits.changes_calls and training and device.where.type != "meta":
         twins.check_wiring(config, edits, k, ranks, dtype, T, settings.recompute)
-    if edits.changes_calls or settings.kernels not in ("auto", "fused", "plain"):
+    if edits.changes_calls or settings.kernels not in KERNEL_CHOICES:
         gc.collect()  # the small test model must be freed before the real one is built
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     if (empty := empty_model(config)) is None:

@@ -12,6 +12,7 @@ from llmpy.checkpoints import Checkpoint
 from llmpy.console import warn
 from llmpy.data import READING_VERSION, Inputs, open_inputs
 from llmpy.flags import Settings
+from llmpy.settings import IF_NOT_SAVED
 from llmpy.tokenizer import Tokenizer
 
 # The flags that can change a loss, a speed, a peak of memory, or which checkpoints are kept
@@ -25,7 +26,7 @@ _SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_d
 
 def changes(state: dict[str, Any], settings: Settings, machine: str, validation_changed: bool) -> list[str]:
     """`state` is the checkpoint's state.json."""
-    if_not_saved = {"optimizer": "adamw", "schedule": "cosine", "muon_lr_factor": settings.muon_lr_factor}
+    if_not_saved = IF_NOT_SAVED | {"muon_lr_factor": settings.muon_lr_factor}
     step, before, now = state["step"], flags.DEFAULTS | if_not_saved | state["settings"], vars(settings).copy()
     now |= {name: os.path.abspath(now[name]) for name in flags.PATHS if now[name]}
     found = [

@@ -19,7 +19,7 @@ from dist import Device, UserError
 from kernels import Kernels
 from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, op_of
 from llmpy.console import warn
-from llmpy.flags import SpeedFlags
+from llmpy.flags import KERNEL_CHOICES, SpeedFlags
 from llmpy.twins import fused
 from llmpy.twins.cases import OPS, Case, check
 from llmpy.twins.probe import Probe, shallow
@@ -152,7 +152,7 @@ def choose(
     shown = {op: version for op, version in chosen.items() if op in map(op_of, edits.called)}
     shown |= {op: "as edited" if shown[op] == "plain" else "as edited, compiled" for op in shown if op in edits.ops}
 
-    if speed.kernels not in ("auto", "fused", "plain"):
+    if speed.kernels not in KERNEL_CHOICES:
         path = Path(speed.kernels)
         theirs = _checked_file(path, spec, edits, device, Case(config, B, T, dtype, device.where), loss_chunk)
         for op in dict.fromkeys(map(op_of, theirs)):
