@@ -190,7 +190,7 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
 #
 # The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
 # `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
-# A first reading can skip `store.release`, `clock.mark`, the asserts, and the branches for the split and for Muon.
+# A first reading can skip `store.release`, `clock.mark`, the asserts, and the two branches that lead to later sections.
 
 
 @dataclass
@@ -234,7 +234,7 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
 def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None) -> Tensor:
     """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and its hit: 1 if the model guessed it.
 
-    The head turns x into logits, and its weights are wte again. Given `dx`, the head's backward is done here too.
+    The head turns x into logits, and its weights are wte again. Given `dx`, this fills it with the gradient of x.
     All the logits at once, (N, Vp), would be the largest tensor of the step. But a row's gradient depends on that row
     alone. So a tile of n_rows rows goes forward and straight back, and the next tile reuses the same buffer.
     """
@@ -244,7 +244,7 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
     targets = targets.flatten()
     n_rows = min(model.loss_chunk, N) if model.loss_chunk else N
     buffer = x.new_empty(n_rows, config.Vp)
-    scores = x.new_empty(2, N, dtype=model.store.wide)  # `wide` is fp32, even if the model computes in bf16
+    scores = x.new_empty(2, N, dtype=model.store.wide)  # at least 32-bit floats, even if the model uses 16
     losses, hits = scores
 
     for first in range(0, N, n_rows):
@@ -324,8 +324,8 @@ def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
 # ---------------------------------------------------------------------------------------------------------------------
 # The update, and one step
 
-# The command line has defaults that follow the model, such as a weight decay of 0.1, and prints them as "chosen".
-# If you change a default here or in Schedule, it uses yours. To use the value that already stands here, give the flag.
+# These defaults, and Schedule's, are for calls from Python. The command line has its own, such as a weight decay of
+# 0.1, and prints them as "chosen". If you change a default in this file, the command line uses your value instead.
 WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95
 
 
@@ -347,7 +347,7 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
             done = update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)
         else:
             assert chunk.weights is not None
-            master, weights, grad, m, v, n_decay = chunk.state
+            master, weights, grad, m, v, n_decay = chunk.state  # kernels.adamw explains each of these
             model.k.adamw(master, weights, grad, m, v, n_decay, t=model.t, divisor=divisor, skip=skip, **hyper)
             done = model.ranks.share_weights(chunk.weights)  # ZeRO only; runs while the next chunk is updated
         model.store.release(l, after=done)
@@ -477,6 +477,7 @@ class Run:
         raise NotImplementedError("the schedule has a sample_every, so give your Run a sample method")
 
     def save(self, model: Model, step: int) -> None:
+        """The last update may itself have spoiled the weights. Check their loss before you replace a checkpoint."""
         if model.ranks.rank == 0:
             print(f"step {step} is not saved, as this Run has no save method of its own")
 
@@ -509,9 +510,10 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
                 if ranks.rank == 0:
                     run.log(record)
 
-            # metrics.skipped counts the updates in a row whose gradient was not finite. One may be the batch's fault.
-            # More mean that the weights have diverged, and such weights must not replace a good checkpoint.
-            healthy = metrics.skipped == 0
+            # metrics.skipped counts the updates in a row whose gradient was not finite. One may be the batch's fault,
+            # so a run that ends there is still saved. Two mean that the weights have diverged, and are not saved.
+            # Such a run may yet recover, so it goes on until MAX_SKIPPED.
+            updated = metrics.skipped == 0
             diverged = metrics.skipped >= 2 or metrics.skipped == step - start  # or no update has worked yet
             if diverged and (last or metrics.skipped >= MAX_SKIPPED):
                 raise UserError(
@@ -525,9 +527,9 @@ def train(model: Model, run: Run, schedule: Schedule, start: int = 0) -> Metrics
                 break
             if validate:
                 run.validate(model, step)
-            if save and (healthy or last):
+            if save and (updated or last):
                 run.save(model, step)
-            if sample and healthy:
+            if sample and updated:
                 run.sample(model)
     return metrics
 

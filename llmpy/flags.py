@@ -311,7 +311,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     try:
         edited = parser.parse_args(as_flags)
     except UserError as error:
-        raise UserError(f"a default that was edited in train_gpt2.py or dist.py is used as {error}") from error
+        raise UserError(
+            f"a default that was edited in train_gpt2.py or dist.py does not suit its flag: {error}"
+        ) from error
     return argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
 
 

@@ -38,7 +38,7 @@ def edited_defaults() -> dict[str, Any]:
     return edited
 
 
-def empty_model(config: Config) -> Model | None:
+def empty_model(config: Config, **keywords: Any) -> Model | None:
     """A model of one block that takes no memory. It shows which kernels and which store new_model chooses.
 
     Returns None if new_model has been replaced, or if an edit to it needs real values or more blocks.
@@ -47,7 +47,7 @@ def empty_model(config: Config) -> Model | None:
         return None
     ranks = Ranks(Device(torch.device("meta")), alone=True)
     try:
-        return train_gpt2.new_model(replace(config, L=1), 0, ranks, stored=Stored(None))
+        return train_gpt2.new_model(replace(config, L=1), 0, ranks, stored=Stored(None), **keywords)
     except (RuntimeError, LookupError, AttributeError):
         return None
 

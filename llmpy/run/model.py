@@ -4,6 +4,7 @@ import gc
 import os
 import zipfile
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,8 +87,11 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     if edits.changes_calls or settings.kernels not in KERNEL_CHOICES:
         gc.collect()  # the small test model must be freed before the real one is built
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
-    if (empty := empty_model(config)) is None:
+    asked_for = replace(config, L=1), dtype, type(layouts[0])
+    if (empty := empty_model(config, dtype=dtype, optimizer=optimizer)) is None:
         warn("new_model cannot be tried on an empty model, so the run ignores its default kernels and default store")
+    elif (empty.config, empty.store.dtype, type(empty.store.layouts[0])) != asked_for:
+        warn("new_model changes the shape, the dtype or the optimizer, but a run's store follows the flags; use those")
     store_class = type(empty.store) if empty else Store
     if settings.offload == "none":
         on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors
@@ -102,6 +106,8 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
         config,
         settings.seed,
         ranks,
+        dtype=dtype,
+        optimizer=optimizer,
         loss_chunk=settings.loss_chunk,
         recompute=settings.recompute,
         k=k,

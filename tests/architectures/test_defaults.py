@@ -95,6 +95,15 @@ def test_a_value_that_new_model_forces_is_used_with_a_warning(monkeypatch, capsy
     assert "sets loss_chunk to 7, but the run reports 512" in err and "sets muon_lr_factor to 3" in err
 
 
+@pytest.mark.parametrize("line", ["dtype = torch.float64", "optimizer = 'muon'"])
+def test_a_store_that_a_run_cannot_follow_draws_a_warning(line, monkeypatch, capsys):
+    llmpy.load(n_layer=1, device="cpu", optimizer="muon")
+    assert capsys.readouterr().err == ""
+    edit(monkeypatch, train_gpt2, "new_model", "    if k is None:", f"    {line}\n    if k is None:")
+    llmpy.load(n_layer=1, device="cpu")
+    assert "a run's store follows the flags" in capsys.readouterr().err
+
+
 HALVED = "lambda x, f=Kernels().gelu_forward: f(x) / 2"
 
 
