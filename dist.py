@@ -14,7 +14,7 @@ A CUDA stream is a queue that the GPU works through in order. The host, this Pyt
 and a "wait" is an entry in one queue that blocks it until another queue has caught up. The host does not wait.
 On a CPU there are no streams. gloo runs each collective on a thread of its own, and there the host does wait.
 
-Start at Ranks.reduce, which starts an all-reduce, and Ranks.wait.
+Read two methods first: Ranks.reduce starts an all-reduce, and Ranks.wait waits for its result.
 """
 
 import importlib.util

@@ -53,10 +53,8 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
     write_shard(folder / "tokens.bin", 10**6, V)
     train = f"train_gpt2.py --model {model} --batch_size {B} --sequence_length {T} --device {device} --sample_every 0"
     train += f" --input_bin {shlex.quote(str(folder / 'tokens.bin'))} --num_iterations 8 --log_every 4"
-    inside, tests = (
-        shlex.quote(str(folder)),
-        "-m pytest -q -p no:cacheprovider --tb=short -m gpu tests/gpu/test_on_a_gpu.py -k",
-    )
+    inside = shlex.quote(str(folder))
+    tests = "-m pytest -q -p no:cacheprovider --tb=short -m gpu tests/gpu/test_on_a_gpu.py -k"
     case, timing = f"{model}:{B}x{T}", f"--device {device} --rounds {1 if toy else 3}"
     beside = f"-m dev.bench {timing} --cases {case} --only llm.py"  # two trainers are alive at a time
     torchrun = "-m torch.distributed.run --standalone"

@@ -194,7 +194,7 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
         dtype_name = args.dtype or default_dtype(device)
         dtype = getattr(torch, dtype_name)
         if op in ("matmul", "attention") and (slow := machine.slow_dtype_warning(device, dtype_name)):
-            warn(f"{slow}")
+            warn(slow)
         sizes = Sizes(work.config, work.B, work.T, dtype, device.where)
         machine.reuse_freed_memory()
         print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")

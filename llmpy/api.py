@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -75,19 +76,18 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
     asked = from_keywords(model=model, **{name: flags[name] for name in useful & set(flags)})
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
     with muted(ranks.rank > 0):
-        found = on_every_rank(ranks, lambda: find_model(asked))
-        source, config = found.source, found.config
+        source, config, tokenizer, asked = on_every_rank(ranks, partial(find_model, asked))
         if source:
             compare_edits(config, source.edits, asked.model, resuming=False)
-        if found.asked.muon_lr_factor is None:  # the caller gives lr, so the factor must not depend on the model
-            found.asked.muon_lr_factor = float(Model.muon_lr_factor)
-        settings = settle(found.asked, config, ranks.device, ranks.world)
+        if asked.muon_lr_factor is None:  # the caller gives lr, so the factor must not depend on the model
+            asked.muon_lr_factor = float(Model.muon_lr_factor)
+        settings = settle(asked, config, ranks.device, ranks.world)
         predict_and_check(settings, MemoryPredictor(config, ranks.device, ranks.world))
         stored = Stored(on_every_rank(ranks, source.open_weights)) if source else None
         with machine.matmul_precision("highest"):  # for checking the twins
             built = build_model(config, settings, ranks, stored)
     window = trained_positions(source) or settings.sequence_length
-    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=found.tokenizer)
+    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=tokenizer)
 
 
 @explained()

@@ -44,9 +44,11 @@ class _Reorganised(ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         """In a package that used to be one file, a patched name must also change in the package's files."""
-        for file in [x for x in vars(self).values() if isinstance(x, ModuleType)] if name in vars(self) else []:
-            if file.__name__.startswith(f"{self.__name__}.") and vars(file).get(name) is vars(self)[name]:
-                setattr(file, name, value)
+        if name in vars(self):
+            for file in vars(self).values():
+                is_our_file = isinstance(file, ModuleType) and file.__name__.startswith(f"{self.__name__}.")
+                if is_our_file and vars(file).get(name) is vars(self)[name]:
+                    setattr(file, name, value)
         super().__setattr__(name, value)
 
 

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -65,6 +66,19 @@ def pair(config=CONFIG, options="", dtype="float64", device=CPU, scale=0.3):
             tensor[: len(named[l, name])] = named[l, name].detach()
 
     return build(config, options, dtype, device, Stored(fill)), reference
+
+
+def count_disk_bytes(monkeypatch):
+    """A counter of the bytes that offload reads and writes from now on."""
+    moved = Counter()
+    for name in "preadv", "pwritev":
+
+        def counted(fd, buffers, at, name=name, real=getattr(os, name)):  # noqa: B008
+            moved[name] += (done := real(fd, buffers, at))
+            return done
+
+        monkeypatch.setattr(os, name, counted)
+    return moved
 
 
 def random_batch(config, B, T, seed=0):

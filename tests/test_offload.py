@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import shutil
-from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -20,6 +19,7 @@ from tests.helpers import (
     assert_identical,
     assert_same_run,
     build,
+    count_disk_bytes,
     cut_short,
     job,
     metrics,
@@ -77,14 +77,7 @@ def test_with_ranks_and_zero(world, scenario, tokens, tmp_path):
 @pytest.mark.parametrize("L, slots", [(5, 2), (5, 3), (4, 4), (1, 2)])
 @pytest.mark.parametrize("micro_steps, overlap, world", [(1, 1, 1), (3, 1, 2), (2, 0, 2)])
 def test_the_bytes_moved_are_those_predicted(dtype, L, slots, micro_steps, overlap, world, tmp_path, monkeypatch):
-    moved, config = Counter(), Config(L, 2, 16, 100, 8)
-    for name in "preadv", "pwritev":
-
-        def counted(fd, buffers, at, name=name, real=getattr(os, name)):  # noqa: B008
-            moved[name] += (done := real(fd, buffers, at))
-            return done
-
-        monkeypatch.setattr(os, name, counted)
+    moved, config = count_disk_bytes(monkeypatch), Config(L, 2, 16, 100, 8)
     options = f"--offload disk --offload_dir {tmp_path} --offload_slots {slots} --overlap {overlap} --zero_stage 1"
     with fake_cuda.one_rank_of(world):
         model = build(config, options, dtype)

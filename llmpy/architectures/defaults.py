@@ -29,12 +29,15 @@ def edited_defaults() -> dict[str, Any]:
     """The default values that a reader has changed or added. Each becomes the default of the flag with that name."""
     edited: dict[str, Any] = {}
     for owner in train_gpt2.new_model, train_gpt2.train_step, train_gpt2.Model, train_gpt2.Schedule, Ranks:
-        for name, parameter in () if _is_replaced(owner) else inspect.signature(owner).parameters.items():
-            if name in STOCK_DEFAULTS or name in _WITHOUT_A_DEFAULT:
-                value, flag = getattr(owner, name, parameter.default), _WITHOUT_A_DEFAULT.get(name, name)
-                is_edited = value not in (parameter.empty, STOCK_DEFAULTS.get(name))
-                if is_edited and edited.setdefault(flag, value) != value:
-                    raise UserError(f"train_gpt2.py gives {flag} two defaults, {edited[flag]} and {value}; keep one")
+        if _is_replaced(owner):
+            continue
+        for name, parameter in inspect.signature(owner).parameters.items():
+            if name not in STOCK_DEFAULTS and name not in _WITHOUT_A_DEFAULT:
+                continue
+            value, flag = getattr(owner, name, parameter.default), _WITHOUT_A_DEFAULT.get(name, name)
+            is_edited = value not in (parameter.empty, STOCK_DEFAULTS.get(name))
+            if is_edited and edited.setdefault(flag, value) != value:
+                raise UserError(f"train_gpt2.py gives {flag} two defaults, {edited[flag]} and {value}; keep one")
     return edited
 
 

@@ -22,7 +22,8 @@ from llmpy.console import warn
 from train_gpt2 import Config, Shapes
 
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
-STOCK_KERNELS, STOCK_STEP = (json.loads(SHIPPED.read_bytes())[part] for part in ("kernels", "step"))
+_STOCK = json.loads(SHIPPED.read_bytes())
+STOCK_KERNELS, STOCK_STEP = _STOCK["kernels"], _STOCK["step"]
 _NOT_DIGESTED = {"Tensors", "Chunk", "UserError", "fixed_order"}
 _OUR_TWINS = ("llmpy.twins.fused", "llmpy.twins.triton_kernels", "llmpy.twins.compiled")
 _FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "forward", "chunked_loss"}

@@ -92,8 +92,7 @@ def _chosen(settings: Settings, training: bool) -> set[str]:
     names = {name for name, default in flags.DEFAULTS.items() if getattr(settings, name) != default}
     names = (names | edited_defaults().keys()) - settings.given - {"n_layer", "n_head", "n_embd"}  # in "model" already
     applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
-    applies |= {"sample_tokens": settings.sample_every > 0}
-    applies |= {"cooldown_frac": settings.schedule == "linear"}
+    applies |= {"sample_tokens": settings.sample_every > 0, "cooldown_frac": settings.schedule == "linear"}
     if not training:
         applies |= dict.fromkeys([*flags.GROUPS["Optimizer"], *_ONLY_FOR_TRAINING], False)
     return {name for name in names if applies.get(name, True)}

@@ -47,8 +47,9 @@ class _Run(train_gpt2.Run):
         self._edited, self._checked_randomness = bool(find_edits(job.config).parts), False
         self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
         with self._seeded():
-            saved, self._keeper = job.resumed.state if job.resumed else {}, None
+            self._keeper = None
             if job.settings.output_dir and job.train:
+                saved = job.resumed.state if job.resumed else {}
                 self._keeper = Keeper(job.settings, model, job.train, saved, job.validation_changed)
 
     def train(self, model: Model) -> int | None:
@@ -89,7 +90,8 @@ class _Run(train_gpt2.Run):
         with self._seeded():
             yield
             if self._edited and not self._checked_randomness:
-                self._checked_randomness, row = True, torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
+                self._checked_randomness = True
+                row = torch.arange(min(9, model.config.maxT + 1))[None] % model.config.V
                 first, second = (train_gpt2.token_losses(model, row) for _ in range(2))
                 if not first.allclose(second, equal_nan=True):
                     warn(

@@ -89,9 +89,9 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
     asked_for = replace(config, L=1), dtype, type(layouts[0])
     if (empty := empty_model(config, dtype=dtype, optimizer=optimizer)) is None:
-        warn("new_model cannot be tried on an empty model, so the run ignores its default kernels and default store")
+        warn("new_model has been replaced or needs real weights, so the run ignores its default kernels and store")
     elif (empty.config, empty.store.dtype, type(empty.store.layouts[0])) != asked_for:
-        warn("new_model changes the shape, the dtype or the optimizer, but a run's store follows the flags; use those")
+        warn("new_model sets the shape, dtype or optimizer, but a run's store follows the flags; give a flag instead")
     store_class = type(empty.store) if empty else Store
     if settings.offload == "none":
         on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors

@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import random
-from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -26,6 +24,7 @@ from tests.helpers import (
     assert_identical,
     assert_same_run,
     build,
+    count_disk_bytes,
     cut_short,
     job,
     metrics,
@@ -235,14 +234,7 @@ def test_the_peak_is_predicted_within_2_percent(meta, world, options, dtype, kin
 @pytest.mark.parametrize("dtype, slots", [("float32", 2), ("bfloat16", 3)])
 @pytest.mark.parametrize("micro_steps, overlap, world", [(1, 1, 1), (3, 1, 2), (2, 0, 2), (1, 1, 3)])
 def test_offload_moves_the_bytes_predicted(dtype, slots, micro_steps, overlap, world, tmp_path, monkeypatch):
-    moved, config = Counter(), Config(5, 2, 16, 100, 8)
-    for name in "preadv", "pwritev":
-
-        def counted(fd, buffers, at, name=name, real=getattr(os, name)):  # noqa: B008
-            moved[name] += (done := real(fd, buffers, at))
-            return done
-
-        monkeypatch.setattr(os, name, counted)
+    moved, config = count_disk_bytes(monkeypatch), Config(5, 2, 16, 100, 8)
     options = f"{MUON} --offload disk --offload_dir {tmp_path} --offload_slots {slots} --overlap {overlap}"
     options += f" --dtype {dtype} --batch_size 2 --total_batch_size {16 * micro_steps * world}"
     with fake_cuda.one_rank_of(world):
