@@ -3,12 +3,14 @@
 import argparse
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dist import UserError
+from llmpy.console import encodable
 from llmpy.run.plan import new_figure
 from llmpy.run_folder import read_metrics
 
@@ -77,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
         draw({run: read(Path(run)) for run in args.runs}, args.x).savefig(args.output)
     except (UserError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
-    print(f"wrote {args.output}")
+    print(encodable(f"wrote {args.output}", sys.stdout))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ from tqdm import tqdm
 
 from dist import UserError
 from llmpy import data, hub
-from llmpy.console import warn
+from llmpy.console import safe_printing, warn
 from llmpy.data import text
 from llmpy.data.documents import Reading
-from llmpy.data.splits import held_out_files, template_for
+from llmpy.data.files import Files, Given
+from llmpy.data.splits import describe_files, validation_reading
 from llmpy.tokenizer.builtin import BYTE_VOCAB
 from llmpy.tokenizer.huggingface import HFTokenizer
 from llmpy.tokenizer.loading import BESIDE_SHARDS, load_tokenizer
@@ -109,51 +110,46 @@ def _counted(stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             yield tokens
 
 
-def _apart(files: list[Path], val_files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """For training, and for validation, as a run would divide them."""
-    for_validation, for_testing = held_out_files(files)
-    held = {path.resolve() for path in val_files + for_validation + for_testing}
-    if left_out := [path for path in files if path.resolve() in held]:
-        warn(f"not for training, as validation or test data: {', '.join(map(str, left_out))}")
-    return [path for path in files if path.resolve() not in held], val_files or for_validation
-
-
 def _prepare(args: argparse.Namespace) -> None:
     known = args.input == "tinyshakespeare" or args.input in FINEWEB
     name = args.input if known else "".join(c for c in Path(args.input).stem if c.isalnum()) or "text"
     folder = Path(args.output_dir or f"data/{name}")
     if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
         raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
-    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator)
-    notes: list[str] = []
+    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator, end_of_text=args.end_of_text)
+    how = reading  # for the validation files
     tokenizer = load_tokenizer(args.tokenizer)
     stream: Iterable[np.ndarray]
     shards: Any
     if args.input == "tinyshakespeare":
+        if not args.end_of_text:
+            raise UserError(
+                "tinyshakespeare is written as llm.c writes it; for --end_of_text 0, give its file as INPUT"
+            )
         stream, name = text.tokenize(_shakespeare(args.source, folder), tokenizer, args.workers), "tiny_shakespeare"
         shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
     else:
-        if known and not args.source:
-            files: Iterable[Path] = _fineweb(FINEWEB[name][0])
-        else:
-            files = data.find_files(args.source if known else args.input, "the input", "**/*")
-        val_files = data.find_files(args.input_val_text, "--input_val_text", "**/*") if args.input_val_text else []
         if known:
+            files = data.find_files(args.source, "--source", "**/*") if args.source else _fineweb(FINEWEB[name][0])
+            val_files = data.find_files(args.input_val_text, "--input_val_text", "**/*") if args.input_val_text else []
             name, val = FINEWEB[name][1], args.shard_tokens
         else:
-            files, val_files = _apart(list(files), val_files)
+            chosen = Files(Given("the input", args.input), Given("--input_val_text", args.input_val_text))
+            files, val_files = chosen.train, chosen.val
+            for warning in chosen.warnings:
+                warn(warning)
+            print("files:", describe_files(for_training=files, for_validation=val_files, left_out=chosen.left_out))
             size = sum(path.stat().st_size for path in files)  # for a tenth: English takes some 4 bytes a GPT-2 token
             val = min(size // (10 if tokenizer.size <= BYTE_VOCAB else 40) + 1, args.shard_tokens)
         stream = text.TokenStream(files, reading, tokenizer, args.workers)
         if val_files:  # read twice: first for the size of its shard
-            how = replace(reading, template=template_for(val_files, reading.template))
+            how = validation_reading(val_files, reading)
             val = sum(map(len, text.TokenStream(val_files, how, tokenizer, args.workers)))
             if args.val_tokens or not 0 < val <= data.MAX_SHARD_TOKENS:
                 raise UserError(
                     f"{val_files[0]} gives the validation shard, with {val:,} tokens; give another, or no --val_tokens"
                 )
-            notes += how.notes.values()
-            stream = itertools.chain(text.TokenStream(val_files, how, tokenizer, args.workers), stream)
+            stream = itertools.chain(text.TokenStream(val_files, replace(how), tokenizer, args.workers), stream)
         train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
         shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
     folder.mkdir(parents=True, exist_ok=True)
@@ -163,7 +159,7 @@ def _prepare(args: argparse.Namespace) -> None:
         (use := folder / BESIDE_SHARDS).mkdir(exist_ok=True)
         for file, content in tokenizer.files.items():
             (use / file).write_bytes(content)
-    for note in dict.fromkeys([*notes, *reading.notes.values()]):
+    for note in dict.fromkeys([*how.notes.values(), *reading.notes.values()]):
         warn(note)
     print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
     patterns = f"--input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'"
@@ -185,15 +181,17 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--text_field", default="text", help="the field or column that holds a record's text")
     parser.add_argument("--text_template", default="", help="joins several fields, as in '{question}\\n{answer}'")
     parser.add_argument("--separator", default="", help="the text between two documents of one file")
+    parser.add_argument("--end_of_text", type=int, choices=[0, 1], default=1, help="0 joins documents as they are")
     parser.add_argument("--workers", type=int, default=0, help="tokenizing threads (default: one for each core)")
     args = parser.parse_args(argv)
     if not all(0 < n <= data.MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):
         parser.error(f"a shard holds from 1 to {data.MAX_SHARD_TOKENS} tokens; change --shard_tokens or --val_tokens")
-    try:
-        _prepare(args)
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    with safe_printing(own_process=argv is None):
+        try:
+            _prepare(args)
+        except (UserError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
     return 0
 
 

@@ -29,6 +29,7 @@ from dev.contenders import ROOT, WARMUP, our_step
 from dist import UserError
 from llmpy import flags, machine
 from llmpy.architectures.edits import find_edits
+from llmpy.console import safe_printing
 from llmpy.errors import exit_status
 from llmpy.run.job import Job, prepare
 from llmpy.run.model import build_model
@@ -261,7 +262,8 @@ def _main(argv: list[str] | None) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    return exit_status(lambda: _main(argv))
+    with safe_printing(own_process=argv is None):
+        return exit_status(lambda: _main(argv))
 
 
 if __name__ == "__main__":

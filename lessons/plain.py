@@ -15,6 +15,7 @@ of tokens. The book, from docs/01-tokens.md on, derives every line.
 import argparse
 import math
 import random
+import sys
 from pathlib import Path
 
 import torch
@@ -150,7 +151,7 @@ def sample(w: Model, prompt: bytes, count: int) -> str:
         ln, *_ = k.layernorm_forward(x, None, w[OUTER]["lnfw"], w[OUTER]["lnfb"])
         probs = (ln[-1] @ w[OUTER]["wte"].T).softmax(0)  # only the last token's guess is wanted
         tokens += dice.choices(range(V), probs.tolist())
-    written = bytes(tokens[len(prompt) :]).decode(errors="replace")
+    written = bytes(tokens[len(prompt) :]).decode(errors="replace").rstrip("\ufffd")  # drops half a character
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in written)
 
 
@@ -171,6 +172,7 @@ def read_options(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, b
 
 def main() -> None:
     options, text = read_options(argparse.ArgumentParser(description=__doc__))
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # ? for a character that the terminal lacks
     if torch.cuda.is_available():
         torch.set_default_device("cuda")  # where new tensors are made
     w = {l: initialize(l) for l in range(L + 1)}

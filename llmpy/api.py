@@ -26,6 +26,7 @@ from llmpy.flags import DEFAULTS, GROUPS, Settings, from_keywords, parse
 from llmpy.formats import whole_buffer
 from llmpy.host_work import on_every_rank
 from llmpy.memory import MemoryPredictor
+from llmpy.offload import one_at_a_time
 from llmpy.run import build_model, execute, find_model, predict_and_check, tokenizer_files, trained_positions
 from llmpy.settings import settle
 from llmpy.tokenizer import Tokenizer, tokenizer_for
@@ -124,8 +125,19 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
         raise UserError(f"{path} is not empty; give another folder")
     check_savable(model.config)
     settings = replace(settings, output_dir=str(path))
-    with checkpoints.claim(settings, 0, model.ranks):
-        return checkpoints.save(model, settings, int(model.t), window, vocabulary, position=0, data="your own batches")
+    with one_at_a_time(model.store):
+        if not all(model.ranks.collect(all(_is_finite(model, l) for l in range(model.config.L + 1)))):
+            raise UserError("the weights are not finite, so they are not saved; train again with a lower learning rate")
+        with checkpoints.claim(settings, 0, model.ranks):
+            step = int(model.t)
+            return checkpoints.save(model, settings, step, window, vocabulary, position=0, data="your own batches")
+
+
+def _is_finite(model: Model, l: int) -> bool:
+    master = model.store.fetch(l, "save").master
+    finite = master is None or bool(master.isfinite().all())
+    model.store.release(l)
+    return finite
 
 
 def generate(
@@ -202,8 +214,9 @@ def _chunk_of(model: Model, name: str, block: int | None) -> int:
 def weight(model: Model, name: str, block: int | None = None) -> Tensor:
     """A parameter as the forward pass uses it, by its name in train_gpt2.parameter_shapes."""
     l = _chunk_of(model, name, block)
-    found = getattr(model.store.fetch(l, "forward").w, name).clone()
-    model.store.release(l)
+    with one_at_a_time(model.store):
+        found = getattr(model.store.fetch(l, "forward").w, name).clone()
+        model.store.release(l)
     return found
 
 
@@ -213,12 +226,13 @@ def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
     For the gradient of the mean loss, divide by the number of tokens. Under ZeRO, every rank must call this.
     """
     l = _chunk_of(model, name, block)
-    never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
-    if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
-        raise UserError("there is no gradient yet; call train_gpt2.train_step first")
-    whole = whole_buffer(model.ranks, chunk.layout, chunk.grad[chunk.layout.shard])
-    found = chunk.layout.views(whole)[name].clone()
-    model.store.release(l)
+    with one_at_a_time(model.store):
+        never_trained = model.store.fetch(model.config.outer, "reduce").grad is None
+        if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
+            raise UserError("there is no gradient yet; call train_gpt2.train_step first")
+        whole = whole_buffer(model.ranks, chunk.layout, chunk.grad[chunk.layout.shard])
+        found = chunk.layout.views(whole)[name].clone()
+        model.store.release(l)
     return found
 
 
@@ -232,5 +246,6 @@ def activations(model: Model, tokens: Tensor, block: int) -> Tensors:
         raise UserError(f"these tokens do not fit the model; give 1 to {config.maxT} in a row, each below {config.V}")
     keeps_all, saved = copy.copy(model), list[Tensors]()
     keeps_all.recompute = 0
-    train_gpt2.forward(keeps_all, model.store.device.upload(tokens), saved)
+    with one_at_a_time(model.store):
+        train_gpt2.forward(keeps_all, model.store.device.upload(tokens), saved)
     return saved[block]

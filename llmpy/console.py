@@ -1,4 +1,4 @@
-"""Warnings, and printing that cannot end a run: a terminal may close, `| head` may exit, or a disk may fill up."""
+"""Warnings, and printing that cannot end a run: a terminal may close or lack a character, or a disk may fill up."""
 
 import os
 import sys
@@ -27,6 +27,12 @@ def muted(condition: bool) -> Iterator[None]:
         _muted.reset(before)
 
 
+def encodable(text: str, stream: TextIO | None) -> str:
+    """The text, with a ? for each character that the stream's encoding does not have."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
 class _SafeStream:
     """A stream that records an error instead of raising it. `stream` is None if it was closed from the start."""
 
@@ -42,7 +48,10 @@ class _SafeStream:
             self.failure = error
 
     def write(self, text: str) -> int:
-        self._attempt("write", text)
+        try:
+            self._attempt("write", text)
+        except UnicodeEncodeError:
+            self._attempt("write", encodable(text, self.stream))
         return len(text)
 
     def flush(self) -> None:

@@ -88,6 +88,11 @@ def _flag(kind: object, default: object, text: str) -> Any:
     return field(metadata={"flag": (kind, default, text)})
 
 
+def _newer_flag(kind: object, default: object, text: str) -> Any:
+    """A flag that was added after the classes below were released. Programs that build one need not give it."""
+    return field(default=default, kw_only=True, metadata={"flag": (kind, default, text)})
+
+
 # Each flag is a field of one of these classes, with the type that it has once settings.py has filled in the defaults.
 # fmt: off
 @dataclass(frozen=True)
@@ -104,14 +109,16 @@ class ModelFlags:
 class DataFlags:
     input_bin: str = _flag(_path, "", "token shards (.bin or .npy) to train on: a file, a folder or a glob")
     input_val_bin: str = _flag(_path, "", "token shards to validate on")
-    input_text: str = _flag(_path, "", "text, tables, JSON or Parquet to train on: a file, a folder or a glob. With "
-        "no input at all, the source of Python's standard library")
+    input_text: str = _flag(_path, "", "text, tables, JSON, Parquet or Arrow to train on: a file, a folder or a glob. "
+        "With no input at all, the source of Python's standard library")
     input_val_text: str = _flag(_path, "", "the same, to validate on, in place of the last tenth of --input_text")
     encoding: str = _flag(str, "utf-8", "the encoding of text files that have no byte-order mark")
     text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
     text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. The loss covers "
         "every token, the question's too")
     separator: str = _flag(str, "", "the text between two documents of one file, which becomes the end-of-text token")
+    end_of_text: int = _newer_flag(_SWITCH, 1, "put the end-of-text token before each document. 0 joins the "
+        "documents as they are, for a data set that has a record for each line")
     tokenizer: str = _flag(_path, None, "gpt2, bytes, a tokenizer.json, nanoGPT's meta.pkl, or a folder or a Hugging "
         "Face id that has one (default: the model's own, or the shards'; else bytes for tiny, and gpt2)")
     shuffle: int = _flag(_SWITCH, 1, "a new order of sequences in each epoch")

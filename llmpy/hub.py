@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from dist import UserError
@@ -15,8 +16,25 @@ def is_openais(name: str) -> bool:
     return name in OPENAI_MODELS and not (Path(name) / "config.json").exists()
 
 
-def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
-    """A local path to file `name` of `repo`, which is a folder or a hub id. The hub is asked only once for a file."""
+def is_lfs_pointer(path: Path) -> bool:
+    """A clone that is made without Git LFS has a few lines of text in place of each large file."""
+    with suppress(OSError), open(path, "rb") as file:  # the file's own reader reports a failure to open it
+        return file.read(64).startswith(b"version https://git-lfs.github.com/spec/")
+    return False
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        fix = "install Git LFS and run git lfs pull in that repository, or download the file itself"
+        raise UserError(f"{path} is a Git LFS pointer, and not the file that it stands for; {fix}")
+
+
+def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool = False) -> Path:
+    """A local path to file `name` of `repo`, which is a folder or a hub id.
+
+    The hub's library checks for a newer revision, and uses its cache if the hub does not answer. With `prefer_cache`,
+    a file that is in the cache is taken without that check.
+    """
     if Path(repo).is_dir():
         if not (Path(repo) / name).is_file():
             raise UserError(f"the folder {repo} has no {name}; give a folder with config.json and the weights")
@@ -25,36 +43,56 @@ def fetch(repo: str, name: str, repo_type: str = "model") -> Path:
     import huggingface_hub  # slow to import, and most runs never need it
 
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type)
+        cached = prefer_cache and huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type)
         if isinstance(cached, str):
             return Path(cached)
         return Path(huggingface_hub.hf_hub_download(repo, name, repo_type=repo_type))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise UserError(
-            f"cannot download {name} of {repo} from the Hugging Face hub ({reason}); check the name and the network"
-        ) from error
+        reason = " ".join(str(error).split()) or type(error).__name__
+        fix = "check the network, and that the hub's cache has room (HF_HOME says where that is)"
+        if (status := _status(error)) in (401, 403, 404):
+            fix = "check the name. If it is private or gated, ask for access on its page, and log in with hf auth login"
+            reason = reason if hasattr(error, "response") else f"it answers {status}"  # the client blames the network
+        raise UserError(f"cannot download {name} of {repo} from the Hugging Face hub ({reason}); {fix}") from error
 
 
-def fetch_existing(repo: str, names: list[str]) -> tuple[dict[str, Path], str]:
-    """The files that exist, and an error message or "". If the hub does not answer, only cached files are found."""
+def refresh(repo: str, names: list[str]) -> None:
+    """Asks the hub for one of these files. That moves the cache to the newest revision of all the files."""
+    import huggingface_hub
+
+    cached = [name for name in names if isinstance(huggingface_hub.try_to_load_from_cache(repo, name), str)]
+    with suppress(UserError):
+        fetch(repo, (cached or names)[0])
+
+
+def fetch_existing(repo: str, names: list[str], first_only: bool = False) -> tuple[dict[str, Path], str]:
+    """The files that exist, and an error message or "". After a download has failed, only cached files are found.
+
+    The files are of the revision that the hub last reported, so call `fetch` or `refresh` first.
+    """
     if Path(repo).is_dir():
-        return {name: Path(repo) / name for name in names if os.path.lexists(Path(repo) / name)}, ""
+        there = [name for name in names if os.path.lexists(Path(repo) / name)]
+        return {name: Path(repo) / name for name in (there[:1] if first_only else there)}, ""
 
     import huggingface_hub
+    from huggingface_hub.errors import RepositoryNotFoundError
 
     found, failure = dict[str, Path](), ""
     for name in names:
         cached = huggingface_hub.try_to_load_from_cache(repo, name)  # None if the hub has never been asked
         if isinstance(cached, str) or (cached is None and not failure):
             try:
-                found[name] = fetch(repo, name)
+                found[name] = fetch(repo, name, prefer_cache=True)
             except UserError as error:
-                failure = "" if _is_absent(error) else str(error)
+                absent = _status(error) == 404 and not isinstance(error.__cause__, RepositoryNotFoundError)
+                failure = "" if absent else str(error)
+        if found and first_only:
+            break
     return found, failure
 
 
-def _is_absent(error: BaseException | None) -> bool:
-    """The client raises the same error for a mirror's 404 as for a dead network, so look at the error's cause."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return error is not None and (status == 404 or _is_absent(error.__cause__))
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status. The client raises the same error for a mirror's 404 as for a dead network, so see its cause."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)

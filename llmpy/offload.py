@@ -9,9 +9,10 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -89,6 +90,7 @@ class OffloadedStore(Store):
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
         self._zero = set(range(self.L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
+        self.lock, self._thread = threading.RLock(), 0  # see one_at_a_time; the thread that fetched last
         self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self.L)]  # each keeps its views
 
     def resident(self) -> list[int]:
@@ -127,6 +129,7 @@ class OffloadedStore(Store):
     def fetch(self, l: int, use: Use) -> Chunk:
         if l == self.L:
             return super().fetch(l, use)
+        self._thread = threading.get_ident()
         reads, changes, direction = _USES[use]
         self._copy_in(l, use)
         if 0 <= l + direction < self.L:
@@ -145,6 +148,8 @@ class OffloadedStore(Store):
     def release(self, l: int, after: _End | None = None) -> None:
         if l == self.L:
             return
+        if self._thread != threading.get_ident():
+            raise UserError("two threads are using one offloaded model, so its results are wrong; use a lock around it")
         reads, changes, _ = _USES[self._use]
         computed = self.device.event()
         for kind in self._kinds(reads | changes):
@@ -177,6 +182,11 @@ class OffloadedStore(Store):
         self._inward.close()
         self._outward.close()
         self._tier.close()
+
+
+def one_at_a_time(store: Store) -> AbstractContextManager[object]:
+    """Makes threads take turns with an offloaded store. Otherwise one would replace the block that another is using."""
+    return store.lock if isinstance(store, OffloadedStore) else nullcontext()
 
 
 # ---------------------------------------------------------------------------------------------------------------------

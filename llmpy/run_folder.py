@@ -1,6 +1,8 @@
 """The names of the files in a run's folder (--output_dir), and the reader of its metrics.jsonl."""
 
 import json
+import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -47,6 +49,15 @@ def read_metrics(path: Path) -> dict[int, dict[str, Any]]:
                 rows[offset] = row
         offset += len(line)
     return rows
+
+
+def best_checkpoint(folder: Path, state: dict[str, Any]) -> tuple[float, int]:
+    """The lowest validation loss of a checkpoint that exists, and its step or 0. `state` is the newest state.json."""
+    rows = read_metrics(folder / METRICS).values()
+    scores = [(row["val_loss"], row["step"]) for row in rows if row.get("val_loss") is not None]
+    scores += [tuple(state["best"])] if state.get("best") else []
+    comparable = [(loss, step) for loss, step in scores if step > state.get("comparable_after", 0)]
+    return min((x for x in comparable if os.path.lexists(checkpoint_path(str(folder), x[1]))), default=(math.inf, 0))
 
 
 keep_released_names(__name__)

@@ -37,7 +37,7 @@ _INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name 
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
-_NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor"}
+_NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor", "end_of_text"}
 IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine"}  # the first release had no others
 # On resuming, giving one flag of such a pair replaces the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
@@ -158,8 +158,9 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
     if settings.input_val_text and settings.input_val_bin:
         raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
     Reading(field=settings.text_field, template=settings.text_template)  # raises if the two flags conflict
-    for name in "text_template", "separator":
-        if name in settings.given and getattr(settings, name) and not (settings.input_text or settings.input_val_text):
+    for name in "text_template", "separator", "end_of_text":
+        in_use = name in settings.given and getattr(settings, name) != flags.DEFAULTS[name]
+        if in_use and not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")
     if settings.num_samples > 1 and (settings.temperature == 0 or settings.top_k == 1):
         raise UserError("--num_samples would all be the same, each token the likeliest; raise --temperature or --top_k")

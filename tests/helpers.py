@@ -1,5 +1,7 @@
 """Small models, small files and ways to run the trainer."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -32,6 +34,7 @@ from train_gpt2 import Config, Stored
 ROOT = Path(__file__).resolve().parent.parent
 SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
 CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456\n"
 CPU = Device(torch.device("cpu"))
 
 
@@ -133,6 +136,17 @@ def write_shard(path, tokens):
     header[:3] = 20240520, 1, len(tokens)
     path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
     return path
+
+
+def as_table(records, **dialect):
+    writer = csv.DictWriter(out := io.StringIO(), records[0], **dialect)
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def run(options):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 import shlex
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
 import pytest
@@ -300,3 +302,30 @@ def test_the_documented_comparison_with_transformers_inside_the_checkout(before,
     (tmp_path / "script.py").write_text(f"{before}{code}\nimport kernels; assert kernels is llmpy.kernels")
     ours, theirs = python(str(tmp_path / "script.py"), PYTHONPATH=".").split()[-2:]
     assert float(ours) == pytest.approx(float(theirs), abs=1e-5) and float(ours) > 0
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu", "disk"])
+def test_threads_can_share_a_model(offload, tmp_path):
+    model = llmpy.load(**SMALL | {"n_layer": 5}, offload=offload, offload_dir=tmp_path)
+
+    def work(i):
+        inside = llmpy.activations(model, torch.tensor([[i, 2]]), 4).gelu, llmpy.weight(model, "fcw", i % 5)
+        return llmpy.generate(model, str(i), 12, temperature=0.01), [x.tolist() for x in inside]
+
+    with closing(model.store), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(8))) == [work(i) for i in range(8)]
+        if offload != "none":  # the four files take no lock, so there an overlap must be an error
+            model.store.fetch(0, "forward")
+            pool.submit(train_gpt2.token_losses, model, torch.tensor([[1, 2]])).result()
+            with pytest.raises(llmpy.UserError, match="two threads"):
+                model.store.release(0)
+
+
+@pytest.mark.parametrize("how", [{}, {"offload": "cpu", "dtype": "bfloat16"}])
+def test_weights_that_are_not_finite_are_not_saved(how, tmp_path):
+    model = llmpy.load(**SMALL, **how)
+    for _ in range(2):
+        train_gpt2.train_step(model, [random_batch(model.config, 2, 5)], lr=math.inf)
+    with closing(model.store), pytest.raises(llmpy.UserError, match="weights are not finite"):
+        llmpy.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()

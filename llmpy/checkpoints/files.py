@@ -20,7 +20,7 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy import flags
+from llmpy import flags, hub, run_folder
 from llmpy.architectures import find_edits
 from llmpy.console import warn
 from llmpy.data import tokenizer_of_shards
@@ -38,6 +38,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # For each file, the buffers that it holds and the prefix of their tensors' names
 _TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, _OPTIMIZER: {"m": "m.", "v": "v."}}
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
+RISE_WITHOUT_SHUFFLE = "With --shuffle 0, the cause may be a change in the data, or a learning rate that is too high"
 
 
 @dataclass
@@ -125,7 +126,21 @@ class CheckedSource(huggingface.Source):
         if self._recorded("health", "blown_up"):
             step = self._recorded("health", "before_blow_up")
             before = f"; the last from before that is step_{step:06}" if step else ""
-            warn(f"{self.repo} is a checkpoint from after its run blew up{before}")
+            if self.trained_with("shuffle") == 0 and not self.trained_with("overfit_single_batch"):
+                warn(f"{self.repo} is a checkpoint from after its run's loss rose{before}. {RISE_WITHOUT_SHUFFLE}")
+            else:
+                warn(f"{self.repo} is a checkpoint from after its run blew up{before}")
+
+    def mention_the_best(self) -> None:
+        """For the newest checkpoint of a run, when the user has named only the run."""
+        path = Path(self.repo)
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # a damaged state.json is reported elsewhere
+            loss, step = run_folder.best_checkpoint(path.parent, self._recorded())
+            if step and (best := run_folder.checkpoint_path(str(path.parent), step)) != path:
+                warn(
+                    f"{path} is used, as the newest checkpoint of its run. The checkpoint with the lowest validation "
+                    f"loss ({loss:.6f}) is {best}; to use that, give it to --model"
+                )
 
     def _recorded(self, *keys: str) -> Any:
         """A value of state.json, or None."""
@@ -149,6 +164,7 @@ class CheckedSource(huggingface.Source):
         if crc32 is None and (path / _OPTIMIZER).exists():
             warn(f"{path} has no valid {_STATE}, so its weights cannot be checked")
         if crc32 is not None and (path / _WEIGHTS).exists():
+            hub.refuse_lfs_pointer(path / _WEIGHTS)
             fault = _changed(path, {_WEIGHTS: crc32})
             if self._recorded("settings", "n_head") not in (None, self.config.NH):  # no tensor's shape would show it
                 fault = "config.json is that of another model"

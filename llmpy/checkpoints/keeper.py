@@ -2,6 +2,9 @@
 
 A step's loss cannot tell whether a checkpoint is good: it comes from before the update, and it varies with the batch.
 So at each save and validation, the weights are scored on a few fixed rows of the training data.
+
+An unshuffled run learns one part of its data at a time, so its loss on the other parts can rise while it is healthy.
+In such a run, a rise counts only if the validation loss has risen too, and it is never called a blow-up.
 """
 
 import math
@@ -14,7 +17,7 @@ from typing import Any
 
 import train_gpt2
 from llmpy import run_folder
-from llmpy.checkpoints.files import examine
+from llmpy.checkpoints.files import RISE_WITHOUT_SHUFFLE, examine
 from llmpy.checkpoints.folder import in_output_dir, save
 from llmpy.console import warn
 from llmpy.data import Dataset
@@ -61,6 +64,8 @@ class Keeper:
             self._health = _Health(loss, start)
         else:
             self._health = _Health(math.inf, 0)
+        self._warned = self._health.blown_up
+        self._in_order = not (settings.shuffle or settings.overfit_single_batch)
 
         folder = Path(settings.output_dir)
         rows = run_folder.read_metrics(folder / run_folder.METRICS).values() if ranks.rank == 0 else ()
@@ -68,12 +73,8 @@ class Keeper:
         self.results = ranks.collect(results)[0]  # the validations so far, by their field and step
         self._comparable_after: int = state.get("comparable_after", 0)
         self._former_best: list[int] = state.get("former_best", [])  # best by an earlier validation set; also kept
-        scores: list[tuple[float, int]] = [
-            (loss, step) for (key, step), loss in self.results.items() if key == "val_loss" and loss is not None
-        ]
-        scores += [tuple(state["best"])] if state.get("best") else []
-        scores = [(loss, step) for loss, step in scores if step > self._comparable_after and self._exists(step)]
-        self._best_loss, self._best_step = ranks.collect(min(scores, default=(math.inf, 0)))[0]
+        best = in_output_dir(folder, ranks, partial(run_folder.best_checkpoint, folder, state))
+        self._best_loss, self._best_step = best
 
         older = sorted(step for step in self._spared(self._health) if step < start)
         self._damaged = in_output_dir(folder, ranks, partial(self._check, older))
@@ -116,12 +117,20 @@ class Keeper:
             self._scored = step, require_finite(self._loss(model), "the loss", step)
         return self._scored[1]
 
+    def _lowest_validation(self) -> float:
+        since = self._comparable_after and self._comparable_after + 1
+        losses = [loss for (key, step), loss in self.results.items() if key == "val_loss" and step >= since]
+        return min(filter(None, losses), default=math.inf)
+
     def validated(self, model: Model, step: int, val_loss: float) -> bool:
         """Records a validation, and returns whether these weights should be saved as the best."""
         self.results["val_loss", step] = val_loss
         if step > self._saved:
             loss = self._score_weights(model, step)
-            self._set_health(self._health.after(loss), step, loss)
+            if self._in_order and val_loss <= self._lowest_validation() + _GOOD:
+                self._health = replace(self._health, lowest=loss)
+            self._health = self._health.after(loss)
+            self._warn_of_a_rise(step, loss)
         best = self._settings.keep_best == 1 and step > self._comparable_after and val_loss < self._best_loss
         if best:
             self._best_loss, self._best_step = val_loss, step
@@ -136,15 +145,19 @@ class Keeper:
         state |= {"health": asdict(health), "comparable_after": self._comparable_after}
         state |= {"best": self._best_step and [self._best_loss, self._best_step], "former_best": self._former_best}
         path = save(model, self._settings, step, window, vocabulary, self._spared(health), **state)
-        self._saved = step
-        self._set_health(health, step, loss)
+        self._saved, self._health = step, health
+        if not (self._in_order and self._lowest_validation() < math.inf):  # otherwise the next validation decides
+            self._warn_of_a_rise(step, loss)
         return path
 
-    def _set_health(self, health: _Health, step: int, loss: float) -> None:
-        was_blown_up, self._health = self._health.blown_up, health
-        if health.blown_up and not was_blown_up:
-            rise = f"on fixed rows of the data its loss has gone from {health.lowest:.4g} to {loss:.4g}"
-            warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
+    def _warn_of_a_rise(self, step: int, loss: float) -> None:
+        warned, self._warned = self._warned, self._health.blown_up
+        if self._health.blown_up and not warned:
+            rise = f"on fixed rows of the data its loss has gone from {self._health.lowest:.4g} to {loss:.4g}"
+            if self._in_order:
+                warn(f"the run has got worse by step {step}: {rise}. {RISE_WITHOUT_SHUFFLE}. {self.last_good()}")
+            else:
+                warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
 
     def last_good(self) -> str:
         step, path = self._health.last_good, self._path(self._health.last_good)
@@ -163,7 +176,7 @@ class Keeper:
             worse = f"; but the run began at {first:.6f}" if first is not None and first < self._best_loss else ""
             yield f"{'best':9}{self._path(self._best_step)}, with val loss {self._best_loss:.6f}{worse}"
             named.add(self._best_step)
-        if health.blown_up:
+        if health.blown_up and not self._in_order:
             warn(f"the run has not recovered from blowing up. {self.last_good()}")
             named.add(health.last_good)
         newest = run_folder.checkpoints(Path(s.output_dir))[-s.keep_checkpoints :]

@@ -1,18 +1,18 @@
 """Files to records, records to documents, documents to tokens, and tokens to batches."""
 
 from llmpy.data.documents import READING_VERSION, Reading
+from llmpy.data.files import find_files
 from llmpy.data.shards import (
     HEADER_BYTES,
     MAX_SHARD_TOKENS,
     Dataset,
     Shard,
-    find_files,
     header,
     open_shard,
     shard_header,
     tokenizer_of_shards,
 )
-from llmpy.data.splits import Inputs, open_inputs
+from llmpy.data.splits import Inputs, choose_files, open_inputs
 from llmpy.data.text import json_lines, read_file
 from llmpy.imports import keep_released_names
 

@@ -2,20 +2,23 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
 from dist import UserError
+from llmpy.data import chats
 
 # A checkpoint stores only a position in the tokens, so a resumed run must read its files as before. If a change gives
 # other tokens for a file that used to be accepted, raise this version, and keep the old behaviour for the old version.
 #   1: a table is plain text, and a .json file is JSON Lines
 #   2: a table gives a document for each row, and a folder's validation and test splits are not trained on
-READING_VERSION = 2
+#   3: a split is any whole word of a path, and a file counts once. A chat in a string is read as a chat, and so is a
+#      system prompt in blocks. A trailing tab does not change how a table is quoted. A Git LFS pointer is not text
+READING_VERSION = 3
 
-_CHATS = ["messages", "conversations"]
-_TURNS = [("role", "content"), ("from", "value")]  # OpenAI's names, and ShareGPT's
+_RECORDS_TO_FIND_A_FIELD = 100_000  # a field of a template that none of these has is a mistake
 _MISSING = object()
 
 
@@ -46,16 +49,20 @@ class Reading:
     template: str = ""
     separator: str = ""
     version: int = READING_VERSION
+    end_of_text: bool = True
 
     def __post_init__(self) -> None:
         self._parts = template_parts(self.template) if self.template else []
         if self.template and self.field != "text":
             raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
-        # The fields that a record must have
+        # The fields that hold a record's text
         self.names = list(dict.fromkeys(name for _, name in self._parts if name)) or [self.field]
         self.notes: dict[str, str] = {}
         self.records = self.empty_records = 0
         self.plain_text = ""  # the first file that was read as plain text
+        self._unread: set[str] = set()  # the fields of chats that hold something, and are not read
+        self._lacking: Counter[str] = Counter()  # for each field of the template, the records that lack it
+        self._first_lacking: dict[str, str] = {}  # the message about the first of those records
 
     @property
     def advice(self) -> str:
@@ -63,43 +70,113 @@ class Reading:
             return "use those names in --text_template"
         return "name the field with --text_field, or join several with --text_template '{one}\\n{another}'"
 
+    @property
+    def alternatives(self) -> list[list[str]]:
+        """The sets of fields that can hold a record's text, best first. By default, a chat stands in for "text"."""
+        return [self.names] + [[name] for name in chats.FIELDS if self.field == "text" and not self.template]
+
     def columns(self, offered: list[str]) -> list[str]:
         """The offered columns that `document` may read."""
-        return [
-            name for name in offered if name in ["system", *_CHATS, *self.names, *(x.split(".")[0] for x in self.names)]
-        ]
+        wanted = {"system", *chats.FIELDS, *chats.TOOLS, *self.names, *(name.split(".")[0] for name in self.names)}
+        return [name for name in offered if name in wanted]
+
+    def keeps_misreading(self, where: str, how: str) -> bool:
+        """Call this where version 3 corrects an earlier one. True for a run that must go on as it began."""
+        if self.version < 3:
+            self.notes.setdefault("old", f"{where}: this run {how}, as it has from its start; a new run would not")
+        return self.version < 3
+
+    def cell(self, text: str, where: str) -> Any:
+        """A string that may stand for a chat. Returns the chat's turns, or else the string."""
+        if chats.is_inside(text) and not self.keeps_misreading(where, "reads a chat with its brackets and quotes"):
+            return chats.parse(text, where)
+        return text
 
     def document(self, record: Any, where: str) -> str:
         """The record's text. It is empty if the record should be skipped."""
+        text = self._document(record, where)
+        self.records, self.empty_records = self.records + 1, self.empty_records + (not text)
+        if self.records == _RECORDS_TO_FIND_A_FIELD:
+            self._require_fields()
+        return text
+
+    def _require_fields(self) -> None:
+        for name, count in self._lacking.items():
+            if count == self.records:
+                fix = (
+                    f'None of the first {count:,} records has "{name}": if it is optional, add it to one, with no text'
+                )
+                raise UserError(self._first_lacking[name] + f". {fix}" * (count > 1))
+
+    def finish(self) -> None:
+        """After the last record, adds the notes that are about all the records."""
+        self._require_fields()
+        if self._lacking:
+            counts = ", and ".join(f'{count:,} lack "{name}"' for name, count in self._lacking.items())
+            self.notes["lacking"] = (
+                f"of the {self.records:,} records, {counts}; --text_template leaves that place empty"
+            )
+        if self._unread:
+            self.notes["unread"] = chats.unread_warning(self._unread)
+        if self.empty_records:
+            self.notes["empty"] = (
+                f"{self.empty_records:,} of the {self.records:,} records have no text, and are skipped"
+            )
+        if self.records and self.plain_text:
+            self.notes["mixed"] = f"beside the records, {self.plain_text} is read as text; if it is no data, move it"
+
+    def _document(self, record: Any, where: str) -> str:
         if isinstance(record, str) and not self.template:
             return record
         if isinstance(record, list) and not self.template:
-            return self._text({_CHATS[0]: record}, _CHATS[0], where)
+            return self._text({chats.FIELDS[0]: record}, chats.FIELDS[0], where)
         if not isinstance(record, dict):
             raise UserError(f'{where} is not an object with fields; save each record as one, such as {{"text": "..."}}')
-        if self.template:
-            values = {name: self._text(record, name, where) for name in self.names}
-            filled = "".join(literal + (values[name] if name else "") for literal, name in self._parts)
-            return filled if any(values.values()) else ""
-        chats = [name for name in _CHATS if name in record] if self.field == "text" and "text" not in record else []
-        return self._text(record, chats[0] if chats else self.field, where)
+        if not self.template:
+            return self._text(record, next((x for (x,) in self.alternatives if x in record), self.field), where)
+        lacking = [name for name in self.names if _value(record, name) is _MISSING]
+        if lacking == self.names:
+            raise UserError(self._no_field(record, lacking[0], where))
+        for name in lacking:
+            self._lacking[name] += 1
+            if name not in self._first_lacking:
+                self._first_lacking[name] = self._no_field(record, name, where)
+        values = {name: self._text(record, name, where) for name in self.names if name not in lacking}
+        filled = "".join(literal + values.get(name or "", "") for literal, name in self._parts)
+        return filled if any(values.values()) else ""
+
+    def _no_field(self, record: dict[str, Any], name: str, where: str) -> str:
+        wrapped = [key for key, x in record.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        inside = f'. If the records are those inside "{wrapped[0]}", save that list alone' if wrapped else ""
+        has = f"its fields are {', '.join(record)}" if record else "it has no fields"
+        return f'{where} has no text in "{name}" ({has}); {self.advice}{inside}'
+
+    def _chat(self, record: dict[str, Any], name: str, turns: list[dict[str, Any]], where: str) -> str:
+        self.notes["chat"] = "each turn of a chat is a line, `role: content`"
+        lines = [chats.line_of(turn, f'{where}: turn {i} of "{name}"', self._unread) for i, turn in enumerate(turns, 1)]
+        beside = chats.filled(record) - set(self.names) if turns else set()
+        self._unread.update(beside.intersection(chats.TOOLS))
+        if "system" in beside:
+            if (system := chats.text_of(record["system"], self._unread)) is None:
+                self._unread.add("system")
+            elif system and (isinstance(record["system"], str) or not self.keeps_misreading(where, 'drops "system"')):
+                lines.insert(0, f"system: {system}")
+        return "\n".join(lines)
 
     def _text(self, record: dict[str, Any], name: str, where: str) -> str:
-        value = record[name] if name in record else _nested(record, name)
-        if value is _MISSING:
-            wrapped = [key for key, x in record.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
-            inside = f'. If the records are those inside "{wrapped[0]}", save that list alone' if wrapped else ""
-            has = f"its fields are {', '.join(record)}" if record else "it has no fields"
-            raise UserError(f'{where} has no text in "{name}" ({has}); {self.advice}{inside}')
+        if (value := _value(record, name)) is _MISSING:
+            raise UserError(self._no_field(record, name, where))
+        if isinstance(value, str) and name in chats.FIELDS:
+            value = self.cell(value, where)
         if value is None or isinstance(value, str):
-            if value and value.startswith(("[{'role'", '[{"role"')):
-                self.notes.setdefault("quoted", f"{where} has a chat inside a text, brackets and all; save it as JSON")
+            if value and chats.is_inside(value) and self.version > 2:
+                fix = 'to have it read as a chat, save it as a list, or call the field "messages"'
+                self.notes.setdefault("quoted", f"{where} has a chat inside a text, brackets and all; {fix}")
             return value or ""
+        if name == "system" and (system := chats.text_of(value, self._unread)) is not None:
+            return system
         if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-            self.notes["chat"] = "each turn of a chat is a line, `role: content`"
-            turns = [_turn(turn, f'{where}: turn {i} of "{name}"') for i, turn in enumerate(value, 1)]
-            apart = record.get("system") if turns and "system" not in self.names else None
-            return "\n".join([f"system: {apart}", *turns] if apart and isinstance(apart, str) else turns)
+            return self._chat(record, name, value, where)
         if self.template and isinstance(value, int | float):
             return json.dumps(value)
         kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "a number"
@@ -109,8 +186,11 @@ class Reading:
         raise UserError(f'{where} has {kind} in "{name}", and not text (its fields are {", ".join(record)}); {fix}')
 
 
-def _nested(value: Any, path: str) -> Any:
-    """The value at a dotted path, such as answers.text.0."""
+def _value(record: dict[str, Any], path: str) -> Any:
+    """The field of this name, or else the value at this dotted path, such as answers.text.0."""
+    if path in record:
+        return record[path]
+    value: Any = record
     for key in path.split("."):
         if isinstance(value, dict) and key in value:
             value = value[key]
@@ -119,15 +199,3 @@ def _nested(value: Any, path: str) -> Any:
         else:
             return _MISSING
     return value
-
-
-def _turn(turn: dict[str, Any], where: str) -> str:
-    role, content = next(((turn[a], turn[b]) for a, b in _TURNS if a in turn and b in turn), (None, None))
-    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        content = "".join(part["text"] for part in content)
-    if not (isinstance(role, str) and isinstance(content, str)) or turn.get("tool_calls") or turn.get("function_call"):
-        raise UserError(
-            f'{where} is not just a "role" and its text in "content" (its fields are {", ".join(turn)}); '
-            'write tool calls and the like into "content", or leave the record out'
-        )
-    return f"{role}: {content}"

@@ -1,4 +1,4 @@
-"""Reads CSV, TSV, JSON and Parquet files, one record at a time. Each record comes with its location, for messages."""
+"""Reads CSV, TSV, JSON, Parquet and Arrow files, one record at a time. Each comes with its location, for messages."""
 
 import csv
 import itertools
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from dist import UserError
+from llmpy.data import chats
+from llmpy.data.decoding import import_pyarrow, look_at, no_nuls
 from llmpy.data.documents import Reading
 
 PlacedRecord = tuple[str, Any]
@@ -16,16 +18,11 @@ PlacedRecord = tuple[str, Any]
 MAX_RECORD = 1 << 28  # characters of JSON
 MAX_CELL = 1 << 24  # characters
 _BLOCK = 1 << 16
+_ROWS_AT_A_TIME = 32  # of Parquet and Arrow. They are few, because a row may be a whole book
 _ABOVE_HEADER = 20  # the lines in which a header is looked for
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of the others unquoted
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
-
-
-def no_nuls(text: str) -> str:
-    if "\0" in text:  # binary data and unmarked UTF-16 both decode as UTF-8 often enough
-        raise UnicodeError("it holds NUL characters")
-    return text
 
 
 def json_values(file: IO[str], path: Path) -> Iterator[PlacedRecord]:
@@ -91,44 +88,43 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
 
 def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRecord]:
     """The header is the first line that has the wanted columns. That line also decides the delimiter."""
-    lines, above = _lines(file, path), list[str]()
-    for line in itertools.islice(lines, _ABOVE_HEADER):
-        if delimiter := delimiter_of(line, reading.names):
+    lines = _lines(file, path)
+    top = list(itertools.islice(lines, _ABOVE_HEADER))
+    for names, at in itertools.product(reading.alternatives, range(len(top))):
+        if delimiter := delimiter_of(top[at], names):
             break
-        above.append(line)
     else:
-        if not "".join(above).strip():
+        if not "".join(top).strip():
             return
-        raise UserError(_no_header(above, path, reading))
-    header = _cells(line, delimiter)
+        raise UserError(_no_header(top, path, reading))
+    header = _cells(top[at], delimiter)
     columns = f"its columns are {', '.join(filter(None, header))}"
-    if twice := [name for name in reading.names if len(_places(header, name)) > 1]:
+    if twice := [name for name in names if len(_places(header, name)) > 1]:
         raise UserError(f'{path} has more than one column "{twice[0]}" ({columns}); rename all but one')
-    if titles := [x.strip() for x in above if x.strip(_DELIMITERS + '" \n\ufeff') and "sep=" not in x[:6]]:
+    if titles := [x.strip() for x in top[:at] if x.strip(_DELIMITERS + '" \n\ufeff') and "sep=" not in x[:6]]:
         reading.notes.setdefault("title", f"{path}: the text above the header is skipped: {titles[0][:60]}")
-    places = {name: _places(header, name)[0] for name in reading.names}
+    places = {name: found[0] for name in [*names, "system", *chats.TOOLS] if (found := _places(header, name))}
     width = max(i for i, cell in enumerate(header) if cell) + 1
-    how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line, "strict": True}
-    if delimiter == "\t":
-        if _never_quotes(lines, len(header)):
-            how["quoting"] = csv.QUOTE_NONE
-            reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
-        file.seek(0)
-        lines = itertools.islice(_lines(file, path), len(above) + 1, None)
-    rows = csv.reader(lines, **how)
+    how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[at], "strict": True}
+    quoting = _Quoting(path, reading, at + 1, len(header)) if delimiter == "\t" else None
+    if quoting and quoting.absent:
+        how["quoting"] = csv.QUOTE_NONE
+        reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
+    rows = csv.reader(itertools.chain(top[at + 1 :], lines), **how)
     fix = f'put a cell that holds a {delimiter!r} or a line break in quotes, and write each " inside it as ""'
     fix = fix.replace(f"a {_NO_DELIMITER!r} or ", "")
     while True:
-        where = f"{path}, line {len(above) + rows.line_num + 2}"
+        where = f"{path}, line {at + rows.line_num + 2}"
         limit = csv.field_size_limit(MAX_CELL)  # this limit is global, so it is restored below
         try:
             row = next(rows, None)
         except csv.Error as error:
-            raise UserError(f"{where} is not a row of a table ({error}; {columns}); {fix}") from error
+            problem = f"{where} is not a row of a table ({error}; {columns}); {fix}"
+            raise UserError(problem + (quoting.hint if quoting else "")) from error
         finally:
             csv.field_size_limit(limit)
         if row is None:
-            return
+            break
         if not any(cell.strip() for cell in row) or [cell.strip().lstrip("\ufeff") for cell in row] == header:
             continue  # a header is repeated where files have been joined
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
@@ -136,18 +132,50 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
                 f"{where} has {len(row)} cell{'s' * (len(row) > 1)}, and the header has {len(header)} ({columns}); "
                 f"{fix}; or delete the line, if it is no record"
             )
-        yield where, {name: row[place] for name, place in places.items()}
+        if quoting:
+            quoting.count(row, where)
+        yield where, {name: reading.cell(row[i], where) if name in names else row[i] for name, i in places.items()}
+    if quoting:
+        quoting.refuse_merged_rows()
 
 
-def _never_quotes(lines: Iterator[str], width: int) -> bool:
-    """Many TSV files use no quoting. True if every line is a complete row, and some cell is not validly quoted."""
-    stray = False
-    for line in filter(str.strip, lines):
-        if line.count("\t") != width - 1:
-            return False
-        cells = line.rstrip("\n").split("\t") if '"' in line else []
-        stray |= any(x[:1] == '"' and (x[1:][-1:] != '"' or '"' in x[1:-1].replace('""', "")) for x in cells)
-    return stray
+class _Quoting:
+    """Many tables with tabs use no quoting. If one is read with quoting, two quotes merge all the rows between them."""
+
+    def __init__(self, path: Path, reading: Reading, skipped: int, width: int) -> None:
+        self._reading, self._width = reading, width
+        self.hint = ""  # names the first line that is not a complete row
+        self._excess, self._first = 0, ""  # in rows of several lines: the lines that look like rows, less the others
+        self.absent = look_at(path, reading.encoding, lambda file: self._never_quotes(_lines(file, path), skipped))
+
+    def _never_quotes(self, lines: Iterator[str], skipped: int) -> bool:
+        """True if every line is a complete row, and some cell is not validly quoted."""
+        stray = False
+        for number, line in itertools.islice(enumerate(lines, 1), skipped, None):
+            if not line.strip():
+                continue
+            cells = line.rstrip("\n").split("\t")
+            extra = cells[self._width :]
+            if len(cells) < self._width or "".join(extra).strip() or (extra and self._reading.version < 3):
+                self.hint = f". If quotes are just text in this file, give line {number} exactly {self._width} cells"
+                return False
+            if '"' in line:
+                stray |= any(x[:1] == '"' and (x[1:][-1:] != '"' or '"' in x[1:-1].replace('""', "")) for x in cells)
+        return stray
+
+    def count(self, row: list[str], where: str) -> None:
+        lines = list(filter(str.strip, "\t".join(row).split("\n")))
+        if len(lines) > 1:
+            excess = sum(1 if line.lstrip("\t").count("\t") >= self._width - 1 else -1 for line in lines)
+            self._excess += excess
+            self._first = self._first or (where if excess > 0 else "")
+
+    def refuse_merged_rows(self) -> None:
+        if self._excess > 0 and not self._reading.keeps_misreading(self._first, "reads several lines as one row"):
+            raise UserError(
+                f"{self._first} opens a quote, and the lines inside it look like rows of their own{self.hint}. "
+                "If those lines are really one cell, save the table with commas, or as JSON Lines"
+            )
 
 
 def _no_header(lines: list[str], path: Path, reading: Reading) -> str:
@@ -160,18 +188,28 @@ def _no_header(lines: list[str], path: Path, reading: Reading) -> str:
     )
 
 
-def parquet_rows(path: Path, reading: Reading) -> Iterator[PlacedRecord]:
+def _batches(pyarrow: Any, path: Path, reading: Reading) -> Iterator[tuple[list[str], Any]]:
+    """The names of all the columns, and a few rows of the columns that are needed."""
+    with pyarrow.OSFile(str(path)) as raw:
+        if path.suffix.lower() == ".parquet":
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=_BLOCK, pre_buffer=False)  # a page at a time
+            names = file.schema_arrow.names
+            for group in range(file.num_row_groups):
+                how = {"columns": reading.columns(names) or names[:1], "use_threads": False}
+                yield from ((names, batch) for batch in file.iter_batches(_ROWS_AT_A_TIME, [group], **how))
+            return
+        raw.seek(8 if raw.read(6) == b"ARROW1" else 0)  # Arrow's file format is this mark, a stream, and an index
+        for batch in pyarrow.ipc.open_stream(raw):
+            names = batch.schema.names
+            batch = batch.select(reading.columns(names) or names[:1])
+            yield from ((names, batch.slice(i, _ROWS_AT_A_TIME)) for i in range(0, len(batch), _ROWS_AT_A_TIME))
+
+
+def columnar_rows(path: Path, reading: Reading) -> Iterator[PlacedRecord]:
+    pyarrow, number = import_pyarrow(path), itertools.count(1)
     try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"reading {path} needs pyarrow; run pip install pyarrow") from error
-    try:
-        file, number = pyarrow.parquet.ParquetFile(path), itertools.count(1)
-        names = file.schema_arrow.names
-        unread = dict.fromkeys(names)  # so that a message can list them
-        for group in range(file.num_row_groups):
-            for batch in file.iter_batches(1024, row_groups=[group], columns=reading.columns(names) or names[:1]):
-                yield from ((f"{path}, row {next(number)}", unread | row) for row in batch.to_pylist())
+        for names, batch in _batches(pyarrow, path, reading):
+            unread = dict.fromkeys(names)  # so that a message can list them
+            yield from ((f"{path}, row {next(number)}", unread | row) for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a valid Parquet file ({error}); download it again") from error
+        raise UserError(f"{path} is not a valid {path.suffix[1:].title()} file ({error}); download it again") from error

@@ -7,10 +7,8 @@ that a checkpoint must keep. Rows are read when needed: memory does not grow wit
 
 import bisect
 import copy
-import glob
 import hashlib
 import itertools
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +21,8 @@ from torch import Tensor
 
 from dist import UserError
 from llmpy.console import warn
+from llmpy.data.files import find_files
+from llmpy.hub import refuse_lfs_pointer
 from llmpy.tokenizer import Tokenizer, tokenizer_beside
 from train_gpt2 import GPT2_VOCAB
 
@@ -84,6 +84,7 @@ class Shard:
 
 def open_shard(path: Path) -> Shard:
     """An llm.c shard, a .npy file, or nanoGPT's bare uint16. No GPT-2 token id can be mistaken for a magic number."""
+    refuse_lfs_pointer(path)
     try:
         size = path.stat().st_size
         with open(path, "rb") as file:
@@ -137,18 +138,6 @@ def _not_tokens(start: bytes, size: int) -> str | None:
     return None
 
 
-def find_files(pattern: str, flag: str, inside: str = "*") -> list[Path]:
-    """The files that a path, a folder or a glob names, sorted. In a folder, only files that match `inside`."""
-    path = Path(os.path.expanduser(pattern))
-    if path.is_file():
-        return [path]
-    wanted = str(Path(glob.escape(str(path))) / inside) if path.is_dir() else str(path)
-    files = [Path(name) for name in sorted(glob.glob(wanted, recursive=True)) if Path(name).is_file()]
-    if not files:
-        raise UserError(f"{flag} {pattern} matches no file; check the path, and put a glob in quotes")
-    return files
-
-
 def tokenizer_of_shards(patterns: list[str], V: int | None) -> Tokenizer | None:
     """The tokenizer that was left beside the shards that these patterns match, if any."""
     found: dict[Path, Tokenizer | None] = {}
@@ -199,6 +188,15 @@ class Dataset:
         starts = [(end - first) * self.T for first, end in itertools.pairwise(self._first_row)]
         tails = [shard.read(start, shard.count - start, self.V) for shard, start in zip(self.shards, starts)]
         return [torch.from_numpy(tail.astype(np.int64))[None] for tail in tails if len(tail) > 1]
+
+    def occurrences(self, token: int, limit: int) -> int:
+        """How often a token comes in the first `limit` tokens."""
+        found = 0
+        for shard in self.shards:
+            end, limit = min(shard.count, limit), limit - shard.count
+            blocks = (shard.read(start, min(_BLOCK, end - start), self.V) for start in range(0, end, _BLOCK))
+            found += sum(int((block == token).sum()) for block in blocks)
+        return found
 
     def first_batch(self, B: int) -> Tensor:
         """The start of the data, unshuffled."""

@@ -1,18 +1,13 @@
 """Turns files of text or records into tokens, and caches the tokens. Files are streamed, never read whole."""
 
-import codecs
 import dataclasses
-import gzip
 import hashlib
-import io
 import json
-import mimetypes
 import os
 import re
 import sysconfig
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
@@ -22,9 +17,11 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from dist import UserError
-from llmpy.data.documents import READING_VERSION, Reading, unescaped
-from llmpy.data.records import MAX_RECORD, PlacedRecord, delimiter_of, json_values, no_nuls, parquet_rows, table_rows
+from llmpy.data.decoding import COLUMNAR, JSON, TABLES, ending, look_at, no_nuls, read_file
+from llmpy.data.documents import Reading, unescaped
+from llmpy.data.records import MAX_RECORD, PlacedRecord, columnar_rows, delimiter_of, json_values, table_rows
 from llmpy.data.shards import Shard
+from llmpy.hub import is_lfs_pointer, refuse_lfs_pointer
 from llmpy.tokenizer import Tokenizer
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text
@@ -34,11 +31,6 @@ _BLOCK = 1 << 18  # characters
 _PEEK = 1 << 16  # characters that show what kind of file it is
 _MAX_PENDING = 1 << 25  # characters that may wait for the threads, so that huge records go one at a time
 MAX_LINE = MAX_RECORD  # characters in one JSON Lines record
-_TABLES, _JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
-_BOMS = [(b"\xff\xfe\0\0", "utf-32"), (b"\0\0\xfe\xff", "utf-32"), (b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16")]
-_BOMS += [(b"\xef\xbb\xbf", "utf-8")]
-_XLS = b"\xd0\xcf\x11\xe0"
-_ONLY_TEXT = "move it away, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
@@ -48,41 +40,6 @@ def stdlib_files() -> list[Path]:
     if not files:
         raise UserError("this Python came without the source of its standard library; give --input_text a file")
     return files
-
-
-def read_file(path: Path, encoding: str, parse: Callable[[IO[str]], Iterator[Any]], bar: Any = None) -> Iterator[Any]:
-    """Yields from parse(the file as text). A byte-order mark overrules `encoding`; line ends become "\\n"."""
-    try:
-        codecs.lookup(encoding)
-        with open(path, "rb") as raw:
-            binary: Any = gzip.open(raw) if raw.peek(3)[:3] == b"\x1f\x8b\x08" else raw  # noqa: SIM115
-            start = binary.peek(4)
-            if start.startswith((b"PAR1\x15", b"\x88\xd8\x34\x01", b"%PDF-", b"PK\x03\x04", b"\x93NUMPY", _XLS)):
-                raise UserError(
-                    f"{path} is not text; give token shards to --input_bin, let a Parquet file's name end in .parquet, "
-                    f"and save a spreadsheet as CSV and a document as plain text; or {_ONLY_TEXT}"
-                )
-            encoding = next((name for mark, name in _BOMS if start.startswith(mark)), encoding)
-            file, done = io.TextIOWrapper(binary, encoding), 0
-            for item in parse(file):
-                yield item
-                if bar is not None:
-                    bar.update(raw.tell() - done)
-                    done = raw.tell()
-    except LookupError as error:
-        raise UserError(f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16-le") from error
-    except UnicodeError as error:
-        kind = mimetypes.guess_type(path)[0] or ""
-        if kind.startswith(("image/", "audio/", "video/", "font/")):
-            raise UserError(f"{path} is not text but {kind}; {_ONLY_TEXT}") from error
-        raise UserError(
-            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}); name its encoding with --encoding, "
-            f"such as cp1252, utf-16-le or shift_jis. If it is not text at all, {_ONLY_TEXT}"
-        ) from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a cut-off or damaged gzip file ({error}); download or make it again") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error}; give a file that you may read") from error
 
 
 def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
@@ -100,36 +57,27 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             yield number, record
 
 
-def _kind(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def holds_records(path: Path) -> bool:
-    return _kind(path) in (*_TABLES, *_JSON, ".parquet")
-
-
 def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
     """A plain text is one document. Any other file has one in each record."""
-    kind, start = _kind(path), no_nuls(file.read(_PEEK)).lstrip("\ufeff")
-    file.seek(0)
+    kind, start = ending(path), look_at(path, reading.encoding, lambda x: no_nuls(x.read(_PEEK))).lstrip("\ufeff")
     delimiter = delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
     current = reading.version > 1
-    if current and (kind in _TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
+    if current and (kind in TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
         return _documents(table_rows(file, path, reading), reading)
-    if current and kind in _JSON and not _has_a_record_a_line(kind, start.lstrip()):
+    if current and kind in JSON and not _has_a_record_a_line(kind, start.lstrip()):
         return _documents(json_values(file, path), reading)
-    if kind in _JSON:
+    if kind in JSON:
         return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
-    if kind in _TABLES or delimiter == "\t":
+    if kind in TABLES or delimiter == "\t":
         now = "a new run would take a document from each row"
         reading.notes.setdefault("old", f"this run keeps reading {path} as plain text, as it began to; {now}")
     elif reading.template:
         raise UserError(
             f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
-            "that end in .csv, .tsv, .json, .jsonl or .parquet"
+            "that end in .csv, .tsv, .json, .jsonl, .parquet or .arrow"
         )
-    elif kind in ("", ".txt") and (ending := _ending_it_looks_like(start, delimiter)):
-        fix = f"if it holds records, let its name end in {ending}"
+    elif kind in ("", ".txt") and (better := _ending_it_looks_like(start, delimiter)):
+        fix = f"if it holds records, let its name end in {better}"
         reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
     reading.plain_text = reading.plain_text or str(path)
     return _blocks(file, unescaped(reading.separator))
@@ -152,7 +100,6 @@ def _documents(records: Iterable[PlacedRecord], reading: Reading) -> Iterator[Pi
     separator = unescaped(reading.separator)
     for where, record in records:
         text = reading.document(record, where)
-        reading.records, reading.empty_records = reading.records + 1, reading.empty_records + (not text)
         if separator and separator in text:
             yield from ((True, document) for document in text.split(separator) if document.strip())
         elif text:
@@ -181,17 +128,33 @@ def _blocks(file: IO[str], separator: str = "") -> Iterator[Piece]:
         text = text[cut:] + more
 
 
+def _as_one_text(pieces: Iterable[Piece], begins: bool) -> Iterator[Piece]:
+    """Joins the documents. A token may span two of them, so the text is cut again at the ends of words."""
+    held, size = list[str](), 0
+    for _, piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) >= _BLOCK:
+            text = "".join(held)
+            cut = word_end.end() if (word_end := _LAST_WORD_END.match(text)) else size
+            yield begins, text[:cut]
+            begins, held, size = False, [text[cut:]], size - cut
+    if size:
+        yield begins, "".join(held)
+
+
 def read_pieces(path: Path, reading: Reading, bar: Any = None) -> Iterator[Piece]:
-    if path.suffix.lower() != ".parquet":
+    if is_lfs_pointer(path) and not reading.keeps_misreading(str(path), "reads a Git LFS pointer as text"):
+        refuse_lfs_pointer(path)
+    if path.suffix.lower() not in COLUMNAR:
         yield from read_file(path, reading.encoding, lambda file: _parsed(file, path, reading), bar)
         return
-    yield from _documents(parquet_rows(path, reading), reading)
+    yield from _documents(columnar_rows(path, reading), reading)
     if bar is not None:
         bar.update(path.stat().st_size)
 
 
 def pieces(path: Path, encoding: str, field: str, bar: Any = None) -> Iterator[Piece]:
-    """A text file is one document. A table, a JSON file and a Parquet file have one in each record."""
+    """A text file is one document. Any other file has one in each record."""
     return read_pieces(path, Reading(encoding, field), bar)
 
 
@@ -226,6 +189,7 @@ class TokenStream:
     def _pieces(self) -> Iterator[Piece]:
         reading, tokenizer = self._reading, self._tokenizer
         spelt_out, end = tokenizer.plain_markers, tokenizer.decode(tokenizer.end_ids[:1])
+        last = " "  # the last character so far
         for path in self._files:
             for begins, text in read_pieces(path, reading, self._bar):
                 self.documents += begins
@@ -238,26 +202,28 @@ class TokenStream:
                         reading.notes.setdefault(
                             "marker", f"{path} holds {marker}, which is tokenized as ordinary text; {fix}"
                         )
-                if end and text.endswith(end):
+                if begins and not (reading.end_of_text or last.isspace() or text[:1].isspace()):
+                    fix = "to end each record with a line break, give a --text_template that ends in \\n"
+                    reading.notes.setdefault("glued", f"in {path}, a document runs into the next with no space; {fix}")
+                last = text[-1:] or last
+                if end and text.endswith(end) and reading.end_of_text:
                     twice = f"{path} ends a document with {end}, so that comes twice; add --separator '{end}'"
                     reading.notes.setdefault("marker", twice)
                 yield begins, text
 
     def __iter__(self) -> Iterator[np.ndarray]:
         notes, tokenizer, count, unknown = self._reading.notes, self._tokenizer, 0, 0
-        for tokens in tokenize(self._pieces(), tokenizer, self._workers):
+        pieces = self._pieces()
+        if not self._reading.end_of_text:  # as in transformers, the text gets only what the tokenizer itself adds
+            pieces = _as_one_text(pieces, begins=bool(tokenizer.prefix_ids or tokenizer.suffix_ids))
+        for tokens in tokenize(pieces, tokenizer, self._workers):
             count, unknown = count + len(tokens), unknown + tokenizer.count_unknown(tokens)
             yield tokens
         if loss := tokenizer.describe_lost_text(self._characters, unknown, count):
             notes["lost"] = f"of the text, {loss}"
-        if self.documents > 1 and tokenizer.eot is None:
+        if self.documents > 1 and tokenizer.eot is None and self._reading.end_of_text:
             notes["end"] = f"{tokenizer} has no end-of-text token, so each document runs straight into the next"
-        if empty := self._reading.empty_records:
-            notes["empty"] = f"{empty:,} of the {self._reading.records:,} records have no text, and are skipped"
-        if self._reading.records and self._reading.plain_text:
-            notes["mixed"] = (
-                f"beside the records, {self._reading.plain_text} is read as text; if it is no data, move it"
-            )
+        self._reading.finish()
         if self._reading.separator and self.documents == 1:
             notes["separator"] = f"--separator {self._reading.separator} divides nothing: the text is one document"
 
@@ -268,7 +234,7 @@ def progress(files: list[Path]) -> tqdm:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Cached(Shard):
+class CachedTokens(Shard):
     """The notes are kept with the tokens, so that every run gets its warnings and not just the first."""
 
     text_bytes: int
@@ -283,10 +249,11 @@ def tokenize_once(
     field: str,
     template: str = "",
     separator: str = "",
-    version: int = READING_VERSION,
-) -> _Cached:
+    version: int = 2,  # this default was released; a run gives READING_VERSION
+    end_of_text: bool = True,
+) -> CachedTokens:
     """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
-    reading = Reading(encoding, field, template, separator, version)
+    reading = Reading(encoding, field, template, separator, version, end_of_text)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
     stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = json.dumps([_CACHE_VERSION, tokenizer.key, tokenizer.usable_size, dataclasses.astuple(reading), stamps])
@@ -313,4 +280,5 @@ def tokenize_once(
         raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
     if cached.stat().st_size == 0:
         raise UserError(f"{files[0]} is empty{', and so are the rest' * (len(files) > 1)}; give a file with text in it")
-    return _Cached(cached, 0, cached.stat().st_size // 2, text_bytes=text_bytes, documents=documents, notes=notes)
+    count = cached.stat().st_size // 2
+    return CachedTokens(cached, 0, count, text_bytes=text_bytes, documents=documents, notes=notes)

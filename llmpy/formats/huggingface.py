@@ -80,6 +80,7 @@ def config_json(config: Config, window: int, edits: Edits | None = None) -> dict
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    hub.refuse_lfs_pointer(path)
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -167,13 +168,12 @@ class Source(source.Source):
         return files
 
     def _weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
-            found, failure = hub.fetch_existing(self.repo, [name])
-            if found and name.endswith(".json"):
-                parts = read_json(found[name]).get("weight_map", {}).values()
-                return [hub.fetch(self.repo, part) for part in sorted(set(parts))]
-            if found:
-                return [found[name]]
+        found, failure = hub.fetch_existing(self.repo, _WEIGHT_FILES, first_only=True)
+        for name, path in found.items():
+            if not name.endswith(".json"):
+                return [path]
+            parts = read_json(path).get("weight_map", {}).values()
+            return [hub.fetch(self.repo, part, prefer_cache=True) for part in sorted(set(parts))]
         raise UserError(
             failure
             or f"{self.repo} has no model.safetensors and no pytorch_model.bin; if its weights are in another form, "

@@ -1,4 +1,4 @@
-"""nanoGPT's ckpt.pt. It is a pickle, but nothing in it is executed."""
+"""nanoGPT's ckpt.pt and build-nanogpt's model_*.pt. They are pickles, but nothing in them is executed."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from dist import UserError
 from llmpy.console import warn
 from llmpy.formats import huggingface, source
 from llmpy.formats.source import check_limits
-from llmpy.formats.weights import Weights, unpickle
+from llmpy.formats.weights import PickledConfig, Weights, unpickle
 from llmpy.tokenizer import Tokenizer, read_meta_pkl
 from train_gpt2 import Config, Fill
 
@@ -19,13 +19,18 @@ class Source(source.Source):
     def __init__(self, path: Path) -> None:
         self.location, saved = str(path), unpickle(path)
         args, run = saved.get("model_args"), saved.get("config")
+        if args is None and isinstance(run, PickledConfig):
+            args = vars(run)
+        self._exact_gelu = not isinstance(run, PickledConfig) or "bias" in vars(run)  # only nanoGPT has that field
         if not (isinstance(args, dict) and isinstance(saved.get("model"), dict) and set(_SHAPE.values()) <= set(args)):
             raise UserError(
-                f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt, which has the model's shape in model_args; "
-                "for a Hugging Face model, give its folder"
+                f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt, which has the model's shape in model_args, "
+                "nor build-nanogpt's model_*.pt; for a Hugging Face model, give its folder"
             )
         if others := sorted(set(args) - {*_SHAPE.values(), "bias", "dropout"}):
-            raise UserError(f"{path} is from a changed nanoGPT, with {others[0]} in model_args; give a plain GPT-2")
+            raise UserError(
+                f"{path} is from a changed nanoGPT, with {others[0]} among its settings; give a plain GPT-2"
+            )
         self.config = Config(**{ours: args[theirs] for ours, theirs in _SHAPE.items()})
         check_limits(self.config, str(path))
         self._has_biases = args.get("bias", True)
@@ -39,11 +44,12 @@ class Source(source.Source):
         return next((read_meta_pkl(path, self.config.V) for path in places if path.is_file()), None)
 
     def open_weights(self) -> Fill:
-        warn(
-            f"{self.location} is nanoGPT's, whose GELU is exact where GPT-2's is a tanh, so its loss here differs a "
-            f"little. {'' if self._has_biases else 'Its missing biases start at zero, and are trained. '}"
-            "Its optimizer state is not used"
-        )
+        if self._exact_gelu:
+            biases = "" if self._has_biases else "Its missing biases start at zero, and are trained. "
+            warn(
+                f"{self.location} is nanoGPT's, whose GELU is exact where GPT-2's is a tanh, so its loss here differs "
+                f"a little. {biases}Its optimizer state is not used"
+            )
         weights = Weights([Path(self.location)], inside="model")
         weights.check_unused(huggingface.stored_names(self.config))
 

@@ -10,27 +10,35 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dist import UserError
-from llmpy import machine
+from llmpy import hub, machine
 from llmpy.console import warn
 
 # The causal mask, which older code saved among the weights
 _MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 
 
+class PickledConfig:
+    """Takes the place of the class GPTConfig, which build-nanogpt saves beside its weights. It only holds fields."""
+
+
 def unpickle(path: Path) -> dict[str, Any]:
     """With weights_only, nothing in the file is executed. Only the format from before PyTorch 1.6 is read whole."""
+    hub.refuse_lfs_pointer(path)
     try:
         mapped = zipfile.is_zipfile(path)
         if not mapped and path.stat().st_size > machine.free_memory():
             raise UserError(f"{path} is in a format that is read whole, and is larger than the free memory; make room")
-        found = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
+        with torch.serialization.safe_globals([(PickledConfig, x) for x in classes if x.endswith(".GPTConfig")]):
+            found = torch.load(path, "cpu", weights_only=True, mmap=mapped)
     except UserError:
         raise
     except Exception as error:  # a damaged pickle can raise any kind
         if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise UserError(
                 f"{path} holds more than weights ({code[1]}), and loading that would run code from it; if you trust "
-                "the file, load it where it was made and write it out with transformers' save_pretrained"
+                "the file, open it where it was made with torch.load(..., weights_only=False), and save it again "
+                "without that object"
             ) from error
         raise UserError(
             f"{path} is not a valid PyTorch file ({type(error).__name__}); copy or download it again"
@@ -41,6 +49,7 @@ def unpickle(path: Path) -> dict[str, Any]:
 
 
 def _open(path: Path) -> Any:
+    hub.refuse_lfs_pointer(path)
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:

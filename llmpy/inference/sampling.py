@@ -4,6 +4,7 @@ The KV cache is one more twin of attention, which remembers keys and values. It 
 each token by itself. So an edited model samples without the cache.
 """
 
+import codecs
 import copy
 import math
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from dist import UserError
 from llmpy.architectures import find_edits
 from llmpy.console import warn
 from llmpy.inference.scoring import Pause, no_pause
+from llmpy.offload import one_at_a_time
 from llmpy.tokenizer import Tokenizer
 from llmpy.twins import without_cudnn
 from train_gpt2 import Model
@@ -108,7 +110,7 @@ def next_tokens(
             if cache:
                 cache.length = 0
         known = cache.length if cache else 0
-        with without_cudnn():
+        with one_at_a_time(model.store), without_cudnn():
             logits = _last_logits(model, tokens[first + known :], known)
         token = _pick(logits[:vocab].cpu().double(), temperature, top_k, generator)
         if ends_it and ends_it(token):
@@ -160,4 +162,16 @@ def continue_text(
         pause=pause,
         ends_it=ends_it,
     )
-    return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]  # alone, `new` could lose a space
+    text = _whole_characters(tokenizer, start + new)  # decoded alone, `new` could lose a space
+    return prompt + text[len(tokenizer.decode(start)) :]
+
+
+def _whole_characters(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    """The text, without a last character of which the tokens hold only the first bytes."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(b"".join(map(tokenizer.token_bytes, tokens[-3:])))
+    unfinished = len(decoder.getstate()[0])  # bytes
+    while unfinished and (size := len(tokenizer.token_bytes(tokens[-1]))) <= unfinished:
+        tokens, unfinished = tokens[:-1], unfinished - size
+    text = tokenizer.decode(tokens)
+    return text.removesuffix("\ufffd") if unfinished else text

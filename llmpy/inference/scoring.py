@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import data
+from llmpy import data, hub
 from llmpy.data import Dataset
 from llmpy.tokenizer import Tokenizer
 from llmpy.twins import without_cudnn
@@ -119,6 +119,7 @@ class HellaSwag:
 
 def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Config) -> HellaSwag:
     """A row longer than the context loses its beginning."""
+    hub.refuse_lfs_pointer(path)
     found = HellaSwag([], [])
     for number, record in data.read_file(path, encoding, partial(data.json_lines, path=path)):
         record = record if isinstance(record, dict) else {}

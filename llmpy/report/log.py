@@ -33,7 +33,10 @@ def _write(path: Path, mode: str, line: str) -> None:
 
 
 class RunLog:
-    def __init__(self, settings: Settings, config: Config, ranks: Ranks, peak_flops: float | None) -> None:
+    def __init__(
+        self, settings: Settings, config: Config, ranks: Ranks, peak_flops: float | None, in_tensorboard: int = 0
+    ) -> None:
+        """`in_tensorboard` is the step up to which TensorBoard's files already hold the metrics."""
         self.settings, self._peak_flops = settings, peak_flops
         self._speaks, self._device = ranks.rank == 0, ranks.device
         tokens = settings.total_batch_size / ranks.world
@@ -44,7 +47,13 @@ class RunLog:
         if only_visiting and not settings.resume:
             self.warn(f"{folder} already holds metrics, so nothing is written to it; for that, give a new --output_dir")
         self.recent_ms: deque[float] = deque(maxlen=20)
-        self._mirror = tensorboard.Mirror(self._file) if self._file and settings.tensorboard else None
+        self._mirror = None
+        if self._file and settings.tensorboard:
+            self._mirror = tensorboard.Mirror(self._file, in_tensorboard)
+
+    def flush(self) -> None:
+        if self._mirror:
+            self._mirror.flush()
 
     def close(self) -> None:
         if self._mirror:
@@ -62,9 +71,7 @@ class RunLog:
 
     def _print(self, text: str, stream: TextIO) -> None:
         if self._speaks and text:
-            # A sample may hold what the terminal cannot show.
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+            print(console.encodable(text, stream), file=stream, flush=True)
 
     def warn(self, text: str) -> None:
         if self._speaks:
@@ -134,12 +141,19 @@ class RunLog:
 
     def score(self, found: dict[str, float], available: int) -> None:
         """Reports the result of --inference_only 1."""
-        self._append(step=0, **found)
+        self._append(step=0, **found, sequence_length=self.settings.sequence_length)
         self._result(f"val loss {found['val_loss']:.6f} at step 0")
         share = f" of {available:,}" if found["tokens"] < available else ""
         line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self.settings.sequence_length}"
         line += f" | loss {found['val_loss']:.6f} | perplexity {found['perplexity']:.6g}"
         self._result(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
+        if length := found.get("tokens_per_document"):
+            s, line = self.settings, f"the documents have {length:,.0f} tokens on average"
+            if not s.end_of_text:
+                line += ", and were joined with no token between them"
+            elif 2 * length <= available and not (s.input_bin or s.input_val_bin):
+                line += ". Each follows an end-of-text token; if they are parts of one text, add --end_of_text 0"
+            self.say(line)
 
     def hellaswag(self, step: int, accuracy: float) -> None:
         self._append(step=step, hellaswag=accuracy)

@@ -1,4 +1,4 @@
-"""Copies metrics.jsonl into TensorBoard's format. The copy is rewritten whenever a run starts, so the two agree."""
+"""Copies metrics.jsonl into TensorBoard's format. Each start of a run adds a file, and none is ever deleted."""
 
 import math
 import time
@@ -23,13 +23,14 @@ def writer_class() -> Any:
 class Mirror:
     """A failure to write this copy does not end the run."""
 
-    def __init__(self, metrics: Path) -> None:
-        self._folder, self._writer, rows = metrics.parent / FOLDER, None, read_metrics(metrics).values()
+    def __init__(self, metrics: Path, copied: int = 0) -> None:
+        """`copied` is the step up to which an earlier start of the run has written the copy, or 0."""
+        self._folder, self._writer = metrics.parent / FOLDER, None
+        first = copied + 1 if copied and any(self._folder.glob("events.out.tfevents.*")) else 0
+        rows = [row for row in read_metrics(metrics).values() if row["step"] >= first]
         try:
-            for old in self._folder.glob("events.out.tfevents.*"):
-                old.unlink()
-            # purge_step makes a TensorBoard that is already open forget the steps that a resume has undone.
-            self._writer = writer_class()(self._folder, purge_step=0, flush_secs=5)
+            # purge_step makes TensorBoard forget the steps that a resume has undone.
+            self._writer = writer_class()(self._folder, purge_step=first, flush_secs=5)
         except OSError as error:
             self._give_up(error)
         when = time.time() - sum(row.get("ms") or 0 for row in rows) / 1000  # as if the earlier steps had just ended
@@ -38,7 +39,9 @@ class Mirror:
 
     def _give_up(self, error: OSError) -> None:
         self._writer = None
-        warn(f"cannot write to {self._folder}: {error}; a resume will write it again")
+        warn(
+            f"cannot write to {self._folder}: {error}; to have it written again, move that folder away before a resume"
+        )
 
     def add(self, row: dict[str, Any], when: float | None = None) -> None:
         """A null is a number that was not finite, or an MFU that is not known."""
@@ -47,6 +50,13 @@ class Mirror:
                 value = math.nan if value is None and name != "mfu" else value
                 if self._writer and name not in ("step", "version") and isinstance(value, int | float):
                     self._writer.add_scalar(name, value, row["step"], when)
+        except OSError as error:
+            self._give_up(error)
+
+    def flush(self) -> None:
+        try:
+            if self._writer:
+                self._writer.flush()
         except OSError as error:
             self._give_up(error)
 

@@ -121,7 +121,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 
     wanted = settings, tokenizer, config.V
     inputs = resumed_inputs(*wanted, found) if found else open_inputs(*wanted)
-    for warning in inputs.left_out:
+    for warning in inputs.files.warnings:
         warn(warning)
     val = inputs.val
     if settings.inference_only:
@@ -154,11 +154,11 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 def _notes(
     settings: Settings, source: Source | None, tokenizer: Tokenizer, inputs: Inputs, resuming: bool
 ) -> dict[str, str]:
-    notes = {"text": inputs.note} if inputs.note else {}
+    notes = dict(inputs.notes)
     if source and Path(source.location).parent == Path(settings.model) and not resuming:
         notes["weights"] = f"{source.location}, the newest checkpoint of that run"
     if isinstance(tokenizer, HFTokenizer):
-        notes["tokens"] = tokenizer.description()
+        notes["tokens"] = tokenizer.description(bool(settings.end_of_text))
     if source and source.dropout and settings.num_iterations:
         notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
     return notes

@@ -148,7 +148,8 @@ class _Run(train_gpt2.Run):
 
     def _score(self, model: Model, dataset: Dataset, limit: int | None) -> None:
         s = self._settings
-        tokenizer, text_bytes = self._job.tokenizer, self._job.inputs.val_bytes
+        tokenizer, text = self._job.tokenizer, self._job.inputs.scored_text
+        text_bytes = text.text_bytes if text else 0
         by_token = text_bytes and not isinstance(tokenizer, HFTokenizer)  # only a built-in one keeps every byte
         if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
             limit = limit or dataset.tokens
@@ -158,6 +159,11 @@ class _Run(train_gpt2.Run):
         if text_bytes and not by_token and found["tokens"] == dataset.n_targets:
             found |= inference.per_byte(found["val_loss"] * found["tokens"], text_bytes)
         require_finite(found["val_loss"], "the loss", 0)
+        if text:
+            found["tokens_per_document"] = text.count / text.documents
+        elif tokenizer.eot is not None:  # in shards, only the end-of-text tokens show where the documents are
+            scored = int(found["tokens"]) + 1
+            found["tokens_per_document"] = scored / max(dataset.occurrences(tokenizer.eot, scored), 1)
         self._log.score(found, dataset.n_targets)
 
     def sample(self, model: Model) -> None:
@@ -177,6 +183,7 @@ class _Run(train_gpt2.Run):
         if self._keeper and job.train:
             state = {"position": self._position(step), "data": job.train.fingerprint, "machine": job.machine}
             state |= {"validation": job.validation(vars(job.settings)), "reading": job.inputs.reading}
+            self._log.flush()  # a resume counts on TensorBoard's files holding every step up to the checkpoint
             with self._seeded():
                 if path := self._keeper.save(model, step, job.window, job.vocabulary, **state):
                     self._log.say(f"saved {path}")
@@ -196,7 +203,8 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
         cleanup.enter_context(checkpoints.claim(settings, job.step, ranks, reserved=reserved))
         cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
         peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
-        log = RunLog(settings, job.config, ranks, peak)
+        had_tensorboard = job.resumed and job.resumed.state["settings"].get("tensorboard")
+        log = RunLog(settings, job.config, ranks, peak, job.step if had_tensorboard else 0)
         cleanup.callback(log.close)
         log.prediction(job.memory)
         model = build_model(job.config, settings, ranks, job.stored)

@@ -30,14 +30,22 @@ def open_source(name: str) -> Source:
     """Chooses the format. A run's folder stands for its newest checkpoint."""
     path = Path(os.path.expanduser(name))
     if path.is_file():
+        hub.refuse_lfs_pointer(path)
         pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
         return nanogpt.Source(path) if pickled else llmc.Source(path)
     if hub.is_openais(name) or (path / "config.json").exists():
         return CheckedSource(name)
-    newest = run_folder.checkpoints(path)[-1:]
-    if not newest and (path / "ckpt.pt").is_file():
+    if ours := run_folder.checkpoints(path):
+        source = CheckedSource(str(ours[-1]))
+        source.mention_the_best()
+        return source
+    if (path / "ckpt.pt").is_file():
         return nanogpt.Source(path / "ckpt.pt")
-    return CheckedSource(str(newest[0]) if newest else name)
+    theirs = [*path.glob("checkpoint-[0-9]*"), *path.glob("model_[0-9]*.pt")]  # a Trainer's, and build-nanogpt's
+    if theirs and not (path / "adapter_config.json").exists():
+        newest = max(theirs, key=lambda x: (len(x.name), x.name))
+        raise UserError(f"--model {name} is a folder of checkpoints; give one of them, such as the newest: {newest}")
+    return CheckedSource(name)
 
 
 class FoundModel(NamedTuple):

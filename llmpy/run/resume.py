@@ -3,14 +3,15 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dist import UserError
 from llmpy import flags
 from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
-from llmpy.console import warn
-from llmpy.data import READING_VERSION, Inputs, open_inputs
+from llmpy.console import muted, warn
+from llmpy.data import READING_VERSION, Inputs, choose_files, open_inputs
 from llmpy.flags import Settings
 from llmpy.settings import IF_NOT_SAVED
 from llmpy.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ _REPORTED = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") 
 _REPORTED += ["checkpoint_every", "keep_checkpoints", "keep_best", "val_loss_every", "val_max_steps", "hellaswag"]
 _NOT_REPORTED = {"device", "timeout", "offload_dir", "plan_ranks", "plan_measure"}  # "machine" says more than --device
 _NOT_REPORTED |= {"tokenizer"}  # a resume cannot change it
-_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator"]
+_HOW_TEXT_IS_READ = ["encoding", "text_field", "text_template", "separator", "end_of_text"]
 _SCHEDULE = ["learning_rate", "warmup_iters", "num_iterations", "learning_rate_decay_frac", "schedule", "cooldown_frac"]
 
 
@@ -56,6 +57,15 @@ def _shown(value: object) -> object:
     return "not set" if value in (None, "") else value
 
 
+def _warn_of_files_now_left_out(settings: Settings, files: list[Path]) -> None:
+    now = set(files)
+    with suppress(UserError), muted(True):
+        now = set(choose_files(settings).train)
+    if extra := [path for path in files if path not in now]:
+        more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
+        warn(f"this run continues with the files that it began with; a new run would not train on {extra[0]}{more}")
+
+
 def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
     """The data of a resumed run, read as it was when the run began.
 
@@ -68,16 +78,19 @@ def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Chec
         )
     inputs = open_inputs(settings, tokenizer, V, reading)
     if inputs.train and inputs.train.fingerprint == state["data"]:
+        if reading < READING_VERSION and (settings.input_bin or settings.input_text):
+            _warn_of_files_now_left_out(settings, inputs.files.train)
         return inputs
-    if inputs.left_out:
+    if left_out := inputs.files.warnings:
         with suppress(UserError):
             whole = open_inputs(settings, tokenizer, V, reading, filtering=False)
             if whole.train and whole.train.fingerprint == state["data"]:
-                warn(f"this run continues with all the files that it began with; in a new one, {inputs.left_out[0]}")
+                warn(f"this run continues with all the files that it began with; in a new one, {left_out[0]}")
                 return whole
     before = flags.DEFAULTS | state["settings"]
     was = before["input_bin"] or before["input_text"] or "the standard library"
-    latest = max(inputs.files, key=os.path.getmtime) if len(inputs.files) > 1 else None
+    files = inputs.files.train if settings.input_bin or settings.input_text else []
+    latest = max(files, key=os.path.getmtime) if len(files) > 1 else None
     hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
     changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
     if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out

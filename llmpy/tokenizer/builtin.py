@@ -53,6 +53,8 @@ class Tokenizer:
         self.files: dict[str, bytes] = {}  # the files that came with a model, to store in its checkpoints
         self.size = self.usable_size = GPT2_VOCAB if name == "gpt2" else BYTE_VOCAB
         self.eot: int | None = self.size - 1  # end-of-text, which goes before each document
+        self.prefix_ids: list[int] = []  # what the tokenizer itself puts before a text, such as [CLS]
+        self.suffix_ids: list[int] = []  # and after it
 
     def __str__(self) -> str:
         return f"the tokenizer {self.name}"
@@ -153,7 +155,7 @@ def tokenizer_for(V: int) -> str:
 
 
 def gpt2_file(name: str) -> Path:
-    path = hub.fetch("openai-community/gpt2", name)
+    path = hub.fetch("openai-community/gpt2", name, prefer_cache=True)
     if hashlib.sha256(path.read_bytes()).hexdigest() != GPT2_FILES[name]:
         raise UserError(f"{path} is not GPT-2's {name}; delete it so that it is downloaded again")
     return path

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any, NoReturn
 
+from llmpy.hub import refuse_lfs_pointer
 from llmpy.tokenizer.builtin import MAX_VOCAB, Tokenizer
 from llmpy.tokenizer.files import files_to_save
 from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_problem
@@ -24,6 +25,7 @@ def read_meta_pkl(path: Path, V: int | None) -> Tokenizer:
     if fault := library_problem(str(path)):
         return MissingTokenizer(fault)
     try:
+        refuse_lfs_pointer(path)
         if path.stat().st_size > _MAX_META:
             raise ValueError(f"it is over the limit of {_MAX_META} bytes")
         with open(path, "rb") as file:

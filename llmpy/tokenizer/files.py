@@ -17,8 +17,8 @@ from train_gpt2 import GPT2_VOCAB
 
 _GENERATION = "generation_config.json"
 _OUR_END = "llmpy_end_of_text"  # in tokenizer_config.json, for an id that cannot be its eos_token
-_SENTENCEPIECE = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model"]
-VOCABULARIES = ["tokenizer.json", *GPT2_FILES, "vocab.txt", *_SENTENCEPIECE]
+SENTENCEPIECE = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model"]
+VOCABULARIES = ["tokenizer.json", *GPT2_FILES, "vocab.txt", *SENTENCEPIECE]
 SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _GENERATION]
 
 AS_WRITTEN = "PreTrainedTokenizerFast"

@@ -59,10 +59,12 @@ class HFTokenizer(Tokenizer):
         )
         return [x for x in markers if len(x) > 2 and (x not in self.added_tokens or self.backend.encode_special_tokens)]
 
-    def description(self) -> str:
+    def description(self, marks_documents: bool = True) -> str:
         def spelt(ids: list[int]) -> str:
             return " ".join(f"{self.backend.id_to_token(i)} ({i})" for i in ids) or "nothing"
 
+        if not marks_documents:
+            return f"{self.usable_size:,}, from {self}"
         after = f", {spelt(self.suffix_ids)} after" if self.suffix_ids else ""
         return f"{self.usable_size:,}, from {self}; {spelt(self._opening)} before each document{after}"
 
@@ -96,6 +98,8 @@ class HFTokenizer(Tokenizer):
         spelling = self.backend.id_to_token(token) or ""
         if type(self.backend.decoder).__name__ == "ByteLevel" and set(spelling) <= BYTE_OF.keys():
             return bytes(BYTE_OF[c] for c in spelling)
+        if getattr(self._model, "byte_fallback", True) and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
         return self.decode([token, token])[len(self.decode([token])) :].encode()  # as it looks inside a text
 
     def decode(self, tokens: Sequence[int]) -> str:

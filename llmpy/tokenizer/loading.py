@@ -8,7 +8,7 @@ from llmpy import hub, run_folder
 from llmpy.console import warn
 from llmpy.tokenizer.builtin import BYTE_VOCAB, GPT2_FILES, Tokenizer, tokenizer_for
 from llmpy.tokenizer.characters import read_meta_pkl
-from llmpy.tokenizer.files import AS_WRITTEN, SETTINGS, VOCABULARIES, read_tokenizer
+from llmpy.tokenizer.files import AS_WRITTEN, SENTENCEPIECE, SETTINGS, VOCABULARIES, read_tokenizer
 from llmpy.tokenizer.huggingface import MissingTokenizer
 from train_gpt2 import GPT2_VOCAB, Config
 
@@ -24,11 +24,13 @@ def _files_of(repo: str) -> dict[str, bytes]:
     if failure and not ("tokenizer.json" in paths or paths.keys() >= GPT2_FILES.keys()):
         raise UserError(failure)
     if failure:
-        warn(f"the hub does not answer, so of the tokenizer's files only {', '.join(paths)} are used")
+        warn(f"the hub does not answer, so of the tokenizer's files only {', '.join(paths)} are used: {failure}")
     return _contents(paths) if paths.keys() & set(VOCABULARIES) else {}
 
 
 def _contents(paths: dict[str, Path]) -> dict[str, bytes]:
+    for name in paths.keys() - (SENTENCEPIECE if "tokenizer.json" in paths else ()):
+        hub.refuse_lfs_pointer(paths[name])
     try:
         return {name: path.read_bytes() for name, path in paths.items()}
     except OSError as error:
@@ -47,6 +49,8 @@ def load_tokenizer(name: str, V: int | None = None) -> Tokenizer:
     if path.suffix == ".pkl":
         found = read_meta_pkl(path, V)
     else:
+        if not path.exists():
+            hub.refresh(name, VOCABULARIES)
         try:
             files = _files_at(path) if path.exists() else _files_of(name)
         except UserError as error:

@@ -292,3 +292,35 @@ def test_a_new_run_does_not_displace_one_that_has_come_and_gone_meanwhile(tokens
     )
     assert "another run has written" in refusal(f"{tokens} {SAVING} --resume 1 --output_dir {tmp_path / 'run'}", capsys)
     assert checkpoint_names(tmp_path / "run") == ["step_000006", "step_000008"] and len(metrics(tmp_path / "run")) == 8
+
+
+def test_an_unshuffled_run_whose_data_changes_is_not_said_to_have_blown_up(tmp_path, capsys):
+    first, second = (patterned(4800) % 40).tolist(), [x * 7 % 20 for x in range(4801)]
+    options = f"{SMALL} --input_bin {write_shard(tmp_path / 'a.bin', first + second)} --shuffle 0 --checkpoint_every 5"
+    options += " --num_iterations 100 --learning_rate 0.02"
+    validation = f"--input_val_bin {write_shard(tmp_path / 'b.bin', second[:500])} --val_loss_every 10"
+    train(f"{options} {validation}", tmp_path / "healthy")
+    llmpy.load(tmp_path / "healthy", device="cpu")
+    losses = metrics(tmp_path / "healthy", "val_loss")
+    assert losses[-1] == min(losses) and capsys.readouterr().err == ""
+
+    train(options, tmp_path / "unknown")  # with no validation, only the rise on the fixed rows is known
+    llmpy.load(tmp_path / "unknown", device="cpu")
+    error = capsys.readouterr().err
+    assert error.count("the cause may be a change in the data") == 2 and "blow" not in error and "blew" not in error
+
+    train("--resume 1 --device cpu --num_iterations 120 --learning_rate 30", tmp_path / "healthy")
+    assert f"The last good checkpoint is {tmp_path / 'healthy/step_000100'}, which is kept" in capsys.readouterr().err
+
+
+def test_a_run_names_its_best_checkpoint_when_the_newest_is_taken(tokens, tmp_path, capsys, monkeypatch):
+    scaling_wte(monkeypatch, {20: 0.8})
+    train(f"{tokens} --num_iterations 20 --val_loss_every 2 --keep_best 1 --learning_rate 0.02", tmp_path / "run")
+    *_, best, last = metrics(tmp_path / "run", "val_loss")
+    capsys.readouterr()
+    llmpy.load(tmp_path / "run", device="cpu")
+    assert best < last and f"({best:.6f}) is {tmp_path / 'run/step_000018'}; to use" in capsys.readouterr().err
+    llmpy.load(tmp_path / "run/step_000020", device="cpu")
+    shutil.rmtree(tmp_path / "run/step_000020")
+    llmpy.load(tmp_path / "run", device="cpu")
+    assert capsys.readouterr().err == ""

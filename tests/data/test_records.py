@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import io
 import json
 import random
 import shlex
@@ -15,10 +14,10 @@ import pyarrow.parquet
 import pytest
 
 from dev import prepare_data
+from llmpy.data import READING_VERSION, text
 from llmpy.data import records as record_files
-from llmpy.data import text
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import ROOT, SMALL, metrics, patterned, refusal, run, train, write_shard
+from tests.helpers import ROOT, SMALL, as_table, json_lines, metrics, patterned, refusal, run, train, write_shard
 
 PAIRS = [("Why, and; how?", 'So.\nAnd "so".'), ("Où est\tla gare ?", " À côté | 東京"), ('"Two" primes?', "2, 3")]
 DOCUMENTS = [f"Q: {question}\nA: {answer}" for question, answer in PAIRS]
@@ -34,19 +33,12 @@ def expected(documents):
 
 
 def tokens_of(path, field="text", **how):
-    shard = text.tokenize_once([path], Tokenizer("bytes"), "utf-8", field, **how)
+    shard = text.tokenize_once([path], Tokenizer("bytes"), "utf-8", field, version=READING_VERSION, **how)
     return shard.read(0, shard.count, 257).tolist()
 
 
 def table(records=RECORDS, **dialect):
-    writer = csv.DictWriter(out := io.StringIO(), records[0], **dialect)
-    writer.writeheader()
-    writer.writerows(records)
-    return out.getvalue()
-
-
-def lines(records):
-    return "".join(json.dumps(record) + "\n" for record in records)
+    return as_table(records, **dialect)
 
 
 SAVED = {
@@ -67,8 +59,8 @@ SAVED = {
     "array.jsonl": "\n " + json.dumps(RECORDS, indent=1),
     "last comma.json": json.dumps(RECORDS)[:-1] + ",\n]\n",
     "from jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
-    "lines.json": lines(RECORDS),
-    "a.jsonl": lines(RECORDS),
+    "lines.json": json_lines(RECORDS),
+    "a.jsonl": json_lines(RECORDS),
 }
 
 
@@ -152,7 +144,7 @@ def test_tabs_without_quoting(cells, tmp_path):
 
 def test_a_chat_as_a_bare_list_or_with_its_system_turn_apart(tmp_path):
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    (tmp_path / "a.jsonl").write_text(lines([turns, turns]))
+    (tmp_path / "a.jsonl").write_text(json_lines([turns, turns]))
     (tmp_path / "b.json").write_text(json.dumps([turns, {"system": "Be brief.", "messages": turns[1:]}]))
     assert (
         tokens_of(tmp_path / "a.jsonl")
@@ -164,7 +156,7 @@ def test_a_chat_as_a_bare_list_or_with_its_system_turn_apart(tmp_path):
 def test_a_folder_of_splits(tmp_path, capsys):
     (folder := tmp_path / "set").mkdir()
     for name, records in {"train": RECORDS * 9, "validation": RECORDS[::-1], "test-00000-of-00001": RECORDS}.items():
-        (folder / f"{name}.jsonl").write_text(lines(records))
+        (folder / f"{name}.jsonl").write_text(json_lines(records))
     (tmp_path / "val.txt").write_text("##".join(DOCUMENTS[::-1]), "utf-8")
     how, options = f"--text_template '{TEMPLATE}' --separator '##' --tokenizer bytes", f"{SMALL} --num_iterations 2"
     train(f"{options} {how} --input_text {folder}", tmp_path / "a")
@@ -181,7 +173,7 @@ def test_a_folder_of_splits(tmp_path, capsys):
 
 
 def test_templates_and_chats(tmp_path, capsys):
-    (tmp_path / "a.jsonl").write_text(lines([{"n": 2, "a b": None, "x": {"y": ["{z}"]}}]))
+    (tmp_path / "a.jsonl").write_text(json_lines([{"n": 2, "a b": None, "x": {"y": ["{z}"]}}]))
     assert tokens_of(tmp_path / "a.jsonl", template=r"{{{n}}}\t{a b}\\n{x.y.0}") == expected(["{2}\t\\n{z}"])
     forms = {
         "messages": lambda role, said: {"role": role, "content": said},
@@ -191,7 +183,7 @@ def test_templates_and_chats(tmp_path, capsys):
     chats = [f"user: {question}\nassistant: {answer}" for question, answer in PAIRS]
     for field, turn in forms.items():
         records = [{field: [turn("user", question), turn("assistant", answer)]} for question, answer in PAIRS]
-        (path := tmp_path / f"{field}.jsonl").write_text(lines(records))
+        (path := tmp_path / f"{field}.jsonl").write_text(json_lines(records))
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path.with_suffix(".parquet"))
         assert tokens_of(path, field) == tokens_of(path, template=f"{{{field}}}") == expected(chats)
         assert tokens_of(path.with_suffix(".parquet"), "talk" if field == "talk" else "text") == expected(chats)
@@ -210,7 +202,7 @@ def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
         ]
         words = separator * (seed % 2) + separator.join(documents) + rng.choice(["", separator, separator + " "])
         (tmp_path / f"{seed}.txt").write_text(words, "utf-8", newline=rng.choice(["\n", "\r\n"]))
-        (tmp_path / f"{seed}.jsonl").write_text(lines([{"text": words}]))
+        (tmp_path / f"{seed}.jsonl").write_text(json_lines([{"text": words}]))
         for path in tmp_path.glob(f"{seed}.*"):
             assert tokens_of(path, separator=separator.replace("\n", "\\n")) == expected(documents)
 
@@ -219,16 +211,16 @@ def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
     "name, content, options, warning",
     [
         ("a.txt", "<|endoftext|>".join(DOCUMENTS), "", "add --separator '<|endoftext|>'"),
-        ("a.jsonl", lines([{"text": x + "<|endoftext|>"} for x in DOCUMENTS]), "", "add --separator"),
+        ("a.jsonl", json_lines([{"text": x + "<|endoftext|>"} for x in DOCUMENTS]), "", "add --separator"),
         ("a.txt", "<|endoftext|>".join(DOCUMENTS), "--separator '<|endoftext|>'", ""),
         ("a.txt", "\n".join(DOCUMENTS), "--separator '</s>'", "divides nothing"),
         ("a.txt", table(), "", "let its name end in .csv"),
-        ("a.txt", lines(RECORDS), "", "let its name end in .json"),
+        ("a.txt", json_lines(RECORDS), "", "let its name end in .json"),
         ("a.csv", SAVED["title.csv"], "", "skipped: My questions"),
         ("a.csv", SAVED["excel's hint.csv"], "", ""),
         ("a.csv", SAVED["empty rows.csv"], "", "1 of the 4 records have no text"),
         ("a.txt", "Review\tLabel\n" + "It was fine\t1\n" * 9, "", "let its name end in .tsv"),
-        ("a.csv", table([{"text": [{"role": "user", "content": "Hello"}]}]), "", "a chat inside a text"),
+        ("a.jsonl", json_lines([{"text": str([{"content": "Hello", "role": "user"}])}]), "", "a chat inside a text"),
     ],
     ids=lambda value: value[:12],
 )
@@ -268,7 +260,7 @@ def test_memory_is_flat_at_ten_times_the_data(name, tmp_path):
 def test_validation_text_of_its_own(tmp_path, capsys):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.csv").write_text(table(RECORDS * 9), "utf-8", newline="")
-    (tmp_path / "in/b.jsonl").write_text(lines(RECORDS[::-1]))
+    (tmp_path / "in/b.jsonl").write_text(json_lines(RECORDS[::-1]))
     write_shard(tmp_path / "train.bin", expected(DOCUMENTS * 9))
     write_shard(tmp_path / "val.bin", expected(DOCUMENTS[::-1]))
     options, own = f"{SMALL} --num_iterations 4 --checkpoint_every 2", f"--input_val_text {tmp_path / 'in/b.jsonl'}"

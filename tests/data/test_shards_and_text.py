@@ -31,7 +31,7 @@ def dataset(folder, sizes, T=4, seed=None):
 
 
 def tokens_of(*paths, encoding="utf-8"):
-    shard = text.tokenize_once(list(paths), BYTES, encoding, "text")
+    shard = text.tokenize_once(list(paths), BYTES, encoding, "text", version=data.READING_VERSION)
     return shard.read(0, shard.count, 257).tolist()
 
 

@@ -1,7 +1,13 @@
 """Which files are trained on, which are validated on, and which are left out."""
 
+import os
+import shlex
+
 import pytest
 
+from dev import prepare_data
+from dist import UserError
+from llmpy.data.files import Files, Given
 from tests.helpers import BOOK, SMALL, metrics, patterned, refusal, run, train, write_shard
 
 
@@ -55,3 +61,73 @@ def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path, ca
         assert train(f"{options} --num_iterations 5", tmp_path / "texts/runs/b")[:4] == expected
         (tmp_path / "texts/tee.log").write_text("step 1 | loss 5.5")
         assert "tee.log: if it is not data" in refusal(f"{options} --output_dir {tmp_path / 'texts/runs/b'}", capsys)
+
+
+def make(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"The text of {name}. " * 50)
+
+
+def divided(pattern, folder, val="", flag="--input_text"):
+    files = Files(Given(flag, str(pattern)), Given(flag.replace("input", "input_val"), str(val)))
+    return [" ".join(str(path.relative_to(folder)) for path in x) for x in (files.train, files.val, files.left_out)]
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        ["data/train-00000-of-00001-9c41.parquet", "data/validation-00000-of-00001-e7b2.parquet", ""],
+        ["data/train_gen-0.parquet data/train_sft-0.parquet", "", "data/test_gen-0.parquet data/test_sft-0.parquet"],
+        ["train/c1/a_train_0.jsonl.zst", "validation/c1/a_holdout_0.jsonl.zst", "test/c1/a_holdout_0.jsonl.zst"],
+        ["train/a_train.txt", "valid/a_train.txt", ""],
+        ["README.md train.tsv", "dev.tsv", "test.tsv"],
+        ["train/00.jsonl", "val.jsonl", "test.jsonl"],
+        ["en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""],
+        ["wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"],
+        ["Stories-Train1.TXT", "Stories-Valid1.TXT", "eval.txt"],
+        ["notes.txt train_test_split/train.csv", "", "train_test_split/test.csv"],
+        ["training_data/train.csv", "", "training_data/test.csv"],
+        ["contest.txt interval.txt testé.txt train.txt", "", ""],
+        ["a.txt strain.txt test_flight.txt", "", ""],
+    ],
+    ids=lambda x: x[0][:20],
+)
+def test_a_split_is_a_whole_word_below_the_folder(expected, tmp_path):
+    make(folder := tmp_path / "my training test", " ".join(expected))
+    assert divided(folder, folder) == divided(folder / "**", folder) == divided(folder / "**/*.*", folder) == expected
+
+
+def test_splits_of_shards_of_a_validation_flag_and_of_two_kinds(tmp_path):
+    make(tmp_path, "a/train/0.bin a/validation/0.bin a/test-0-of-1.bin b/train.txt b/valid.txt b/test.txt")
+    expected = ["a/train/0.bin", "a/validation/0.bin", "a/test-0-of-1.bin"]
+    assert divided(tmp_path / "a/**/*.bin", tmp_path, flag="--input_bin") == expected
+    assert divided(tmp_path / "b", tmp_path, val=tmp_path / "b") == ["b/train.txt", "b/valid.txt", "b/test.txt"]
+    make(tmp_path, "c/train_val.txt c/test.txt")
+    with pytest.raises(UserError, match="train_val.txt is named for training, and also .* give --input_text only"):
+        divided(tmp_path / "c", tmp_path)
+    assert divided(tmp_path / "c/train*", tmp_path) == ["c/train_val.txt", "", ""]
+
+
+def test_a_file_counts_once_however_it_is_reached(tmp_path):
+    make(tmp_path, "set/train/z.txt set/valid/b.txt elsewhere/c.txt")
+    for link, target in {"loop": ".", "train/up": "..", "train/a.txt": "z.txt", "more": "../elsewhere"}.items():
+        (tmp_path / "set" / link).symlink_to(target)
+    os.link(tmp_path / "set/valid/b.txt", tmp_path / "set/train/b.txt")
+    expected = ["set/more/c.txt set/train/z.txt", "set/valid/b.txt", "set/train/a.txt set/train/b.txt"]
+    assert divided(tmp_path / "set", tmp_path) == divided(tmp_path / "set/**/*.txt", tmp_path) == expected
+    assert divided(tmp_path / "set/*/*/z.txt", tmp_path)[0] == "set/loop/train/z.txt"
+
+
+def test_the_banner_names_the_files_that_are_used(tmp_path, capsys):
+    make(tmp_path, "set/train/a.txt set/train/b.txt set/validation/c.txt set/test/d.txt")
+    a, c, d = (tmp_path / "set" / name for name in ("train/a.txt", "validation/c.txt", "test/d.txt"))
+    line = f"2 for training ({a}, ...); 1 for validation ({c}); 1 left out ({d})\n"
+    curve = train(f"{SMALL} --num_iterations 2 --input_text {tmp_path / 'set'}", tmp_path / "run")
+    assert f"files    {line}" in capsys.readouterr().out
+    assert curve == train(f"{SMALL} --num_iterations 2 --input_text {a.parent} --input_val_text {c}", tmp_path / "same")
+    assert prepare_data.main(shlex.split(f"{tmp_path / 'set'} --tokenizer bytes --output_dir {tmp_path / 'bin'}")) == 0
+    assert line in capsys.readouterr().out
+    assert curve == train(f"{SMALL} --num_iterations 2 --input_bin {tmp_path / 'bin'}", tmp_path / "shards")
+    assert run(f"{SMALL} --num_iterations 1 --input_text {a}") == 0
+    assert f"1 for training ({a}); 0 for validation; 0 left out. The end of" in capsys.readouterr().out

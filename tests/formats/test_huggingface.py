@@ -1,6 +1,7 @@
 """OpenAI's weights and vocabulary, against published values and transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import save_file
 
 from llmpy import hub
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import metrics, refusal, train, with_transformers, write_shard
+from tests.helpers import LFS_POINTER, metrics, refusal, train, with_transformers, write_shard
 
 # From llm.c's test_gpt2.cu
 PUBLISHED = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066, 1.653923, 1.168050, 0.736873, 0.401021, 0.187493]
@@ -70,3 +71,21 @@ def test_a_gpt2_with_another_vocabulary_is_not_fed_our_tokens(tmp_path, capsys):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "my.txt").write_text("some words " * 500)
     assert "a vocabulary of its own" in refusal(f"--model {tmp_path} --input_text {tmp_path / 'my.txt'}", capsys)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "pytorch_model.bin", "vocab.json", "ckpt.pt", "a.bin"]
+)
+def test_a_git_lfs_pointer_as_a_part_of_a_model(name, reciter, tmp_path, capsys):
+    folder = shutil.copytree(reciter / "run/step_000080", tmp_path / "model")
+    for gone in {"pytorch_model.bin": ["model.safetensors"], "ckpt.pt": ["config.json"]}.get(name, []):
+        (folder / gone).unlink()
+    (folder / name).write_text(LFS_POINTER)
+    error = refusal(f"--model {folder / name if name == 'a.bin' else folder} --inference_only 1 --device cpu", capsys)
+    assert f"{name} is a Git LFS pointer" in error and "git lfs pull" in error
+
+
+def test_a_trainers_folder_is_told_to_use_a_checkpoint(tmp_path, capsys):
+    for name in "checkpoint-500", "checkpoint-1000", "runs":
+        (tmp_path / name).mkdir()
+    assert f"the newest: {tmp_path / 'checkpoint-1000'}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)

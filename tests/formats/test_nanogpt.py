@@ -1,5 +1,6 @@
 """nanoGPT's ckpt.pt and meta.pkl."""
 
+import dataclasses
 import pickle
 import shutil
 
@@ -40,10 +41,8 @@ def test_character_shards_that_cannot_be_read_are_learnt_but_not_sampled(flags, 
     assert train(f"{options} --resume 1 --prompt Der", tmp_path / "run") == curve
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_nanogpts_checkpoint(bias, tmp_path, capsys):
+def gpt2_and_its_state(V, bias=True):
     torch.manual_seed(0)
-    V, data = len(set(TEXT)), characters(tmp_path / "data/chars")
     reference, state = oracle.GPT2(2, 2, 16, V, 32), {}
     modules = {"ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc"}
     for (l, name), p in reference.by_llmc_name().items():
@@ -54,6 +53,13 @@ def test_nanogpts_checkpoint(bias, tmp_path, capsys):
         if bias or name[-1] != "b":
             state[f"_orig_mod.transformer.{module}.{'bias' if name[-1] == 'b' else 'weight'}"] = p.data
     state["_orig_mod.lm_head.weight"] = state["_orig_mod.transformer.wte.weight"]
+    return reference, state
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_nanogpts_checkpoint(bias, tmp_path, capsys):
+    V, data = len(set(TEXT)), characters(tmp_path / "data/chars")
+    reference, state = gpt2_and_its_state(V, bias)
     args = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 32, "bias": bias, "vocab_size": V, "dropout": 0.2}
     saved = {"model": state, "optimizer": torch.optim.AdamW(reference.parameters()).state_dict(), "model_args": args}
     (tmp_path / "out").mkdir()
@@ -78,3 +84,30 @@ def test_nanogpts_checkpoint(bias, tmp_path, capsys):
     ]:
         torch.save(content, path)
         assert message in refusal(f"--model {path} --inference_only 1", capsys) and not (tmp_path / "sprung").exists()
+
+
+@dataclasses.dataclass
+class GPTConfig:
+    block_size: int = 32
+    vocab_size: int = 257
+    n_layer: int = 2
+    n_head: int = 2
+    n_embd: int = 16
+
+
+def test_build_nanogpts_checkpoint(tmp_path, capsys):
+    """It pickles an object of its own class, which the file names but which must never be imported."""
+    reference, state = gpt2_and_its_state(257)
+    state["transformer.h.0.attn.bias"] = torch.ones(1, 1, 32, 32)
+    for step in 5000, 19072:
+        saved = {"model": state, "config": GPTConfig(), "step": step, "val_loss": 3.0}
+        torch.save(saved, path := tmp_path / f"model_{step:05}.pt")
+    assert f"such as the newest: {path}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
+    ids = list(TEXT.encode())
+    rows = torch.tensor(ids).unfold(0, T + 1, T)[:2]
+    expected = reference(rows[:, :-1], rows[:, 1:]).item()
+    assert loss_of(llmpy.load(path, device="cpu"), ids) == pytest.approx(expected, abs=2e-5)
+    assert "warning" not in capsys.readouterr().err
+    saved["config"].n_kv_head = 1
+    torch.save(saved, path)
+    assert "a changed nanoGPT, with n_kv_head" in refusal(f"--model {path} --inference_only 1", capsys)

@@ -2,15 +2,17 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 import llmpy
 from llmpy import inference
 from llmpy.inference import sampling
-from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer import HFTokenizer, Tokenizer
 from tests.helpers import CONFIG, job, metrics, pair, patterned, refusal, run, sampled, train, with_transformers
 
 # Written, and labelled, by a model for this test.
@@ -140,3 +142,22 @@ def test_stdout_has_only_the_scores(reciter, capsys):
     assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
     lines = r"val loss \d\.\d{6} at step 0\nscored 989 tokens.*\nHellaSwag accuracy \d\.\d{4} at step 0\n"
     assert re.fullmatch(lines, capsys.readouterr().out)
+
+
+def byte_fallback():
+    vocab = {f"<0x{i:02X}>": i for i in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    return HFTokenizer("fallback", backend, None)
+
+
+@pytest.mark.parametrize("name", ["bytes", pytest.param("gpt2", marks=pytest.mark.hub), "fallback"])
+def test_a_sample_ends_with_a_whole_character(name, monkeypatch):
+    tokenizer = byte_fallback() if name == "fallback" else Tokenizer(name)
+    tokens = tokenizer.encode("é 東京の駅 🙂a").tolist()
+    model = SimpleNamespace(config=SimpleNamespace(V=tokenizer.size))
+    monkeypatch.setattr(sampling, "next_tokens", lambda model, prompt, count, **_: tokens[:count])
+    for count in range(len(tokens) + 1):
+        expected = b"".join(map(tokenizer.token_bytes, tokens[:count])).decode(errors="ignore")
+        assert sampling.continue_text(model, tokenizer, "a", count, 1, 0, 0, 8) == "a" + expected
+    assert expected == "é 東京の駅 🙂a"

@@ -154,3 +154,18 @@ def test_help_fits_a_screen_and_names_every_flag(capsys):
     assert len(explained[0]) == 12 and explained[1] == set(flags.DEFAULTS)
     examples = re.findall(r"^  \w+ train_gpt2.py (.*?)   ", short, re.M)
     assert len(examples) == 3 and all(flags.parse(shlex.split(example)).given for example in examples)
+
+
+def test_a_character_that_the_terminal_lacks_ends_nothing(tmp_path):
+    (text := tmp_path / "東京.txt").write_text("東京の駅 " * 400, "utf-8")
+    (tmp_path / "mine.py").write_text(
+        "import kernels\n\ndef gelu_forward(x):\n    print('→ gelu')\n    return kernels.gelu_forward(x)\n", "utf-8"
+    )
+    options = f"{SMALL} --num_iterations 1 --input_text {text} --kernels {tmp_path / 'mine.py'}"
+    assert "? gelu" in python(f"train_gpt2.py {options} --output_dir {tmp_path / '東'}", PYTHONIOENCODING="cp1252")
+    assert (tmp_path / "東/step_000001").exists()
+    for command, printed in [
+        (f"lessons.plain --steps 1 --input_text {text}", "sent 0 bytes"),
+        (f"dev.prepare_data {text} --tokenizer bytes --output_dir {tmp_path / '京'}", "--input_bin"),
+    ]:
+        assert printed in python(f"-m {command}", PYTHONIOENCODING="cp1252")

@@ -1,12 +1,9 @@
 """Models and tokenizers as people publish them: transformers' ids and loss, or a refusal that names the part."""
 
 import functools
-import hashlib
-import http.server
 import json
 import random
 import shutil
-import threading
 
 import numpy as np
 import pytest
@@ -21,7 +18,8 @@ from llmpy.data import text
 from llmpy.tokenizer import huggingface
 from llmpy.tokenizer.loading import load_tokenizer
 from tests import published
-from tests.helpers import SMALL, job, metrics, python, refusal, run, train
+from tests.fake_hub import fake_hub
+from tests.helpers import ROOT, SMALL, job, metrics, python, refusal, run, train
 from tests.published import STEP, TEXT, Trap, characters, loss_of
 
 # Each with its end-of-text token
@@ -50,7 +48,8 @@ def test_ids_loss_and_greedy_text_are_transformers(name, models, tmp_path):
     assert model.tokenizer.encode(TEXT).tolist() == theirs["bare"] and model.tokenizer.eot == eot
     assert loss_of(model, theirs["bare"]) == pytest.approx(theirs["loss"], abs=2e-5)
     sample = llmpy.generate(model, "Der Bär", 6, temperature=0)
-    assert sample.startswith("Der Bär") and theirs["greedy"].endswith("r" + sample[7:]) and sample[7:]
+    endings = "r" + sample[7:], "r" + sample[7:] + "\ufffd"  # transformers also shows half a character at the end
+    assert sample.startswith("Der Bär") and theirs["greedy"].endswith(endings) and sample[7:]
 
     document = theirs["whole"] if theirs["whole"] != theirs["bare"] else [eot, *theirs["bare"]]
     assert np.concatenate([*text.tokenize([(True, TEXT)] * 2, model.tokenizer)]).tolist() == document * 2
@@ -234,32 +233,63 @@ def test_a_text_that_marks_its_own_ends(name, warning, models, tmp_path, capsys)
 
 def test_a_model_and_a_tokenizer_on_the_hub(models, tmp_path):
     """On a stand-in for it. When that is gone, they come from the cache."""
-
-    class Hub(http.server.SimpleHTTPRequestHandler):
-        def translate_path(self, path):
-            return str(models / path.split("/")[2] / path.split("/")[-1])
-
-        def end_headers(self):
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
-            super().end_headers()
-
     script = f"""
 import llmpy
-model = llmpy.load("someone/pickle", device="cpu")
-scratch = llmpy.load(tokenizer="someone/unigram", n_layer=1, device="cpu")
+model = llmpy.load("mirror/pickle", device="cpu")
+scratch = llmpy.load(tokenizer="mirror/unigram", n_layer=1, device="cpu")
 print([x.tokenizer.encode({TEXT!a}).tolist() for x in (model, scratch)], scratch.config.V)
 """
     (tmp_path / "script.py").write_text(script)
     go = functools.partial(python, str(tmp_path / "script.py"), PYTHONPATH=".", HF_HOME=str(tmp_path / "hf"))
     expected = f"{[answers(models)[name]['bare'] for name in ('pickle', 'unigram')]} "
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        output = go(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
-        server.shutdown()
+    with fake_hub(models) as env:
+        output = go(**env)
     assert expected in output and "warning" not in output
     output = go(HF_HUB_OFFLINE="1")
     assert expected in output and "the hub does not answer" in output
+
+
+def test_a_model_or_a_tokenizer_that_is_updated_on_the_hub(models, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import shutil, llmpy
+for model, tokenizer in ("pickle", "unigram"), ("unigram", "pickle"):
+    shutil.rmtree("hub", ignore_errors=True)
+    shutil.copytree({str(models)!r} + "/" + model, "hub/model")
+    shutil.copytree({str(models)!r} + "/" + tokenizer, "hub/tokenizer")
+    theirs, local = (llmpy.load(name, device="cpu") for name in ("someone/model", "hub/model"))
+    assert llmpy.weight(theirs, "wte").equal(llmpy.weight(local, "wte"))
+    scratch = llmpy.load(tokenizer="someone/tokenizer", n_layer=1, device="cpu")
+    print([x.tokenizer.encode({TEXT!a}).tolist() for x in (theirs, scratch)])
+""")
+    with fake_hub(tmp_path / "hub") as env:
+        output = python("script.py", tmp_path, PYTHONPATH=str(ROOT), HF_HOME=str(tmp_path / "hf"), **env)
+    first, second = (answers(models)[name]["bare"] for name in ("pickle", "unigram"))
+    assert f"{[first, second]}\n" in output and f"{[second, first]}\n" in output
+
+
+def test_a_failed_download_says_why(models, tmp_path):
+    (tmp_path / "script.py").write_text("""
+import errno, huggingface_hub, llmpy
+def attempt(*model, **flags):
+    try:
+        llmpy.load(*model, device="cpu", **flags)
+    except llmpy.UserError as error:
+        print("refused:", error)
+attempt("gated/unigram")
+attempt(tokenizer="gated/unigram")
+attempt("gated-weights/unigram")
+def on_a_full_disk(repo, name, real=huggingface_hub.hf_hub_download, **how):
+    if name == "model.safetensors":
+        raise OSError(errno.ENOSPC, "No space left on device")
+    return real(repo, name, **how)
+huggingface_hub.hf_hub_download = on_a_full_disk
+attempt("someone/unigram")
+""")
+    with fake_hub(models) as env:
+        output = python(str(tmp_path / "script.py"), PYTHONPATH=".", HF_HOME=str(tmp_path / "hf"), **env)
+    *gated, full = [line for line in output.splitlines() if line.startswith("refused:")]
+    assert len(gated) == 3 and all("Please log in" in line and "hf auth login" in line for line in gated)
+    assert "cannot download model.safetensors" in full and "No space left" in full and "HF_HOME" in full
 
 
 def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsys):

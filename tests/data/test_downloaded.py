@@ -1,0 +1,290 @@
+"""Data sets in the forms in which they are downloaded: compressed, in Arrow, as chats, or a line to a record."""
+
+import bz2
+import io
+import json
+import lzma
+import random
+import shutil
+import subprocess
+import tarfile
+
+import numpy as np
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from dev import prepare_data
+from llmpy.data import READING_VERSION, documents, text
+from llmpy.tokenizer.builtin import Tokenizer
+from tests.helpers import (
+    LFS_POINTER,
+    ROOT,
+    SMALL,
+    as_table,
+    json_lines,
+    metrics,
+    patterned,
+    python,
+    refusal,
+    run,
+    train,
+    with_transformers,
+    write_shard,
+)
+
+TINY = f"{SMALL} --batch_size 1 --num_iterations 1"
+ROWS = ["Tea is ready.", '"Wait, he said', "Snow today.", "A late train.", 'and that was all."', "Rice for dinner."]
+TURNS = [{"content": 'What\'s "2 + 2"?\n}\n {', "role": "user"}, {"content": "Four.", "role": "assistant"}]
+CHAT = "\n".join(f"{turn['role']}: {turn['content']}" for turn in TURNS)
+BLOCKS = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+
+
+def read(path, **how):
+    """The documents of a file, and the warnings."""
+    shard = text.tokenize_once([path], Tokenizer("bytes"), "utf-8", "text", version=READING_VERSION, **how)
+    found = Tokenizer("bytes").decode(shard.read(0, shard.count, 257).tolist()).split("<|endoftext|>")[1:]
+    return found, [note for kind, note in shard.notes.items() if kind != "chat"]
+
+
+def unquoted(line_4):
+    lines = ["id\ttext\tlabel"] + [f"{i}\t{row}\tpos" for i, row in enumerate(ROWS)]
+    return "\n".join([*lines[:3], line_4, *lines[4:], ""])
+
+
+def test_a_stray_tab_merges_no_rows(tmp_path, capsys):
+    (tmp_path / "a.tsv").write_text(unquoted("2\tSnow today.\tpos\t"))
+    assert read(tmp_path / "a.tsv")[0] == ROWS
+    for line in "2\tSnow\ttoday.\tpos", "2\tSnow today.", "\t2\tSnow today.\tpos":
+        (tmp_path / "a.tsv").write_text(unquoted(line))
+        error = refusal(f"{TINY} --input_text {tmp_path / 'a.tsv'}", capsys)
+        assert "line 3 opens a quote" in error and "give line 4 exactly 3 cells" in error
+
+
+@pytest.mark.parametrize("columns", [["id", "text"], ["text", "id"], ["id", "text", "label"]])
+def test_quoted_cells_may_still_hold_lines_and_tabs(columns, tmp_path):
+    cells = ["def f():\n\tif x:\n\t\treturn 1\n\treturn 2", "Two\nlines", "A table:\na\tb\tc\nd\te\tf", "a\nb\nc\nd"]
+    records = [{name: cell if name == "text" else 1 for name in columns} for cell in cells]
+    (tmp_path / "a.tsv").write_text(as_table(records, delimiter="\t"), newline="")
+    assert read(tmp_path / "a.tsv") == (cells, [])
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.jsonl.zst", "a.csv", "a.parquet", "a.arrow", "a.bin", "a.npy"])
+def test_a_git_lfs_pointer_as_data(name, tmp_path, capsys):
+    (tmp_path / name).write_text(LFS_POINTER, newline="\r\n" if "csv" in name else "\n")
+    for flag in ("--input_bin", "--input_val_bin") if name[2:] in ("bin", "npy") else ("--input_text", "--hellaswag"):
+        assert "git lfs pull" in refusal(f"{TINY} {flag} {tmp_path / name}", capsys)
+
+
+def test_a_system_prompt_in_blocks_and_fields_that_are_not_read(tmp_path):
+    thought = [TURNS[0], TURNS[1] | {"reasoning_content": "Add them.", "weight": 1}]
+    records = [{"system": BLOCKS, "messages": thought}, {"system": None, "messages": TURNS, "tools": [{"name": "f"}]}]
+    (tmp_path / "a.jsonl").write_text(json_lines(records))
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([records[0] | {"tools": []}, records[1]]), tmp_path / "a.parquet"
+    )
+    for name in "a.jsonl", "a.parquet":
+        found, (warning,) = read(tmp_path / name)
+        assert found == [f"system: Be brief.\n{CHAT}", CHAT] and 'not read: "reasoning_content", "tools". ' in warning
+    assert read(tmp_path / "a.jsonl", template="<{system}>{messages}")[0] == [f"<Be brief.>{CHAT}", f"<>{CHAT}"]
+    (tmp_path / "b.jsonl").write_text(
+        json_lines([{"system": {"a": 1}, "messages": [TURNS[0], TURNS[1] | {"weight": 0}]}])
+    )
+    (warning,) = read(tmp_path / "b.jsonl")[1]
+    assert '"system", "weight"' in warning and '"weight": 0 is learned' in warning
+
+
+@pytest.mark.parametrize(
+    "spell", [json.dumps, str, lambda turns: str(np.array(turns))], ids=["json", "pandas", "numpy"]
+)
+def test_a_chat_stored_as_a_string(spell, tmp_path, capsys):
+    shared = [{"from": turn["role"], "value": turn["content"]} for turn in TURNS]
+    for field, turns in ("messages", TURNS), ("conversations", shared), ("text", TURNS):
+        records = [{"system": "Hm.", field: spell(turns)}] * 2
+        (tmp_path / f"{field}.csv").write_text(as_table(records), newline="")
+        (tmp_path / f"{field}.jsonl").write_text(json_lines(records))
+        assert read(tmp_path / f"{field}.csv") == ([f"system: Hm.\n{CHAT}"] * 2, [])
+        expected = [spell(turns) if field == "text" else f"system: Hm.\n{CHAT}"] * 2  # JSON could have held a list
+        assert read(tmp_path / f"{field}.jsonl")[0] == expected
+    (tmp_path / "cut.csv").write_text(as_table([{"messages": spell(TURNS)[:-9]}]), newline="")
+    assert "line 2 holds a chat that is cut short" in refusal(f"{TINY} --input_text {tmp_path / 'cut.csv'}", capsys)
+
+
+def test_a_field_that_only_some_records_have(tmp_path, capsys, monkeypatch):
+    records = [{"instruction": "Greet.", "output": "Hi"}, {"instruction": "Shout.", "input": "no", "output": "NO"}]
+    (path := tmp_path / "a.json").write_text(json.dumps(records * 3))
+    found, (warning,) = read(path, template=r"{instruction}\n{input}\n{output}")
+    assert found == ["Greet.\n\nHi", "Shout.\nno\nNO"] * 3 and 'of the 6 records, 3 lack "input"' in warning
+    misspelt = f"{TINY} --input_text {path} --text_template {{instruction}}{{outptu}}"
+    assert 'first 6 records has "outptu"' in refusal(misspelt, capsys)
+    monkeypatch.setattr(documents, "_RECORDS_TO_FIND_A_FIELD", 4)
+    assert 'first 4 records has "outptu"' in refusal(misspelt, capsys)
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def test_zstd(tmp_path, capsys):
+    records = [{"id": i, "text": row} for i, row in enumerate(ROWS * 3000)]
+    saved = {"a.jsonl.zst": json_lines(records), "a.json.zstd": json.dumps(records), "a.csv.ZST": as_table(records)}
+    for name, content in (saved | {"a.tsv.zst": as_table(records, delimiter="\t")}).items():
+        raw = content.encode("utf-16" if "csv" in name else "utf-8")
+        (tmp_path / name).write_bytes(zstd(raw[:1000]) + zstd(raw[1000:]))  # in two frames
+        assert read(tmp_path / name) == (ROWS * 3000, [])
+    (tmp_path / "cut.txt.zst").write_bytes(zstd(json_lines(records).encode())[:-9])
+    assert "cut-off or damaged zstd file" in refusal(f"{TINY} --input_text {tmp_path / 'cut.txt.zst'}", capsys)
+
+
+def write_stream(path, rows):
+    table = pyarrow.table({"id": range(len(rows)), "text": rows})
+    with pyarrow.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table, max_chunksize=50)
+
+
+def test_a_folder_from_save_to_disk(tmp_path, capsys):
+    for split, rows in {"train": ROWS * 20, "validation": ROWS[::-1], "test": ROWS[:2]}.items():
+        (folder := tmp_path / "set" / split).mkdir(parents=True)
+        write_stream(folder / "data-00000-of-00001.arrow", rows)
+        write_stream(folder / "cache-0123456789abcdef.arrow", [row.upper() for row in rows])  # left by map()
+        for path in folder / "state.json", folder / "dataset_info.json", folder.parent / "dataset_dict.json":
+            path.write_text('{"features": {}}')
+        (tmp_path / f"{split}.jsonl").write_text(json_lines({"text": row} for row in rows))
+    options = f"{SMALL} --num_iterations 3 --input_text"
+    assert train(f"{options} {tmp_path / 'set'}", tmp_path / "a") == train(
+        f"{options} {tmp_path}/*.jsonl", tmp_path / "b"
+    )
+    assert metrics(tmp_path / "a", "val_loss") == metrics(tmp_path / "b", "val_loss")
+    pyarrow.feather.write_feather(pyarrow.table({"text": ROWS * 20}), tmp_path / "a.arrow", chunksize=50)
+    assert read(tmp_path / "a.arrow") == (ROWS * 20, [])
+    (tmp_path / "a.arrow").write_bytes((tmp_path / "a.arrow").read_bytes()[:500])
+    assert "not a valid Arrow file" in refusal(f"{TINY} --input_text {tmp_path / 'a.arrow'}", capsys)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl.xz", lzma.compress(b"words")),
+        ("a.txt.bz2", bz2.compress(b"words")),
+        ("a.tar", tarfile.TarInfo("a.txt").tobuf()),
+        ("a.db", b"SQLite format 3\0\x10\0"),
+        ("blob", random.Random(0).randbytes(999)),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_any_other_binary_file_is_named_as_such(name, content, tmp_path, capsys):
+    (tmp_path / name).write_bytes(content)
+    error = refusal(f"{TINY} --input_text {tmp_path / name}", capsys)
+    assert f"{name} is not text but a binary file" in error and "--encoding" not in error
+
+
+@pytest.mark.parametrize("same", [False, True], ids=["distinct", "dictionary"])
+def test_parquet_of_long_rows_takes_the_same_memory_at_ten_times_the_data(same, tmp_path):
+    peaks = []
+    for count in 64, 640:
+        rows = [random.Random(0 if same else i).randbytes(25_000).hex() for i in range(count)]
+        how = {"use_dictionary": same, "write_batch_size": 16}  # so that a page, which is read whole, is about 1 MB
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "a.parquet", **how)
+        before = pyarrow.total_allocated_bytes()
+        held = [pyarrow.total_allocated_bytes() - before for _ in text.pieces(tmp_path / "a.parquet", "utf-8", "text")]
+        assert len(held) == count
+        peaks.append(max(held))
+    assert peaks[1] < peaks[0] + 3e6  # of 29 MB more
+
+
+@pytest.mark.hub
+def test_joined_records_give_the_tokens_of_the_joined_text(tmp_path, monkeypatch):
+    gpt2 = Tokenizer("gpt2")
+    for seed in range(20):
+        rng = random.Random(seed)
+        monkeypatch.setattr(text, "_BLOCK", rng.randrange(40, 90))
+        rows = [
+            "".join(rng.choices(["it", "'s", " ", " the", "\n", "\n", "é", "12"], k=rng.randrange(9)))
+            for _ in range(60)
+        ]
+        (path := tmp_path / f"{seed}.jsonl").write_text(json_lines({"text": row} for row in rows))
+        shard = text.tokenize_once([path], gpt2, "utf-8", "text", end_of_text=False)
+        assert shard.read(0, shard.count, 50257).tolist() == gpt2.encode("".join(rows)).tolist()
+
+
+@pytest.mark.hub
+def test_a_record_for_each_line_scores_as_in_transformers(shakespeare, tmp_path, capsys):
+    rows = shakespeare.read_text().splitlines(keepends=True)[:30]
+    pyarrow.parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "a.parquet")
+    count, loss = with_transformers(
+        tmp_path,
+        "name = 'distilbert/distilgpt2'\n"
+        f"x = transformers.AutoTokenizer.from_pretrained(name)({''.join(rows)!r}, return_tensors='pt').input_ids\n"
+        "result = x.numel(), transformers.GPT2LMHeadModel.from_pretrained(name)(x, labels=x).loss.item()",
+    )
+    options = f"--model distilbert/distilgpt2 --inference_only 1 --device cpu --input_text {tmp_path / 'a.parquet'}"
+    train(f"{options} --sequence_length 256 --end_of_text 0", tmp_path / "score")
+    assert metrics(tmp_path / "score", "val_loss") == pytest.approx([loss], abs=1e-4)
+    assert metrics(tmp_path / "score", "tokens_per_document") == [count / 30]
+    assert metrics(tmp_path / "score", "sequence_length") == [256]
+
+
+def test_end_of_text_0_in_a_run_a_resume_and_shards(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json_lines({"text": row + "\n"} for row in ROWS * 9))
+    (tmp_path / "a.txt").write_text("".join(row + "\n" for row in ROWS * 9))
+    options = f"{SMALL} --num_iterations 4 --checkpoint_every 2 --end_of_text 0 --input_text"
+    curve = train(f"{options} {tmp_path / 'a.jsonl'}", tmp_path / "a")
+    out, err = capsys.readouterr()
+    assert "54 documents, with no token between them" in out and "warning" not in err
+    assert curve == train(f"{options} {tmp_path / 'a.txt'}", tmp_path / "b")
+    shutil.rmtree(tmp_path / "a/step_000004")
+    assert "drop --end_of_text" in refusal(f"--resume 1 --output_dir {tmp_path / 'a'} --end_of_text 1", capsys)
+    assert train("--resume 1 --device cpu", tmp_path / "a") == curve
+    assert (
+        prepare_data.main(f"{tmp_path}/a.jsonl --output_dir {tmp_path} --tokenizer bytes --end_of_text 0".split()) == 0
+    )
+    written = [np.fromfile(next(tmp_path.glob(f"*_{x}_*.bin")), "<u2")[512:] for x in ("val", "train")]
+    assert bytes(np.concatenate(written).tolist()) == (tmp_path / "a.txt").read_bytes()
+    assert "how to read a file of text" in refusal(f"{TINY} --input_bin {tmp_path} --end_of_text 0", capsys)
+    (tmp_path / "b.jsonl").write_text(json_lines({"text": row} for row in ROWS * 9))
+    assert (
+        train(f"{options} {tmp_path / 'b.jsonl'}", tmp_path / "c") and "runs into the next" in capsys.readouterr().err
+    )
+
+
+def test_a_score_says_how_long_the_documents_are(reciter, tmp_path, capsys):
+    shard = write_shard(tmp_path / "a.bin", [256, *b"Q:\nabcdef"] * 99)
+    for data in f"--input_text {reciter / 'a.jsonl'}", f"--input_bin {shard}":
+        assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
+        out, err = capsys.readouterr()
+        assert "in sequences of 7 |" in out and "the documents have 10 tokens on average" in err
+        assert ("add --end_of_text 0" in err) == ("text" in data.split()[0])
+
+
+@pytest.mark.parametrize("release", ["4f80e46", "e86acbd"])
+def test_a_released_run_on_data_that_is_now_read_differently_resumes_along_its_curve(release, tmp_path, capsys):
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "release", filter="data")
+    saved = {"train/a.tsv": unquoted("2\tSnow today.\tpos\t"), "train/b.tsv": unquoted("2\tSnow\ttoday.\tpos")}
+    saved |= {"train/c.csv": as_table([{"text": TURNS}]), "train/d.txt": LFS_POINTER, "test/e.txt": "Test text. " * 9}
+    if release == "e86acbd":
+        saved |= {"train.jsonl": json_lines([{"system": BLOCKS, "messages": TURNS}]), "valid.tsv": saved["train/a.tsv"]}
+    for name, content in saved.items():
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / name).write_text(content, newline="")
+    (tmp_path / "set/loop").symlink_to(".")
+    for split in "train", "validation":
+        (tmp_path / "shards" / split).mkdir(parents=True)
+        write_shard(tmp_path / "shards" / split / "0.bin", patterned(999, len(split)))
+
+    for name, data in {"a": f"--input_text {tmp_path}/set", "b": f"--input_bin {tmp_path}/shards/*/*.bin"}.items():
+        folder = tmp_path / name
+        options = f"{SMALL} --num_iterations 6 --checkpoint_every 2 --keep_checkpoints 0 {data} --output_dir {folder}"
+        python(f"train_gpt2.py {options}", tmp_path / "release")
+        curve, validation = metrics(folder), metrics(folder, "val_loss")
+        for steps in ["step_000004", "step_000006"], ["step_000006"]:  # the second time, from a checkpoint of today's
+            for step in steps:
+                shutil.rmtree(folder / step)
+            assert train("--resume 1 --device cpu", folder) == pytest.approx(curve, abs=1e-5)
+            assert metrics(folder, "val_loss") == pytest.approx(validation, abs=1e-5)
+            out, err = capsys.readouterr()
+            assert "step 6/6" in out and "a new run would not train on" in err
