@@ -15,7 +15,8 @@ from llmpy.data import chats
 #   1: a table is plain text, and a .json file is JSON Lines
 #   2: a table gives a document for each row, and a folder's validation and test splits are not trained on
 #   3: a split is any whole word of a path, and a file counts once. A chat in a string is read as a chat, and so is a
-#      system prompt in blocks. A trailing tab does not change how a table is quoted. A Git LFS pointer is not text
+#      system prompt in blocks. A Git LFS pointer is not text. In a table with tabs, a stray tab merges no rows,
+#      and a column without a name is still a column
 READING_VERSION = 3
 
 _RECORDS_TO_FIND_A_FIELD = 100_000  # a field of a template that none of these has is a mistake
@@ -57,6 +58,8 @@ class Reading:
             raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
         # The fields that hold a record's text
         self.names = list(dict.fromkeys(name for _, name in self._parts if name)) or [self.field]
+        # The sets of fields that may hold it, best first. By default, a chat stands in for "text"
+        self.alternatives = [self.names] + [[x] for x in chats.FIELDS if self.field == "text" and not self.template]
         self.notes: dict[str, str] = {}
         self.records = self.empty_records = 0
         self.plain_text = ""  # the first file that was read as plain text
@@ -69,11 +72,6 @@ class Reading:
         if self.template:
             return "use those names in --text_template"
         return "name the field with --text_field, or join several with --text_template '{one}\\n{another}'"
-
-    @property
-    def alternatives(self) -> list[list[str]]:
-        """The sets of fields that can hold a record's text, best first. By default, a chat stands in for "text"."""
-        return [self.names] + [[name] for name in chats.FIELDS if self.field == "text" and not self.template]
 
     def columns(self, offered: list[str]) -> list[str]:
         """The offered columns that `document` may read."""
@@ -133,7 +131,10 @@ class Reading:
         if not isinstance(record, dict):
             raise UserError(f'{where} is not an object with fields; save each record as one, such as {{"text": "..."}}')
         if not self.template:
-            return self._text(record, next((x for (x,) in self.alternatives if x in record), self.field), where)
+            for (name,) in self.alternatives:
+                if name in record:
+                    return self._text(record, name, where)
+            return self._text(record, self.field, where)
         lacking = [name for name in self.names if _value(record, name) is _MISSING]
         if lacking == self.names:
             raise UserError(self._no_field(record, lacking[0], where))

@@ -157,7 +157,8 @@ class Files:
 
     @property
     def left_out(self) -> list[Path]:
-        return sorted(set(self._matched) - {*self.train, *self.val}, key=str)
+        """Data comes first, so that the banner's example is a file that matters."""
+        return sorted(set(self._matched) - {*self.train, *self.val}, key=lambda x: (_is_bookkeeping(x), str(x)))
 
     def _without(self, files: list[Path], unwanted: Iterable[Path], why: str) -> list[Path]:
         """Removes the unwanted files. If no file would be left, the user meant them, so all are kept."""

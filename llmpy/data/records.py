@@ -97,6 +97,8 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         if not "".join(top).strip():
             return
         raise UserError(_no_header(top, path, reading))
+    if delimiter == _NO_DELIMITER and "\t" in top[at]:  # pandas gives its column of row numbers no name
+        delimiter = delimiter if reading.keeps_misreading(str(path), "reads whole lines as the text") else "\t"
     header = _cells(top[at], delimiter)
     columns = f"its columns are {', '.join(filter(None, header))}"
     if twice := [name for name in names if len(_places(header, name)) > 1]:
@@ -106,7 +108,9 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
     places = {name: found[0] for name in [*names, "system", *chats.TOOLS] if (found := _places(header, name))}
     width = max(i for i, cell in enumerate(header) if cell) + 1
     how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[at], "strict": True}
-    quoting = _Quoting(path, reading, at + 1, len(header)) if delimiter == "\t" else None
+    quoting = (
+        _Quoting(path, reading, at + 1, width if reading.version > 2 else len(header)) if delimiter == "\t" else None
+    )
     if quoting and quoting.absent:
         how["quoting"] = csv.QUOTE_NONE
         reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
@@ -166,7 +170,7 @@ class _Quoting:
     def count(self, row: list[str], where: str) -> None:
         lines = list(filter(str.strip, "\t".join(row).split("\n")))
         if len(lines) > 1:
-            excess = sum(1 if line.lstrip("\t").count("\t") >= self._width - 1 else -1 for line in lines)
+            excess = sum(1 if line.lstrip("\t").count("\t") >= max(self._width - 1, 1) else -1 for line in lines)
             self._excess += excess
             self._first = self._first or (where if excess > 0 else "")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import shutil
 import threading
 from pathlib import Path
@@ -295,7 +296,7 @@ def test_a_new_run_does_not_displace_one_that_has_come_and_gone_meanwhile(tokens
 
 
 def test_an_unshuffled_run_whose_data_changes_is_not_said_to_have_blown_up(tmp_path, capsys):
-    first, second = (patterned(4800) % 40).tolist(), [x * 7 % 20 for x in range(4801)]
+    first, second = random.Random(0).choices(range(40), k=4800), [x % 20 for x in range(4801)]
     options = f"{SMALL} --input_bin {write_shard(tmp_path / 'a.bin', first + second)} --shuffle 0 --checkpoint_every 5"
     options += " --num_iterations 100 --learning_rate 0.02"
     validation = f"--input_val_bin {write_shard(tmp_path / 'b.bin', second[:500])} --val_loss_every 10"

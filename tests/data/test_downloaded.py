@@ -55,7 +55,9 @@ def unquoted(line_4):
 
 def test_a_stray_tab_merges_no_rows(tmp_path, capsys):
     (tmp_path / "a.tsv").write_text(unquoted("2\tSnow today.\tpos\t"))
-    assert read(tmp_path / "a.tsv")[0] == ROWS
+    (tmp_path / "b.tsv").write_text(unquoted("2\tSnow today.\tpos").replace("label", "label\t"))
+    (tmp_path / "c.tsv").write_text(as_table([{"": i, "text": row} for i, row in enumerate(ROWS)], delimiter="\t"))
+    assert [read(tmp_path / name)[0] for name in ("a.tsv", "b.tsv", "c.tsv")] == [ROWS] * 3
     for line in "2\tSnow\ttoday.\tpos", "2\tSnow today.", "\t2\tSnow today.\tpos":
         (tmp_path / "a.tsv").write_text(unquoted(line))
         error = refusal(f"{TINY} --input_text {tmp_path / 'a.tsv'}", capsys)
@@ -266,6 +268,7 @@ def test_a_released_run_on_data_that_is_now_read_differently_resumes_along_its_c
         files.extractall(tmp_path / "release", filter="data")
     saved = {"train/a.tsv": unquoted("2\tSnow today.\tpos\t"), "train/b.tsv": unquoted("2\tSnow\ttoday.\tpos")}
     saved |= {"train/c.csv": as_table([{"text": TURNS}]), "train/d.txt": LFS_POINTER, "test/e.txt": "Test text. " * 9}
+    saved["train/f.tsv"] = "\ttext\n0\tA row from pandas.\n"
     if release == "e86acbd":
         saved |= {"train.jsonl": json_lines([{"system": BLOCKS, "messages": TURNS}]), "valid.tsv": saved["train/a.tsv"]}
     for name, content in saved.items():
