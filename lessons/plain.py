@@ -152,6 +152,8 @@ def sample(w: Model, prompt: bytes, count: int) -> str:
         probs = (ln[-1] @ w[OUTER]["wte"].T).softmax(0)  # only the last token's guess is wanted
         tokens += dice.choices(range(V), probs.tolist())
     written = bytes(tokens[len(prompt) :]).decode(errors="replace").rstrip("\ufffd")  # drops half a character
+    encoding = sys.stdout.encoding or "utf-8"  # the terminal's. A character that it lacks becomes ?
+    written = written.encode(encoding, "replace").decode(encoding)
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in written)
 
 
@@ -172,7 +174,6 @@ def read_options(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, b
 
 def main() -> None:
     options, text = read_options(argparse.ArgumentParser(description=__doc__))
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # ? for a character that the terminal lacks
     if torch.cuda.is_available():
         torch.set_default_device("cuda")  # where new tensors are made
     w = {l: initialize(l) for l in range(L + 1)}

@@ -18,8 +18,9 @@ def is_openais(name: str) -> bool:
 
 def is_lfs_pointer(path: Path) -> bool:
     """A clone that is made without Git LFS has a few lines of text in place of each large file."""
-    with suppress(OSError), open(path, "rb") as file:  # the file's own reader reports a failure to open it
-        return file.read(64).startswith(b"version https://git-lfs.github.com/spec/")
+    with suppress(OSError):  # the file's own reader reports a failure to open it
+        small = path.is_file() and path.stat().st_size < 1024  # a pipe must not be read
+        return small and path.read_bytes().startswith(b"version https://git-lfs.github.com/spec/")
     return False
 
 
@@ -27,6 +28,12 @@ def refuse_lfs_pointer(path: Path) -> None:
     if is_lfs_pointer(path):
         fix = "install Git LFS and run git lfs pull in that repository, or download the file itself"
         raise UserError(f"{path} is a Git LFS pointer, and not the file that it stands for; {fix}")
+
+
+def refuse_cache_folder(path: Path) -> None:
+    """A repository's folder in the hub's cache holds each file under its hash, and perhaps several revisions."""
+    if (path / "blobs").is_dir() and (revision := next(path.glob("snapshots/*"), None)):
+        raise UserError(f"{path} is a folder of the Hugging Face cache; give one revision in it, such as {revision}")
 
 
 def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool = False) -> Path:

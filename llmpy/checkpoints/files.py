@@ -123,7 +123,7 @@ class CheckedSource(huggingface.Source):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        if self._recorded("health", "blown_up"):
+        if self._recorded("health", "blown_up") and not self._recorded("validation_is_fine"):
             step = self._recorded("health", "before_blow_up")
             before = f"; the last from before that is step_{step:06}" if step else ""
             if self.trained_with("shuffle") == 0 and not self.trained_with("overfit_single_batch"):

@@ -4,7 +4,7 @@ A step's loss cannot tell whether a checkpoint is good: it comes from before the
 So at each save and validation, the weights are scored on a few fixed rows of the training data.
 
 An unshuffled run learns one part of its data at a time, so its loss on the other parts can rise while it is healthy.
-In such a run, a rise counts only if the validation loss has risen too, and it is never called a blow-up.
+Such a run keeps the same checkpoints. But it does not call a rise a blow-up, nor warn while its validation is good.
 """
 
 import math
@@ -64,7 +64,7 @@ class Keeper:
             self._health = _Health(loss, start)
         else:
             self._health = _Health(math.inf, 0)
-        self._warned = self._health.blown_up
+        self._warned = self._health.blown_up and not state.get("validation_is_fine")
         self._in_order = not (settings.shuffle or settings.overfit_single_batch)
 
         folder = Path(settings.output_dir)
@@ -117,18 +117,17 @@ class Keeper:
             self._scored = step, require_finite(self._loss(model), "the loss", step)
         return self._scored[1]
 
-    def _lowest_validation(self) -> float:
+    def _validation_is_fine(self) -> bool:
+        """Whether this is an unshuffled run whose latest validation loss is near its lowest."""
         since = self._comparable_after and self._comparable_after + 1
-        losses = [loss for (key, step), loss in self.results.items() if key == "val_loss" and step >= since]
-        return min(filter(None, losses), default=math.inf)
+        losses = [x for (key, step), x in self.results.items() if key == "val_loss" and step >= since and x is not None]
+        return bool(self._in_order and self._settings.val_loss_every and losses) and losses[-1] <= min(losses) + _GOOD
 
     def validated(self, model: Model, step: int, val_loss: float) -> bool:
         """Records a validation, and returns whether these weights should be saved as the best."""
         self.results["val_loss", step] = val_loss
         if step > self._saved:
             loss = self._score_weights(model, step)
-            if self._in_order and val_loss <= self._lowest_validation() + _GOOD:
-                self._health = replace(self._health, lowest=loss)
             self._health = self._health.after(loss)
             self._warn_of_a_rise(step, loss)
         best = self._settings.keep_best == 1 and step > self._comparable_after and val_loss < self._best_loss
@@ -144,18 +143,18 @@ class Keeper:
         health = self._health.after(loss, saved_as=step)
         state |= {"health": asdict(health), "comparable_after": self._comparable_after}
         state |= {"best": self._best_step and [self._best_loss, self._best_step], "former_best": self._former_best}
+        state["validation_is_fine"] = self._validation_is_fine()
         path = save(model, self._settings, step, window, vocabulary, self._spared(health), **state)
         self._saved, self._health = step, health
-        if not (self._in_order and self._lowest_validation() < math.inf):  # otherwise the next validation decides
-            self._warn_of_a_rise(step, loss)
+        self._warn_of_a_rise(step, loss)
         return path
 
     def _warn_of_a_rise(self, step: int, loss: float) -> None:
-        warned, self._warned = self._warned, self._health.blown_up
-        if self._health.blown_up and not warned:
-            rise = f"on fixed rows of the data its loss has gone from {self._health.lowest:.4g} to {loss:.4g}"
+        warned, self._warned = self._warned, self._health.blown_up and not self._validation_is_fine()
+        if self._warned and not warned:
+            rise = f"on fixed rows of the data the loss has gone from {self._health.lowest:.4g} to {loss:.4g}"
             if self._in_order:
-                warn(f"the run has got worse by step {step}: {rise}. {RISE_WITHOUT_SHUFFLE}. {self.last_good()}")
+                warn(f"by step {step}, {rise}. {RISE_WITHOUT_SHUFFLE}. {self.last_good()}")
             else:
                 warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
 
@@ -176,8 +175,9 @@ class Keeper:
             worse = f"; but the run began at {first:.6f}" if first is not None and first < self._best_loss else ""
             yield f"{'best':9}{self._path(self._best_step)}, with val loss {self._best_loss:.6f}{worse}"
             named.add(self._best_step)
-        if health.blown_up and not self._in_order:
-            warn(f"the run has not recovered from blowing up. {self.last_good()}")
+        if self._warned:
+            problem = "the rise in its loss on the fixed rows" if self._in_order else "blowing up"
+            warn(f"the run has not recovered from {problem}. {self.last_good()}")
             named.add(health.last_good)
         newest = run_folder.checkpoints(Path(s.output_dir))[-s.keep_checkpoints :]
         for step in sorted(self._spared(health) - named - self._damaged):

@@ -1,7 +1,7 @@
 """Files to records, records to documents, documents to tokens, and tokens to batches."""
 
 from llmpy.data.documents import READING_VERSION, Reading
-from llmpy.data.files import find_files
+from llmpy.data.files import find_files, first_of
 from llmpy.data.shards import (
     HEADER_BYTES,
     MAX_SHARD_TOKENS,

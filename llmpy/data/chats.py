@@ -3,15 +3,16 @@
 import ast
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from dist import UserError
 
 FIELDS = ["messages", "conversations"]
-TOOLS = ["tools", "functions"]  # parts of a chat that are stored beside its turns
+BESIDE_TURNS = ["tools", "functions", "system_prompt"]  # parts of a chat that a warning names, as they are not read
 _TURNS = [("role", "content"), ("from", "value")]  # OpenAI's names, and ShareGPT's
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+# The datasets library writes a list as numpy prints it, with no comma between two objects
+_STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\}\s+\{""")
 
 
 def is_inside(text: str) -> bool:
@@ -21,17 +22,22 @@ def is_inside(text: str) -> bool:
     )
 
 
-def parse(text: str, where: str) -> Any:
-    """pandas writes a list as Python source. The datasets library does too, with line breaks in place of commas."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
+def parse(text: str) -> list[dict[str, Any]] | None:
+    """The list of objects that a string holds, as JSON or as the Python source that pandas writes. Else None."""
+    if not _LIST_OF_OBJECTS.match(text):
+        return None
     try:
-        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))  # this runs no code
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        fix = "correct it there, or save the chats as JSON Lines"
-        raise UserError(
-            f"{where} holds a chat that is cut short, or is neither JSON nor a Python list; {fix}"
-        ) from error
+        found = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        try:
+            found = ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or "}, {", text.strip()))  # this runs no code
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return None
+    return found if isinstance(found, list) and all(isinstance(x, dict) for x in found) else None
+
+
+def is_plain(turn: dict[str, Any]) -> bool:
+    return any(turn.keys() == set(names) for names in _TURNS) and all(isinstance(x, str) for x in turn.values())
 
 
 def filled(record: dict[str, Any]) -> set[str]:

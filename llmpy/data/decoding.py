@@ -51,7 +51,7 @@ def _not_text(path: Path, start: bytes) -> str:
     if kind.startswith(("image/", "audio/", "video/", "font/")):
         return f"{path} is not text but {kind}; {_ONLY_TEXT}"
     if start.startswith(_OTHER_DATA) or (
-        re.search(rb"[\0-\x08]", start) and ending(path) not in (".txt", *TABLES, *JSON)
+        re.search(rb"[\0-\x08]", start) and ending(path) not in (".txt", ".md", *TABLES, *JSON)
     ):
         return (
             f"{path} is not text but a binary file; unpack an archive, give token shards to --input_bin, let the name "
@@ -87,7 +87,9 @@ def _opened(path: Path, encoding: str) -> Iterator[tuple[IO[str], IO[bytes]]]:
         ) from error
     except (EOFError, zlib.error, OSError) as error:
         if compression:
-            fix = "download or make it again, or unpack it yourself"
+            fix = "download or make it again"
+            if compression == "zstd":
+                fix += ". But if it was made with --long, unpack it with zstd -d --long=31"
             raise UserError(f"{path} is a cut-off or damaged {compression} file ({error}); {fix}") from error
         raise UserError(f"cannot read {path}: {error}; give a file that you may read") from error
 

@@ -20,6 +20,7 @@ from llmpy.data import chats
 READING_VERSION = 3
 
 _RECORDS_TO_FIND_A_FIELD = 100_000  # a field of a template that none of these has is a mistake
+_AS_TEXT = "reads a chat with its brackets and quotes"
 _MISSING = object()
 
 
@@ -51,6 +52,7 @@ class Reading:
     separator: str = ""
     version: int = READING_VERSION
     end_of_text: bool = True
+    requires_fields: bool = True  # whether some record must have each field of the template
 
     def __post_init__(self) -> None:
         self._parts = template_parts(self.template) if self.template else []
@@ -75,20 +77,26 @@ class Reading:
 
     def columns(self, offered: list[str]) -> list[str]:
         """The offered columns that `document` may read."""
-        wanted = {"system", *chats.FIELDS, *chats.TOOLS, *self.names, *(name.split(".")[0] for name in self.names)}
+        wanted = {
+            "system",
+            *chats.FIELDS,
+            *chats.BESIDE_TURNS,
+            *self.names,
+            *(name.split(".")[0] for name in self.names),
+        }
         return [name for name in offered if name in wanted]
 
     def keeps_misreading(self, where: str, how: str) -> bool:
-        """Call this where version 3 corrects an earlier one. True for a run that must go on as it began."""
+        """Call this where version 3 corrects an earlier one. For an earlier version, adds a note and returns True."""
         if self.version < 3:
             self.notes.setdefault("old", f"{where}: this run {how}, as it has from its start; a new run would not")
         return self.version < 3
 
     def cell(self, text: str, where: str) -> Any:
-        """A string that may stand for a chat. Returns the chat's turns, or else the string."""
-        if chats.is_inside(text) and not self.keeps_misreading(where, "reads a chat with its brackets and quotes"):
-            return chats.parse(text, where)
-        return text
+        """A table cannot hold a list. Returns the turns if the cell is a chat and nothing more, and else the text."""
+        turns = chats.parse(text)
+        is_chat = turns and all(map(chats.is_plain, turns))
+        return turns if is_chat and not self.keeps_misreading(where, _AS_TEXT) else text
 
     def document(self, record: Any, where: str) -> str:
         """The record's text. It is empty if the record should be skipped."""
@@ -100,11 +108,9 @@ class Reading:
 
     def _require_fields(self) -> None:
         for name, count in self._lacking.items():
-            if count == self.records:
-                fix = (
-                    f'None of the first {count:,} records has "{name}": if it is optional, add it to one, with no text'
-                )
-                raise UserError(self._first_lacking[name] + f". {fix}" * (count > 1))
+            if count == self.records and self.requires_fields:
+                more = f'. None of the first {count:,} records has "{name}", so correct or remove it in the template'
+                raise UserError(self._first_lacking[name] + more * (count > 1))
 
     def finish(self) -> None:
         """After the last record, adds the notes that are about all the records."""
@@ -156,9 +162,12 @@ class Reading:
         self.notes["chat"] = "each turn of a chat is a line, `role: content`"
         lines = [chats.line_of(turn, f'{where}: turn {i} of "{name}"', self._unread) for i, turn in enumerate(turns, 1)]
         beside = chats.filled(record) - set(self.names) if turns else set()
-        self._unread.update(beside.intersection(chats.TOOLS))
+        self._unread.update(beside.intersection(chats.BESIDE_TURNS))
         if "system" in beside:
-            if (system := chats.text_of(record["system"], self._unread)) is None:
+            system = record["system"]
+            if isinstance(system, str) and self.version > 2:
+                system = chats.parse(system) or system  # blocks, in a table's cell
+            if (system := chats.text_of(system, self._unread)) is None:
                 self._unread.add("system")
             elif system and (isinstance(record["system"], str) or not self.keeps_misreading(where, 'drops "system"')):
                 lines.insert(0, f"system: {system}")
@@ -167,8 +176,10 @@ class Reading:
     def _text(self, record: dict[str, Any], name: str, where: str) -> str:
         if (value := _value(record, name)) is _MISSING:
             raise UserError(self._no_field(record, name, where))
-        if isinstance(value, str) and name in chats.FIELDS:
-            value = self.cell(value, where)
+        in_a_string = name in chats.FIELDS and isinstance(value, str) and chats.is_inside(value)
+        if in_a_string and not self.keeps_misreading(where, _AS_TEXT) and (value := chats.parse(value)) is None:
+            fix = "correct it there, or save the chats as JSON Lines"
+            raise UserError(f"{where} holds a chat that is cut short, or is neither JSON nor a Python list; {fix}")
         if value is None or isinstance(value, str):
             if value and chats.is_inside(value) and self.version > 2:
                 fix = 'to have it read as a chat, save it as a list, or call the field "messages"'

@@ -1,18 +1,16 @@
 """Which files the flags name, and which of them are for training, for validation, or left out."""
 
 import glob
-import operator
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 from dist import UserError
 from llmpy.console import warn
 from llmpy.data.documents import READING_VERSION
+from llmpy.hub import refuse_cache_folder
 from llmpy.run_folder import written_by_a_run
 
 # The words that name a split. They are the ones that Hugging Face's datasets library knows.
@@ -44,15 +42,18 @@ def _glob(pattern: Path) -> Iterator[str]:
             yield from _glob(Path(glob.escape(str(folder)), *pattern.parts[at + 1 :] or "*"))
 
 
-def _matches(pattern: str, flag: str, inside: str, version: int = READING_VERSION) -> list[Path]:
+def _matches(pattern: str, flag: str, inside: str, version: int = READING_VERSION) -> tuple[list[Path], list[Path]]:
+    """The files, and the links that lead to nothing."""
     path = Path(os.path.expanduser(pattern))
     if path.is_file():
-        return [path]
+        return [path], []
     wanted = Path(glob.escape(str(path))) / inside if path.is_dir() else path
-    names = _glob(wanted) if version > 2 else glob.glob(str(wanted), recursive=True)
-    if not (files := [Path(name) for name in sorted(names) if os.path.isfile(name)]):
+    if version > 2:
+        refuse_cache_folder(path)
+    names = sorted(_glob(wanted) if version > 2 else glob.glob(str(wanted), recursive=True))
+    if not (files := [Path(name) for name in names if os.path.isfile(name)]):
         raise UserError(f"{flag} {pattern} matches no file; check the path, and put a glob in quotes")
-    return files
+    return files, [Path(name) for name in names if not os.path.exists(name)]
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -68,7 +69,11 @@ def _distinct(files: list[Path]) -> list[Path]:
 
 def find_files(pattern: str, flag: str, inside: str = "*") -> list[Path]:
     """The files that a path, a folder or a glob names, sorted. In a folder, only files that match `inside`."""
-    return _distinct(_matches(pattern, flag, inside))
+    return _distinct(_matches(pattern, flag, inside)[0])
+
+
+def first_of(files: list[Path]) -> str:
+    return f"{files[0]} and {len(files) - 1} more" if len(files) > 1 else str(files[0])
 
 
 def _is_bookkeeping(path: Path) -> bool:
@@ -89,17 +94,25 @@ class Given(NamedTuple):
         return self.flag.endswith("_bin")
 
 
+def _split_of(path: str) -> str:
+    """The split that a path's words name, or "". A held-out split wins, so that it is never trained on."""
+    *folders, name = ({_SPLITS[word] for word in part.split() if word in _SPLITS} for part in path.split("/"))
+    if len(name) > 1:  # train_val.csv is not safe to train on, nor to validate on
+        return "test"
+    named = name.union(*(x for x in folders if len(x) == 1 or "train" not in x))  # train_test_split/ says nothing
+    return next((split for split in ("test", "val", "train") if split in named), "")
+
+
 def _splits_by_words(files: list[Path], given: Given) -> dict[Path, str]:
-    """A split is a whole word in a file's path below the folder given. Splits count only if one of them is train."""
+    """A split is a whole word in a file's path below the folder given. Words that all begin with do not count."""
     path = Path(os.path.expanduser(given.pattern))
     depth = next(len(folder.parts) for folder in [path, *path.parents] if folder.is_dir())
-    words = {file: re.findall(r"[^\W\d_]+", "/".join(file.parts[depth:]).lower()) for file in files}
-    counts = {file: found for file in files if (found := Counter(_SPLITS[x] for x in words[file] if x in _SPLITS))}
-    if not (for_training := [file for file in counts if "train" in counts[file]]):
-        return {}
-    shared = reduce(operator.and_, counts.values())  # "test" says nothing if all the files are in train_test_split/
-    splits = {file: next((x for x in ("test", "val") if n[x] > shared[x]), "train") for file, n in counts.items()}
-    if all(splits[file] != "train" for file in for_training):
+    words = {file: re.findall(r"[^\W\d_]+|/", "/".join(file.parts[depth:]).lower()) for file in files}
+    words = {file: found for file, found in words.items() if _SPLITS.keys() & found}
+    for_training = [file for file in words if "train" in map(_SPLITS.get, words[file])]
+    shared = len(os.path.commonprefix(list(words.values()))) if for_training else 0  # as in my_test.train.txt
+    splits = {file: _split_of(" ".join(found[shared:])) or "train" for file, found in words.items()}
+    if for_training and all(splits[file] != "train" for file in for_training):
         raise UserError(
             f"{for_training[0]} is named for training, and also for validation or testing; rename it, or give "
             f"{given.flag} only the files that you mean, with a glob in quotes"
@@ -107,15 +120,17 @@ def _splits_by_words(files: list[Path], given: Given) -> dict[Path, str]:
     return splits
 
 
+def _splits_before_version_3(files: list[Path], given: Given, version: int) -> dict[Path, str]:
+    if given.shards:
+        return {path: "train" for path in files if "train" in path.name.lower()}
+    matches = {path: _SPLIT_IN_VERSION_2.fullmatch(path.name.lower()) for path in files if version == 2}
+    return {path: match[1] for path, match in matches.items() if match}
+
+
 def _splits(files: list[Path], given: Given, version: int) -> dict[Path, str]:
-    """Gives "train", "val" or "test" for each file that is named for a split."""
-    if version > 2:
-        splits = _splits_by_words(files, given) if files else {}
-    elif given.shards:
-        splits = {path: "train" for path in files if "train" in path.name.lower()}
-    else:
-        splits = {path: match[1] for path in files if (match := _SPLIT_IN_VERSION_2.fullmatch(path.name.lower()))}
-        splits = splits if version == 2 and "train" in splits.values() else {}
+    """Gives "train", "val" or "test" for each file that is named for a split, if one is named for training."""
+    splits = _splits_by_words(files, given) if version > 2 else _splits_before_version_3(files, given, version)
+    splits = splits if "train" in splits.values() else {}
     if given.shards:
         splits |= {path: _SPLITS[x[1]] for path in files if (x := _HELD_OUT_SHARD.fullmatch(path.stem.lower()))}
     return splits
@@ -142,7 +157,7 @@ class Files:
         self.warnings: list[str] = []  # one for each reason to leave files out
         self.train, self.val = self._find(train), self._for_validation(self._find(val), val)
         splits = _splits(self.train, train, version)
-        held_out = [path for path in splits if splits[path] != "train"]
+        held_out = [path for path in self.train if splits.get(path) in ("val", "test")]
         if not scoring:
             self._hold_out(held_out, train.flag)
             kept = set(self.train)
@@ -154,6 +169,8 @@ class Files:
             warn(f"all {len(self.train)} {kind} are scored as one; to score only {held_out[0]}, name that")
         if version > 2:
             self.train, self.val = self._once_each(self.train), self._once_each(self.val)
+        if version > 2 and not scoring and len(self.train) > 1:
+            self._warn_of_doubtful_names(train, splits)
 
     @property
     def left_out(self) -> list[Path]:
@@ -165,8 +182,7 @@ class Files:
         unwanted = sorted(set(unwanted), key=str)
         if not (self._filtering and unwanted and (kept := sorted(set(files) - set(unwanted), key=str))):
             return files
-        more = f" and {len(unwanted) - 1} more" if len(unwanted) > 1 else ""
-        self.warnings.append(f"left out {why}: {unwanted[0]}{more}")
+        self.warnings.append(f"left out {why}: {first_of(unwanted)}")
         return kept
 
     def _find(self, given: Given) -> list[Path]:
@@ -178,8 +194,10 @@ class Files:
             inside, *others = [kind for kind in ("*.bin", "*.npy") if any(Path(pattern).glob(kind))] or ["*.bin"]
             if others:
                 warn(f"{flag} takes only the .bin files of {pattern}; for the others, give '{Path(pattern)}/*.npy'")
-        files = _matches(pattern, flag, inside, self._version)
-        self._matched += files
+        files, broken = _matches(pattern, flag, inside, self._version)
+        self._matched += files + broken
+        if broken:
+            warn(f"left out of {flag}, as a link to a file that is not there: {first_of(broken)}")
         ours = [path for path in files if written_by_a_run(path, output) or written_by_a_run(path.parent, output)]
         files = self._without(files, ours, f"of {flag}, as the output of a run")
         folders = {path.parent for path in files}
@@ -209,5 +227,14 @@ class Files:
         if both := [path for path in self.train if _identity(path) in validated]:
             warn(f"{both[0]} is trained on, so its validation loss says nothing about new text")
 
+    def _warn_of_doubtful_names(self, given: Given, splits: dict[Path, str]) -> None:
+        if "train" in splits.values():
+            doubtful, why = [path for path in self.train if path not in splits], "it is not named for training"
+        else:
+            doubtful, why = list(_splits_by_words(self.train, given)), "it is named for validation or testing"
+        if doubtful:
+            fix = "If that is wrong, name only the training files, with a glob in quotes"
+            warn(f"{first_of(doubtful)}: trained on, although {why}. {fix}")
+
     def _once_each(self, files: list[Path]) -> list[Path]:
-        return self._without(files, set(files) - set(_distinct(files)), "as a second path to a file that is read")
+        return self._without(files, set(files) - set(_distinct(files)), "because another path leads to the same file")

@@ -105,7 +105,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         raise UserError(f'{path} has more than one column "{twice[0]}" ({columns}); rename all but one')
     if titles := [x.strip() for x in top[:at] if x.strip(_DELIMITERS + '" \n\ufeff') and "sep=" not in x[:6]]:
         reading.notes.setdefault("title", f"{path}: the text above the header is skipped: {titles[0][:60]}")
-    places = {name: found[0] for name in [*names, "system", *chats.TOOLS] if (found := _places(header, name))}
+    places = {name: found[0] for name in [*names, "system", *chats.BESIDE_TURNS] if (found := _places(header, name))}
     width = max(i for i, cell in enumerate(header) if cell) + 1
     how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[at], "strict": True}
     quoting = (
@@ -134,7 +134,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
             raise UserError(
                 f"{where} has {len(row)} cell{'s' * (len(row) > 1)}, and the header has {len(header)} ({columns}); "
-                f"{fix}; or delete the line, if it is no record"
+                f"{fix}; or delete the line, if it is no record{quoting.hint if quoting else ''}"
             )
         if quoting:
             quoting.count(row, where)
@@ -149,7 +149,8 @@ class _Quoting:
     def __init__(self, path: Path, reading: Reading, skipped: int, width: int) -> None:
         self._reading, self._width = reading, width
         self.hint = ""  # names the first line that is not a complete row
-        self._excess, self._first = 0, ""  # in rows of several lines: the lines that look like rows, less the others
+        self._excess = 0  # inside quotes, each line that looks like a row adds 1, and each other line subtracts 1
+        self._first = ""  # where the first quote with such lines opens
         self.absent = look_at(path, reading.encoding, lambda file: self._never_quotes(_lines(file, path), skipped))
 
     def _never_quotes(self, lines: Iterator[str], skipped: int) -> bool:
@@ -167,10 +168,13 @@ class _Quoting:
                 stray |= any(x[:1] == '"' and (x[1:][-1:] != '"' or '"' in x[1:-1].replace('""', "")) for x in cells)
         return stray
 
+    def _looks_like_a_row(self, line: str) -> bool:
+        return line.count("\t") >= self._width - 1 and "\t" in line.lstrip("\t")  # but indented code does not
+
     def count(self, row: list[str], where: str) -> None:
         lines = list(filter(str.strip, "\t".join(row).split("\n")))
         if len(lines) > 1:
-            excess = sum(1 if line.lstrip("\t").count("\t") >= max(self._width - 1, 1) else -1 for line in lines)
+            excess = sum(1 if self._looks_like_a_row(line) else -1 for line in lines)
             self._excess += excess
             self._first = self._first or (where if excess > 0 else "")
 

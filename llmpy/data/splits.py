@@ -33,8 +33,8 @@ def choose_files(s: Settings, version: int = READING_VERSION, filtering: bool = 
 
 
 def validation_reading(files: list[Path], reading: Reading) -> Reading:
-    """The validation files may be plain text even if the training records need a template."""
-    return replace(reading, template=reading.template if any(map(holds_records, files)) else "")
+    """The validation files may be plain text even if training needs a template, and may lack an optional field."""
+    return replace(reading, template=reading.template if any(map(holds_records, files)) else "", requires_fields=False)
 
 
 def _tokens_of(files: list[Path], tokenizer: Tokenizer, V: int, reading: Reading) -> text.CachedTokens:

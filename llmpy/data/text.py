@@ -76,7 +76,7 @@ def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
             f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
             "that end in .csv, .tsv, .json, .jsonl, .parquet or .arrow"
         )
-    elif kind in ("", ".txt") and (better := _ending_it_looks_like(start, delimiter)):
+    elif better := _ending_it_looks_like(start, delimiter) if kind in ("", ".txt") else _ending_inside(path):
         fix = f"if it holds records, let its name end in {better}"
         reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
     reading.plain_text = reading.plain_text or str(path)
@@ -93,7 +93,12 @@ def _ending_it_looks_like(start: str, delimiter: str | None) -> str:
         return ".csv"
     if re.match(r'[\s[]*\{\s*"[^"]*"\s*:', start):
         return ".json"
-    return ".tsv" if re.match(r"([^\t\n]+\t.*\n){3}", start) else ""
+    return ".tsv" if re.match(r".*\t.*\n([^\t\n]+\t.*\n){2}", start) else ""
+
+
+def _ending_inside(path: Path) -> str:
+    """A download may get a name such as train.jsonl?download=true."""
+    return next((x for x in TABLES + JSON if re.search(re.escape(x) + r"\W", path.name.lower())), "")
 
 
 def _documents(records: Iterable[PlacedRecord], reading: Reading) -> Iterator[Piece]:
@@ -251,9 +256,10 @@ def tokenize_once(
     separator: str = "",
     version: int = 2,  # this default was released; a run gives READING_VERSION
     end_of_text: bool = True,
+    requires_fields: bool = True,
 ) -> CachedTokens:
     """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
-    reading = Reading(encoding, field, template, separator, version, end_of_text)
+    reading = Reading(encoding, field, template, separator, version, end_of_text, requires_fields)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
     stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = json.dumps([_CACHE_VERSION, tokenizer.key, tokenizer.usable_size, dataclasses.astuple(reading), stamps])

@@ -163,7 +163,8 @@ class _Run(train_gpt2.Run):
             found["tokens_per_document"] = text.count / text.documents
         elif tokenizer.eot is not None:  # in shards, only the end-of-text tokens show where the documents are
             scored = int(found["tokens"]) + 1
-            found["tokens_per_document"] = scored / max(dataset.occurrences(tokenizer.eot, scored), 1)
+            if documents := dataset.occurrences(tokenizer.eot, scored):
+                found["tokens_per_document"] = scored / documents
         self._log.score(found, dataset.n_targets)
 
     def sample(self, model: Model) -> None:

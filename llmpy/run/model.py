@@ -33,9 +33,13 @@ def open_source(name: str) -> Source:
         hub.refuse_lfs_pointer(path)
         pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
         return nanogpt.Source(path) if pickled else llmc.Source(path)
+    hub.refuse_cache_folder(path)
+    ours = run_folder.checkpoints(path)
     if hub.is_openais(name) or (path / "config.json").exists():
+        if ours:
+            warn(f"--model {name} is not the run that is saved in that folder; for that run, give {ours[-1]}")
         return CheckedSource(name)
-    if ours := run_folder.checkpoints(path):
+    if ours:
         source = CheckedSource(str(ours[-1]))
         source.mention_the_best()
         return source

@@ -11,7 +11,7 @@ from llmpy import flags
 from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
 from llmpy.console import muted, warn
-from llmpy.data import READING_VERSION, Inputs, choose_files, open_inputs
+from llmpy.data import READING_VERSION, Inputs, choose_files, first_of, open_inputs
 from llmpy.flags import Settings
 from llmpy.settings import IF_NOT_SAVED
 from llmpy.tokenizer import Tokenizer
@@ -62,8 +62,7 @@ def _warn_of_files_now_left_out(settings: Settings, files: list[Path]) -> None:
     with suppress(UserError), muted(True):
         now = set(choose_files(settings).train)
     if extra := [path for path in files if path not in now]:
-        more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-        warn(f"this run continues with the files that it began with; a new run would not train on {extra[0]}{more}")
+        warn(f"this run continues with the files that it began with; a new run would not train on {first_of(extra)}")
 
 
 def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:

@@ -303,15 +303,19 @@ def test_an_unshuffled_run_whose_data_changes_is_not_said_to_have_blown_up(tmp_p
     train(f"{options} {validation}", tmp_path / "healthy")
     llmpy.load(tmp_path / "healthy", device="cpu")
     losses = metrics(tmp_path / "healthy", "val_loss")
-    assert losses[-1] == min(losses) and capsys.readouterr().err == ""
+    out, err = capsys.readouterr()
+    (kept,) = [line.split()[1].rstrip(",") for line in out.splitlines() if line.endswith("good until the loss rose")]
+    assert losses[-1] == min(losses) and err == "" and Path(kept).exists()
 
     train(options, tmp_path / "unknown")  # with no validation, only the rise on the fixed rows is known
     llmpy.load(tmp_path / "unknown", device="cpu")
     error = capsys.readouterr().err
     assert error.count("the cause may be a change in the data") == 2 and "blow" not in error and "blew" not in error
 
-    train("--resume 1 --device cpu --num_iterations 120 --learning_rate 30", tmp_path / "healthy")
-    assert f"The last good checkpoint is {tmp_path / 'healthy/step_000100'}, which is kept" in capsys.readouterr().err
+    for every in 0, 10:
+        folder = shutil.copytree(tmp_path / "healthy", tmp_path / f"ruined{every}")
+        train(f"--resume 1 --device cpu --num_iterations 120 --learning_rate 30 --val_loss_every {every}", folder)
+        assert capsys.readouterr().err.count(f"The last good checkpoint is {folder / Path(kept).name}, which") == 2
 
 
 def test_a_run_names_its_best_checkpoint_when_the_newest_is_taken(tokens, tmp_path, capsys, monkeypatch):

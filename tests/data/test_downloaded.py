@@ -4,6 +4,7 @@ import bz2
 import io
 import json
 import lzma
+import os
 import random
 import shutil
 import subprocess
@@ -109,6 +110,13 @@ def test_a_chat_stored_as_a_string(spell, tmp_path, capsys):
         assert read(tmp_path / f"{field}.csv") == ([f"system: Hm.\n{CHAT}"] * 2, [])
         expected = [spell(turns) if field == "text" else f"system: Hm.\n{CHAT}"] * 2  # JSON could have held a list
         assert read(tmp_path / f"{field}.jsonl")[0] == expected
+    short = [{"from": "a", "value": "} {"}, {"from": "b", "value": "Hi"}]  # numpy prints these on one line
+    (tmp_path / "short.csv").write_text(as_table([{"system": spell(BLOCKS), "messages": spell(short)}]), newline="")
+    assert read(tmp_path / "short.csv") == (["system: Be brief.\na: } {\nb: Hi"], [])
+    others = [spell([{"from": "Ann", "to": "Bob", "value": "5"}]), spell(TURNS) + " is what I sent."]
+    (tmp_path / "others.csv").write_text(as_table([{"text": x} for x in others]), newline="")
+    found, (warning,) = read(tmp_path / "others.csv")
+    assert found == others and "a chat inside a text" in warning
     (tmp_path / "cut.csv").write_text(as_table([{"messages": spell(TURNS)[:-9]}]), newline="")
     assert "line 2 holds a chat that is cut short" in refusal(f"{TINY} --input_text {tmp_path / 'cut.csv'}", capsys)
 
@@ -118,6 +126,10 @@ def test_a_field_that_only_some_records_have(tmp_path, capsys, monkeypatch):
     (path := tmp_path / "a.json").write_text(json.dumps(records * 3))
     found, (warning,) = read(path, template=r"{instruction}\n{input}\n{output}")
     assert found == ["Greet.\n\nHi", "Shout.\nno\nNO"] * 3 and 'of the 6 records, 3 lack "input"' in warning
+    (tmp_path / "val.json").write_text(json.dumps(records[:1] * 2))
+    options = f"{TINY} --input_text {path} --input_val_text {tmp_path / 'val.json'}"
+    assert run(f"{options} --text_template {{instruction}}{{input}}{{output}}") == 0
+    assert 'of the 2 records, 2 lack "input"' in capsys.readouterr().err
     misspelt = f"{TINY} --input_text {path} --text_template {{instruction}}{{outptu}}"
     assert 'first 6 records has "outptu"' in refusal(misspelt, capsys)
     monkeypatch.setattr(documents, "_RECORDS_TO_FIND_A_FIELD", 4)
@@ -257,6 +269,9 @@ def test_a_score_says_how_long_the_documents_are(reciter, tmp_path, capsys):
         out, err = capsys.readouterr()
         assert "in sequences of 7 |" in out and "the documents have 10 tokens on average" in err
         assert ("add --end_of_text 0" in err) == ("text" in data.split()[0])
+    write_shard(shard, patterned(99))
+    assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
+    assert "the documents" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("release", ["4f80e46", "e86acbd"])
@@ -278,6 +293,8 @@ def test_a_released_run_on_data_that_is_now_read_differently_resumes_along_its_c
     for split in "train", "validation":
         (tmp_path / "shards" / split).mkdir(parents=True)
         write_shard(tmp_path / "shards" / split / "0.bin", patterned(999, len(split)))
+    for name in ["a_val.bin", "pretrain_val.bin"] if release == "e86acbd" else []:
+        write_shard(tmp_path / "shards/train" / name, patterned(2999, len(name)))
 
     for name, data in {"a": f"--input_text {tmp_path}/set", "b": f"--input_bin {tmp_path}/shards/*/*.bin"}.items():
         folder = tmp_path / name
@@ -291,3 +308,11 @@ def test_a_released_run_on_data_that_is_now_read_differently_resumes_along_its_c
             assert metrics(folder, "val_loss") == pytest.approx(validation, abs=1e-5)
             out, err = capsys.readouterr()
             assert "step 6/6" in out and "a new run would not train on" in err
+
+
+def test_looking_for_a_git_lfs_pointer_does_not_empty_a_pipe():
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write(json_lines([{"ctx": "a", "endings": list("bcde"), "label": 0}]))
+    with open(reading):
+        assert run(f"{SMALL} --inference_only 1 --hellaswag /dev/fd/{reading}") == 0

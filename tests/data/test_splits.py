@@ -87,6 +87,9 @@ def divided(pattern, folder, val="", flag="--input_text"):
         ["wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"],
         ["Stories-Train1.TXT", "Stories-Valid1.TXT", "eval.txt"],
         ["notes.txt train_test_split/train.csv", "", "train_test_split/test.csv"],
+        ["my_test.train.txt", "my_test.valid.txt", "my_test.test.txt"],
+        ["train_val/train.csv", "train_val/val.csv", "test/test.csv"],
+        ["train.txt", "valid.txt", "train_dev.txt"],
         ["training_data/train.csv", "", "training_data/test.csv"],
         ["contest.txt interval.txt testé.txt train.txt", "", ""],
         ["a.txt strain.txt test_flight.txt", "", ""],
@@ -103,7 +106,7 @@ def test_splits_of_shards_of_a_validation_flag_and_of_two_kinds(tmp_path):
     expected = ["a/train/0.bin", "a/validation/0.bin", "a/test-0-of-1.bin"]
     assert divided(tmp_path / "a/**/*.bin", tmp_path, flag="--input_bin") == expected
     assert divided(tmp_path / "b", tmp_path, val=tmp_path / "b") == ["b/train.txt", "b/valid.txt", "b/test.txt"]
-    make(tmp_path, "c/train_val.txt c/test.txt")
+    make(tmp_path, "c/train_val.txt c/val.txt")
     with pytest.raises(UserError, match="train_val.txt is named for training, and also .* give --input_text only"):
         divided(tmp_path / "c", tmp_path)
     assert divided(tmp_path / "c/train*", tmp_path) == ["c/train_val.txt", "", ""]
@@ -131,3 +134,30 @@ def test_the_banner_names_the_files_that_are_used(tmp_path, capsys):
     assert curve == train(f"{SMALL} --num_iterations 2 --input_bin {tmp_path / 'bin'}", tmp_path / "shards")
     assert run(f"{SMALL} --num_iterations 1 --input_text {a}") == 0
     assert f"1 for training ({a}); 0 for validation; 0 left out. The end of" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "names, warning",
+    [
+        ("data.txt test.txt", "test.txt: trained on, although it is named for validation or testing"),
+        ("train.txt heldout.txt", "heldout.txt: trained on, although it is not named for training"),
+        ("a.txt b.txt", ""),
+        ("train-0.txt train-1.txt", ""),
+        ("a.jsonl?download=true", "let its name end in .jsonl"),
+    ],
+)
+def test_a_name_that_leaves_a_doubt_draws_a_warning(names, warning, tmp_path, capsys):
+    make(tmp_path, names)
+    assert run(f"{SMALL} --num_iterations 1 --input_text {tmp_path}") == 0
+    error = capsys.readouterr().err
+    assert warning in error and ("warning" in error) == bool(warning)
+
+
+def test_a_folder_of_the_hubs_cache(tmp_path, capsys):
+    make(tmp_path, "blobs/0a refs/main snapshots/1b/README")
+    (revision := tmp_path / "snapshots/1b").joinpath("train-0.txt").symlink_to("../../blobs/0a")
+    (revision / "train-1.txt").symlink_to("../../blobs/gone")
+    for flag in "--input_text", "--model":
+        assert f"such as {revision}" in refusal(f"{SMALL} {flag} {tmp_path}", capsys)
+    assert divided(revision, revision) == ["README train-0.txt", "", "train-1.txt"]
+    assert f"a file that is not there: {revision / 'train-1.txt'}" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from llmpy import hub
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import LFS_POINTER, metrics, refusal, train, with_transformers, write_shard
+from tests.helpers import LFS_POINTER, metrics, refusal, run, train, with_transformers, write_shard
 
 # From llm.c's test_gpt2.cu
 PUBLISHED = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066, 1.653923, 1.168050, 0.736873, 0.401021, 0.187493]
@@ -89,3 +89,10 @@ def test_a_trainers_folder_is_told_to_use_a_checkpoint(tmp_path, capsys):
     for name in "checkpoint-500", "checkpoint-1000", "runs":
         (tmp_path / name).mkdir()
     assert f"the newest: {tmp_path / 'checkpoint-1000'}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
+
+
+def test_a_run_that_is_saved_in_a_models_folder_is_mentioned(reciter, tmp_path, capsys):
+    folder = shutil.copytree(reciter / "run/step_000080", tmp_path / "model")
+    train(f"--model {folder} --input_text {reciter / 'a.jsonl'} --num_iterations 1 --sample_every 0", folder)
+    assert run(f"--model {folder} --inference_only 1 --sample_tokens 1") == 0
+    assert f"for that run, give {folder / 'step_000001'}" in capsys.readouterr().err
