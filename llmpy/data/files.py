@@ -94,9 +94,10 @@ class Given(NamedTuple):
         return self.flag.endswith("_bin")
 
 
-def _split_of(path: str) -> str:
+def _split_of(words: list[str]) -> str:
     """The split that a path's words name, or "". A held-out split wins, so that it is never trained on."""
-    *folders, name = ({_SPLITS[word] for word in part.split() if word in _SPLITS} for part in path.split("/"))
+    parts = " ".join(words).split("/")
+    *folders, name = ({_SPLITS[word] for word in part.split() if word in _SPLITS} for part in parts)
     if len(name) > 1:  # train_val.csv is not safe to train on, nor to validate on
         return "test"
     named = name.union(*(x for x in folders if len(x) == 1 or "train" not in x))  # train_test_split/ says nothing
@@ -104,17 +105,21 @@ def _split_of(path: str) -> str:
 
 
 def _splits_by_words(files: list[Path], given: Given) -> dict[Path, str]:
-    """A split is a whole word in a file's path below the folder given. Words that all begin with do not count."""
+    """A split is a whole word in a file's path below the folder given."""
     path = Path(os.path.expanduser(given.pattern))
     depth = next(len(folder.parts) for folder in [path, *path.parents] if folder.is_dir())
     words = {file: re.findall(r"[^\W\d_]+|/", "/".join(file.parts[depth:]).lower()) for file in files}
     words = {file: found for file, found in words.items() if _SPLITS.keys() & found}
-    for_training = [file for file in words if "train" in map(_SPLITS.get, words[file])]
-    shared = len(os.path.commonprefix(list(words.values()))) if for_training else 0  # as in my_test.train.txt
-    splits = {file: _split_of(" ".join(found[shared:])) or "train" for file, found in words.items()}
+    for_training = {file for file in words if "train" in map(_SPLITS.get, words[file])}
+    # Words at the start of every path say nothing, such as "test" in my_test.train.txt and my_test.valid.txt.
+    shared = len(os.path.commonprefix(list(words.values())))
+    splits = {
+        file: _split_of(found[shared:]) or ("train" if file in for_training else _split_of(found))
+        for file, found in words.items()
+    }
     if for_training and all(splits[file] != "train" for file in for_training):
         raise UserError(
-            f"{for_training[0]} is named for training, and also for validation or testing; rename it, or give "
+            f"{min(for_training)} is named for training, and also for validation or testing; rename it, or give "
             f"{given.flag} only the files that you mean, with a glob in quotes"
         )
     return splits

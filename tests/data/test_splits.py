@@ -90,6 +90,7 @@ def divided(pattern, folder, val="", flag="--input_text"):
         ["my_test.train.txt", "my_test.valid.txt", "my_test.test.txt"],
         ["train_val/train.csv", "train_val/val.csv", "test/test.csv"],
         ["train.txt", "valid.txt", "train_dev.txt"],
+        ["test_train.txt", "", "test.txt"],
         ["training_data/train.csv", "", "training_data/test.csv"],
         ["contest.txt interval.txt testé.txt train.txt", "", ""],
         ["a.txt strain.txt test_flight.txt", "", ""],
