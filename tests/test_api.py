@@ -314,6 +314,7 @@ def test_threads_can_share_a_model(offload, tmp_path):
 
     with closing(model.store), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(8))) == [work(i) for i in range(8)]
+        assert torch.backends.cuda.cudnn_sdp_enabled()  # each sample turns it off for a while
         if offload != "none":  # the four files take no lock, so there an overlap must be an error
             model.store.fetch(0, "forward")
             pool.submit(train_gpt2.token_losses, model, torch.tensor([[1, 2]])).result()

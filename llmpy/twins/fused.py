@@ -4,8 +4,9 @@ Each has the signature of the function of the same name there. A backward twin m
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -330,12 +331,30 @@ def _cudnn_or_flash_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor
     return vars(lse).get("_backward", _flash[1])(dout, qkv, out, lse, B, NH)
 
 
-def without_cudnn() -> AbstractContextManager[object]:
+_backends_lock, _backends = threading.Lock(), ExitStack()
+_users = 0  # how many calls are inside without_cudnn
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
     """For work whose lengths keep changing: cuDNN builds a plan for each new shape, which takes about 0.4 s.
 
-    Both our twin and PyTorch's scaled_dot_product_attention obey it.
+    Both our twin and PyTorch's scaled_dot_product_attention obey it. PyTorch has one setting for the whole process, so
+    the first thread to enter changes it, and the last to leave restores it.
     """
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    global _users
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with _backends_lock:
+        if not _users:
+            _backends.enter_context(sdpa_kernel(others))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _backends_lock:
+            _users -= 1
+            if not _users:
+                _backends.close()
 
 
 ATTENTION = {
