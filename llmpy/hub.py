@@ -99,7 +99,7 @@ def fetch_existing(repo: str, names: list[str], first_only: bool = False) -> tup
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status. The client raises the same error for a mirror's 404 as for a dead network, so see its cause."""
+    """The HTTP status of an error or of its cause. The client reports a mirror's 404 as a failure of the network."""
     if error is None:
         return None
     return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)

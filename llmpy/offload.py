@@ -90,7 +90,8 @@ class OffloadedStore(Store):
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
         self._zero = set(range(self.L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
-        self.lock, self._thread = threading.RLock(), 0  # see one_at_a_time; the thread that fetched last
+        self.lock = threading.RLock()  # see one_at_a_time
+        self._thread = 0  # the thread that fetched a block last
         self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self.L)]  # each keeps its views
 
     def resident(self) -> list[int]:

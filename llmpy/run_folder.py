@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,9 +52,11 @@ def read_metrics(path: Path) -> dict[int, dict[str, Any]]:
     return rows
 
 
-def best_checkpoint(folder: Path, state: dict[str, Any]) -> tuple[float, int]:
-    """The lowest validation loss of a checkpoint that exists, and its step or 0. `state` is the newest state.json."""
-    rows = read_metrics(folder / METRICS).values()
+def best_checkpoint(folder: Path, rows: Iterable[dict[str, Any]], state: dict[str, Any]) -> tuple[float, int]:
+    """The lowest validation loss of a checkpoint that exists, and its step or 0.
+
+    `rows` are those of the folder's metrics.jsonl, and `state` is its newest state.json.
+    """
     scores = [(row["val_loss"], row["step"]) for row in rows if row.get("val_loss") is not None]
     scores += [tuple(state["best"])] if state.get("best") else []
     comparable = [(loss, step) for loss, step in scores if step > state.get("comparable_after", 0)]

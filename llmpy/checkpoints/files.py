@@ -135,7 +135,8 @@ class CheckedSource(huggingface.Source):
         """For the newest checkpoint of a run, when the user has named only the run."""
         path = Path(self.repo)
         with suppress(OSError, ValueError, TypeError, AttributeError):  # a damaged state.json is reported elsewhere
-            loss, step = run_folder.best_checkpoint(path.parent, self._recorded())
+            rows = run_folder.read_metrics(path.parent / run_folder.METRICS).values()
+            loss, step = run_folder.best_checkpoint(path.parent, rows, self._recorded())
             if step and (best := run_folder.checkpoint_path(str(path.parent), step)) != path:
                 warn(
                     f"{path} is used, as the newest checkpoint of its run. The checkpoint with the lowest validation "

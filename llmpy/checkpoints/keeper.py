@@ -4,7 +4,8 @@ A step's loss cannot tell whether a checkpoint is good: it comes from before the
 So at each save and validation, the weights are scored on a few fixed rows of the training data.
 
 An unshuffled run learns one part of its data at a time, so its loss on the other parts can rise while it is healthy.
-Such a run keeps the same checkpoints. But it does not call a rise a blow-up, nor warn while its validation is good.
+Such a run keeps the same checkpoints, but does not call the rise a blow-up. It gives no warning while its validation
+loss is near the lowest so far.
 """
 
 import math
@@ -73,8 +74,7 @@ class Keeper:
         self.results = ranks.collect(results)[0]  # the validations so far, by their field and step
         self._comparable_after: int = state.get("comparable_after", 0)
         self._former_best: list[int] = state.get("former_best", [])  # best by an earlier validation set; also kept
-        best = in_output_dir(folder, ranks, partial(run_folder.best_checkpoint, folder, state))
-        self._best_loss, self._best_step = best
+        self._best_loss, self._best_step = ranks.collect(run_folder.best_checkpoint(folder, rows, state))[0]
 
         older = sorted(step for step in self._spared(self._health) if step < start)
         self._damaged = in_output_dir(folder, ranks, partial(self._check, older))
@@ -119,9 +119,11 @@ class Keeper:
 
     def _validation_is_fine(self) -> bool:
         """Whether this is an unshuffled run whose latest validation loss is near its lowest."""
-        since = self._comparable_after and self._comparable_after + 1
+        if not (self._in_order and self._settings.val_loss_every):
+            return False
+        since = self._comparable_after + 1 if self._comparable_after else 0
         losses = [x for (key, step), x in self.results.items() if key == "val_loss" and step >= since and x is not None]
-        return bool(self._in_order and self._settings.val_loss_every and losses) and losses[-1] <= min(losses) + _GOOD
+        return bool(losses) and losses[-1] <= min(losses) + _GOOD
 
     def validated(self, model: Model, step: int, val_loss: float) -> bool:
         """Records a validation, and returns whether these weights should be saved as the best."""
@@ -150,8 +152,9 @@ class Keeper:
         return path
 
     def _warn_of_a_rise(self, step: int, loss: float) -> None:
-        warned, self._warned = self._warned, self._health.blown_up and not self._validation_is_fine()
-        if self._warned and not warned:
+        warned_already = self._warned
+        self._warned = self._health.blown_up and not self._validation_is_fine()
+        if self._warned and not warned_already:
             rise = f"on fixed rows of the data the loss has gone from {self._health.lowest:.4g} to {loss:.4g}"
             if self._in_order:
                 warn(f"by step {step}, {rise}. {RISE_WITHOUT_SHUFFLE}. {self.last_good()}")

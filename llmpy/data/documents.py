@@ -60,7 +60,7 @@ class Reading:
             raise UserError("--text_field and --text_template both say where a record's text is; give one of them")
         # The fields that hold a record's text
         self.names = list(dict.fromkeys(name for _, name in self._parts if name)) or [self.field]
-        # The sets of fields that may hold it, best first. By default, a chat stands in for "text"
+        # The sets of fields that may hold the text, best first. By default, a chat stands in for "text"
         self.alternatives = [self.names] + [[x] for x in chats.FIELDS if self.field == "text" and not self.template]
         self.notes: dict[str, str] = {}
         self.records = self.empty_records = 0
@@ -77,13 +77,8 @@ class Reading:
 
     def columns(self, offered: list[str]) -> list[str]:
         """The offered columns that `document` may read."""
-        wanted = {
-            "system",
-            *chats.FIELDS,
-            *chats.BESIDE_TURNS,
-            *self.names,
-            *(name.split(".")[0] for name in self.names),
-        }
+        outermost = [name.split(".")[0] for name in self.names]
+        wanted = {"system", *chats.FIELDS, *chats.BESIDE_TURNS, *self.names, *outermost}
         return [name for name in offered if name in wanted]
 
     def keeps_misreading(self, where: str, how: str) -> bool:

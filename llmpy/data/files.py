@@ -51,9 +51,15 @@ def _matches(pattern: str, flag: str, inside: str, version: int = READING_VERSIO
     if version > 2:
         refuse_cache_folder(path)
     names = sorted(_glob(wanted) if version > 2 else glob.glob(str(wanted), recursive=True))
-    if not (files := [Path(name) for name in names if os.path.isfile(name)]):
+    files, broken = [], []
+    for name in names:
+        if os.path.isfile(name):
+            files.append(Path(name))
+        elif not os.path.exists(name):
+            broken.append(Path(name))
+    if not files:
         raise UserError(f"{flag} {pattern} matches no file; check the path, and put a glob in quotes")
-    return files, [Path(name) for name in names if not os.path.exists(name)]
+    return files, broken
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -225,6 +231,8 @@ class Files:
 
     def _hold_out(self, named: list[Path], flag: str) -> None:
         """Removes from training the validation files and the files `named` for a held-out split, by any path."""
+        if not (self.val or named):
+            return
         validated = set(map(_identity, self.val))
         held = validated | set(map(_identity, named)) if self._version > 2 else validated
         unwanted = named + [path for path in self.train if _identity(path) in held]

@@ -114,6 +114,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
     if quoting and quoting.absent:
         how["quoting"] = csv.QUOTE_NONE
         reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
+    hint = quoting.hint if quoting else ""
     rows = csv.reader(itertools.chain(top[at + 1 :], lines), **how)
     fix = f'put a cell that holds a {delimiter!r} or a line break in quotes, and write each " inside it as ""'
     fix = fix.replace(f"a {_NO_DELIMITER!r} or ", "")
@@ -123,8 +124,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         try:
             row = next(rows, None)
         except csv.Error as error:
-            problem = f"{where} is not a row of a table ({error}; {columns}); {fix}"
-            raise UserError(problem + (quoting.hint if quoting else "")) from error
+            raise UserError(f"{where} is not a row of a table ({error}; {columns}); {fix}{hint}") from error
         finally:
             csv.field_size_limit(limit)
         if row is None:
@@ -134,7 +134,7 @@ def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRe
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
             raise UserError(
                 f"{where} has {len(row)} cell{'s' * (len(row) > 1)}, and the header has {len(header)} ({columns}); "
-                f"{fix}; or delete the line, if it is no record{quoting.hint if quoting else ''}"
+                f"{fix}; or delete the line, if it is no record{hint}"
             )
         if quoting:
             quoting.count(row, where)

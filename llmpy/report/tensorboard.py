@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,41 +30,36 @@ class Mirror:
         self._folder, self._writer = metrics.parent / FOLDER, None
         first = copied + 1 if copied and any(self._folder.glob("events.out.tfevents.*")) else 0
         rows = [row for row in read_metrics(metrics).values() if row["step"] >= first]
-        try:
+        with self._giving_up_on_error():
             # purge_step makes TensorBoard forget the steps that a resume has undone.
             self._writer = writer_class()(self._folder, purge_step=first, flush_secs=5)
-        except OSError as error:
-            self._give_up(error)
         when = time.time() - sum(row.get("ms") or 0 for row in rows) / 1000  # as if the earlier steps had just ended
         for row in rows:
             self.add(row, when := when + (row.get("ms") or 0) / 1000)
 
-    def _give_up(self, error: OSError) -> None:
-        self._writer = None
-        warn(
-            f"cannot write to {self._folder}: {error}; to have it written again, move that folder away before a resume"
-        )
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._writer = None
+            fix = "to have it written again, move that folder away before a resume"
+            warn(f"cannot write to {self._folder}: {error}; {fix}")
 
     def add(self, row: dict[str, Any], when: float | None = None) -> None:
         """A null is a number that was not finite, or an MFU that is not known."""
-        try:
+        with self._giving_up_on_error():
             for name, value in row.items():
                 value = math.nan if value is None and name != "mfu" else value
                 if self._writer and name not in ("step", "version") and isinstance(value, int | float):
                     self._writer.add_scalar(name, value, row["step"], when)
-        except OSError as error:
-            self._give_up(error)
 
     def flush(self) -> None:
-        try:
-            if self._writer:
+        if self._writer:
+            with self._giving_up_on_error():
                 self._writer.flush()
-        except OSError as error:
-            self._give_up(error)
 
     def close(self) -> None:
-        try:
-            if self._writer:
+        if self._writer:
+            with self._giving_up_on_error():
                 self._writer.close()
-        except OSError as error:
-            self._give_up(error)
