@@ -161,7 +161,7 @@ class Reading:
         if "system" in beside:
             system = record["system"]
             if isinstance(system, str) and self.version > 2:
-                system = chats.parse(system) or system  # blocks, in a table's cell
+                system = chats.text_of(chats.parse(system), self._unread) or system  # a cell may hold text blocks
             if (system := chats.text_of(system, self._unread)) is None:
                 self._unread.add("system")
             elif system and (isinstance(record["system"], str) or not self.keeps_misreading(where, 'drops "system"')):

@@ -121,6 +121,12 @@ def test_a_chat_stored_as_a_string(spell, tmp_path, capsys):
     assert "line 2 holds a chat that is cut short" in refusal(f"{TINY} --input_text {tmp_path / 'cut.csv'}", capsys)
 
 
+def test_a_system_prompt_that_is_a_list_of_other_objects_is_still_text(tmp_path):
+    system = json.dumps([{"name": "add", "parameters": ["a", "b"]}])
+    (tmp_path / "a.jsonl").write_text(json_lines([{"system": system, "messages": TURNS}]))
+    assert read(tmp_path / "a.jsonl") == ([f"system: {system}\n{CHAT}"], [])
+
+
 def test_a_field_that_only_some_records_have(tmp_path, capsys, monkeypatch):
     records = [{"instruction": "Greet.", "output": "Hi"}, {"instruction": "Shout.", "input": "no", "output": "NO"}]
     (path := tmp_path / "a.json").write_text(json.dumps(records * 3))
