@@ -28,6 +28,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import TypeVar, cast
 
@@ -399,3 +400,4 @@ def stop_requests() -> Iterator[list[int]]:
 
 Move, Device.move, Device.tidying = Transfer, Device.transfer, Device.cleanup  # type: ignore
 Ranks.together = lambda self, work: importlib.import_module("llmpy.host_work").on_every_rank(self, work)  # type: ignore
+__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file

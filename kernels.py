@@ -13,6 +13,7 @@ A backward function returns the gradient of its input, and adds those of its par
 
 import copy
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -95,8 +96,10 @@ def layernorm_backward(
 # Matmul: nearly all of the arithmetic. The forward is one product, and the backward is two of that size
 
 
-def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    """x: (N, in); w: (out, in); b: (out). Returns x @ w.T + b, (N, out)."""
+def matmul_forward(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+    """x: (N, in); w: (out, in); b: (out), or None where there is no bias. Returns x @ w.T + b, (N, out)."""
+    if b is None:
+        return x @ w.T
     return torch.addmm(b, x, w.T)
 
 
@@ -341,3 +344,6 @@ class Kernels:
         changed = copy.copy(self)
         changed.__dict__.update(functions)
         return changed
+
+
+__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file

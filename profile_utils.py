@@ -275,3 +275,6 @@ class Profiler(ExitStack):
     def _write_trace(self, tracer: torch.profiler.profile) -> None:
         tracer.stop()
         tracer.export_chrome_trace(str(self._folder / f"trace_rank{self._rank}.json"))
+
+
+__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file

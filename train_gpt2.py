@@ -16,6 +16,8 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Final, Literal
 
 import torch
@@ -51,6 +53,11 @@ class Config:
     def outer(self) -> int:
         """The index of the table of weights outside the blocks. The blocks' tables have the indices 0 to L-1."""
         return self.L
+
+    @property
+    def arch(self) -> SimpleNamespace:
+        """The architecture: arch.block_forward is this file's block_forward, and so on. Llama's Config has others."""
+        return SimpleNamespace(**globals(), new_kernels={})
 
     def __str__(self) -> str:
         return f"{self.L} layers, {self.NH} heads, {self.C} channels, vocabulary {self.V}, context {self.maxT}"
@@ -161,6 +168,11 @@ def final_norm_backward(k: Kernels, dout: Tensor, s: Tensors, w: Tensors, dw: Te
     return k.layernorm_backward(dout, None, s.x, s.mean, s.rstd, w.lnfw, dw.lnfw, dw.lnfb)
 
 
+def head_matrix(w: Tensors) -> Tensor:
+    """The matrix that turns lnf into logits. GPT-2 uses its token embeddings again. Given dw, this returns dwte."""
+    return w.wte
+
+
 def drop_activations(s: Tensors, recompute: int) -> Tensors:
     """Saves memory. At `recompute` 0, 1, 2 or 3, a block keeps about 16C, 12C, 10C or C values for each token."""
     if recompute == 3:
@@ -190,6 +202,7 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
 #
 # The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
 # `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
+# `arch` holds the functions of the section above, as `k` holds those of kernels.py.
 # A first reading can skip `store.release`, `clock.mark`, the asserts, and the two branches that lead to later sections.
 
 
@@ -208,24 +221,24 @@ class Model:
 
 def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, start: int = 0) -> Tensor:
     """tokens: (B, T). Returns lnf, (N, C). If `saved` is given, it receives what the backward pass will need."""
-    k, store, config = model.k, model.store, model.config
+    k, arch, store, config = model.k, model.config.arch, model.store, model.config
     B = len(tokens)
     model.clock.mark("forward")
     outer = store.fetch(config.outer, "forward")
-    x = embedding_forward(k, tokens, outer.w, start)
+    x = arch.embedding_forward(k, tokens, outer.w, start)
     branch = None  # nothing has been added to the residual stream yet
 
     for l in range(config.L):
         model.clock.mark("forward", l)
         chunk = store.fetch(l, "forward")
-        branch, s = block_forward(k, x, branch, chunk.w, B, config.NH)
+        branch, s = arch.block_forward(k, x, branch, chunk.w, B, config.NH)
         store.release(l)
         x = s.x2
         if saved is not None:
-            saved.append(drop_activations(s, model.recompute))
+            saved.append(arch.drop_activations(s, model.recompute))
         del s  # frees the unsaved activations before the next block allocates its own
 
-    lnf, s = final_norm_forward(k, x, branch, outer.w)
+    lnf, s = arch.final_norm_forward(k, x, branch, outer.w)
     if saved is not None:
         saved.append(s)
     return lnf
@@ -234,13 +247,14 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
 def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None) -> Tensor:
     """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and its hit: 1 if the model guessed it.
 
-    The head turns x into logits, and its weights are wte again. Given `dx`, this fills it with the gradient of x.
+    The head turns x into logits. Given `dx`, this fills it with the gradient of x.
     All the logits at once, (N, Vp), would be the largest tensor of the step. But a row's gradient depends on that row
     alone. So a tile of n_rows rows goes forward and straight back, and the next tile reuses the same buffer.
     """
     k, config, N = model.k, model.config, len(x)
     model.clock.mark("loss")
     outer = model.store.fetch(config.outer, "forward" if dx is None else "backward")
+    w_head = config.arch.head_matrix(outer.w)
     targets = targets.flatten()
     n_rows = min(model.loss_chunk, N) if model.loss_chunk else N
     buffer = x.new_empty(n_rows, config.Vp)
@@ -250,11 +264,12 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
     for first in range(0, N, n_rows):
         end = min(first + n_rows, N)
         logits = buffer[: end - first]
-        k.head(x[first:end], outer.w.wte, logits)
+        k.head(x[first:end], w_head, logits)
         losses[first:end], hits[first:end] = k.classifier(logits, targets[first:end], config.V)
         if dx is not None:
             dlogits = logits  # the classifier has written their gradient over them
-            dx[first:end] = k.matmul_backward(dlogits, x[first:end], outer.w.wte, outer.dw.wte, None)
+            dw_head = config.arch.head_matrix(outer.dw)
+            dx[first:end] = k.matmul_backward(dlogits, x[first:end], w_head, dw_head, None)
     return scores
 
 
@@ -263,27 +278,27 @@ def backward(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors], red
 
     With `reduce`, the ranks start to sum each chunk's gradient (an all-reduce) as soon as that gradient is complete.
     """
-    outer = model.store.fetch(model.config.outer, "backward")
+    arch, outer = model.config.arch, model.store.fetch(model.config.outer, "backward")
     assert outer.grad is not None
     if reduce and model.ranks.splits_embedding(dx.nbytes, outer.grad.nbytes):  # never on one rank
         return backward_with_split_embedding(model, dx, tokens, saved)  # the same gradients, with less waiting
 
-    dx = final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
+    dx = arch.final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
     for l in reversed(range(model.config.L)):
         dx = backward_and_reduce_block(model, l, dx, saved.pop(), len(tokens), reduce)
     model.clock.mark("backward")
-    embedding_backward(model.k, dx, tokens, outer.dw)
+    arch.embedding_backward(model.k, dx, tokens, outer.dw)
     if reduce:
         model.ranks.reduce(outer.grad)
 
 
 def backward_and_reduce_block(model: Model, l: int, dx: Tensor, s: Tensors, B: int, reduce: bool) -> Tensor:
-    k, NH = model.k, model.config.NH
+    k, arch, NH = model.k, model.config.arch, model.config.NH
     model.clock.mark("backward", l)
     chunk = model.store.fetch(l, "backward")
     assert chunk.grad is not None
-    s = restore_activations(k, s, chunk.w, B, NH, model.recompute)
-    dx = block_backward(k, dx, s, chunk.w, chunk.dw, B, NH)
+    s = arch.restore_activations(k, s, chunk.w, B, NH, model.recompute)
+    dx = arch.block_backward(k, dx, s, chunk.w, chunk.dw, B, NH)
     done = model.ranks.reduce(chunk.grad) if reduce else None  # the all-reduce runs while block l-1 computes
     model.store.release(l, after=done)
     return dx
@@ -571,7 +586,7 @@ class Layout:
 
 
 def chunk_layouts(config: Config, ranks: Ranks, optimizer: str = "adamw") -> list[Layout]:
-    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in parameter_shapes(config)]
+    layouts = [Layout(shapes, ranks.rank, ranks.world, ranks.zero) for shapes in config.arch.parameter_shapes(config)]
     if optimizer == "muon":
         for l in range(config.L):
             layouts[l] = MuonLayout(layouts[l].shapes, l, ranks.rank, ranks.world, ranks.zero)
@@ -736,11 +751,11 @@ def new_model(
     if ranks is None:
         ranks = Ranks(Device(torch.device("cpu")), alone=True)
     if k is None:
-        k = Kernels()
+        k = Kernels(**config.arch.new_kernels)
     if store is None:
         store = Store(chunk_layouts(config, ranks, optimizer), ranks.device, dtype, k, training=True)
     if stored is None:
-        stored = Stored(master=partial(initialize, config, seed))
+        stored = Stored(master=partial(config.arch.initialize, config, seed))
     if isinstance(store.layouts[0], MuonLayout):
         ranks.may_scatter = False  # Muon needs whole gradients, so even ZeRO must use an all-reduce
 
@@ -757,9 +772,9 @@ def new_model(
 
 def backward_with_split_embedding(model: Model, dx: Tensor, tokens: Tensor, saved: list[Tensors]) -> None:
     """Like `backward` with `reduce`. The head's part of dwte is reduced first. The embedding's part is only dx."""
-    outer, ranks = model.store.fetch(model.config.outer, "backward"), model.ranks
+    arch, outer, ranks = model.config.arch, model.store.fetch(model.config.outer, "backward"), model.ranks
     assert outer.grad is not None
-    dx = final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
+    dx = arch.final_norm_backward(model.k, dx, saved.pop(), outer.w, outer.dw)
     ranks.reduce(outer.grad)  # runs during the whole loop. From here on, only embedding_backward may add to outer.dw
     for l in reversed(range(model.config.L)):
         dx = backward_and_reduce_block(model, l, dx, saved.pop(), len(tokens), reduce=True)
@@ -768,7 +783,7 @@ def backward_with_split_embedding(model: Model, dx: Tensor, tokens: Tensor, save
     dx, tokens = ranks.gather(dx), ranks.gather(tokens)  # each rank then adds the rows of all ranks
     model.clock.mark("backward")
     with fixed_order():  # otherwise each GPU would round these sums differently, and the ranks would drift apart
-        embedding_backward(model.k, dx, tokens, outer.dw)
+        arch.embedding_backward(model.k, dx, tokens, outer.dw)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -834,6 +849,7 @@ def __getattr__(name: str) -> object:
 
 Config.check = lambda self, source: __getattr__("check_limits")(self, source)  # type: ignore  # for older programs
 Layout.share = property(lambda self: self.norm_slice)  # type: ignore  # for older programs
+__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file
 
 if __name__ == "__main__":
     sys.exit(main())

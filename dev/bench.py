@@ -11,27 +11,31 @@ from dev.contenders import WARMUP, Result, Workload, race
 from llmpy import machine
 from llmpy.settings import PRESETS, default_dtype
 
-RIVALS = ["autograd", "autograd compiled", "transformers"]  # with PyTorch's own allocator: slower on a CPU, but leaner
-_REUSING = [f"{name} reuse" for name in RIVALS]  # with our setting
+# On a CPU each rival is timed with our allocator setting, "reuse". PyTorch's own is slower, but leaner.
+RIVALS = ["autograd", "autograd compiled", "transformers"]
 _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
     "float32": {
         "tiny:8x128": "1.4x the speed",
         "d12:4x64": "1.2x the speed",
         "d12:2x1024": "1.08x the speed, in 0.78x the memory",
+        "smollm2:2x512": "1.1x transformers' speed, in 0.75x its memory",
     },
     "bfloat16": {
         "d12:4x64": "1.4x the speed, in 0.85x the memory",
         "d12:2x1024": "1.2x the speed, in 0.85x the memory",
     },
 }
+# The shape of HuggingFaceTB/SmolLM2-135M-Instruct, a Llama. As in the other cases, the weights are random.
+_SMOLLM2 = (30, 9, 576), {"V": 49152, "maxT": 8192, "NKV": 3, "F": 1536, "rope_base": 100000.0}
 
 
 def workload(case: str, device: str, dtype: str = "") -> Workload:
-    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS. Every model has GPT-2's vocabulary here, tiny too."""
-    match = re.fullmatch(rf"({'|'.join(PRESETS)}):(\d+)x(\d+)(?:x(\d+))?", case)
+    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS. MODEL is smollm2, or a preset with GPT-2's vocabulary."""
+    match = re.fullmatch(rf"({'|'.join(PRESETS)}|smollm2):(\d+)x(\d+)(?:x(\d+))?", case)
     if not match:
-        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64")
-    return Workload(*PRESETS[match[1]], int(match[2]), int(match[3]), device, int(match[4] or 1), dtype)
+        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64 or smollm2:2x512")
+    shape, as_llama = _SMOLLM2 if match[1] == "smollm2" else (PRESETS[match[1]], {})
+    return Workload(*shape, int(match[2]), int(match[3]), device, int(match[4] or 1), dtype, as_llama)
 
 
 def spread(values: list[float], digits: int = 2) -> str:
@@ -85,11 +89,12 @@ def main(argv: list[str] | None = None) -> int:
     ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2, machine.precision_for(device, 1))
     print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
-    names = args.only or ["llm.py", *(RIVALS if device.is_cuda else _REUSING)]  # a GPU's allocator always reuses
-    for_memory = [] if args.only or device.is_cuda else RIVALS
     complete = True
     for case, work in [(case, workload(case, args.device, dtype)) for case in cases]:
         print(f"\n{case}\n", flush=True)
+        rivals = ["transformers"] if work.as_llama else RIVALS
+        names = args.only or ["llm.py", *(name if device.is_cuda else f"{name} reuse" for name in rivals)]
+        for_memory = [] if args.only or device.is_cuda else rivals
         results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)
         if results:
             report(results, work, ceiling, untimed)

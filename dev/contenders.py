@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ import torch
 import dist
 import train_gpt2
 from llmpy import data, flags, machine
+from llmpy.architectures import llama
+from llmpy.formats import huggingface
 from llmpy.settings import default_dtype, settle
 from llmpy.twins.first_writes import writing_first
 from train_gpt2 import GPT2_VOCAB, Config
@@ -49,6 +51,7 @@ class Workload:
     device: str = "cpu"
     micro_steps: int = 1
     dtype: str = ""  # for llm.py and for the rivals' autocast. Empty means the device's default
+    as_llama: dict[str, Any] = field(default_factory=dict)  # the other fields of Llama's Config. Empty for GPT-2
 
     @property
     def tokens(self) -> int:
@@ -56,10 +59,10 @@ class Workload:
 
     @property
     def config(self) -> Config:
-        return Config(self.L, self.NH, self.C)
+        return (llama.Config if self.as_llama else Config)(self.L, self.NH, self.C, **self.as_llama)
 
     def batches(self, seed: int = 0) -> list[torch.Tensor]:
-        return list(text_like(self.micro_steps, self.B, self.T + 1, seed=seed))
+        return list(text_like(self.micro_steps, self.B, self.T + 1, V=self.config.V, seed=seed))
 
 
 def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> train_gpt2.Model:
@@ -122,6 +125,8 @@ def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where
 def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
     from dev.oracle import GPT2
 
+    if work.as_llama:
+        raise SystemExit('error: "autograd" is a GPT-2; the rival for a Llama is "transformers"')
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
@@ -131,11 +136,11 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
 
     sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
     del sys.modules["kernels"]
-    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    options = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
-    config = GPT2Config(n_layer=work.L, n_head=work.NH, n_embd=work.C, use_cache=False, **options)
-    model = GPT2LMHeadModel(config).to(work.device)
+    options = huggingface.naming(work.config).stored_fields(work.config) | {"use_cache": False}
+    options |= {} if work.as_llama else {"activation_function": "gelu_pytorch_tanh"}  # the fused form
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options)).to(work.device).train()
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())

@@ -1,6 +1,6 @@
 """Draws the pictures in docs/ from real runs, and rewrites its table of flags: python -m dev.figures [NAME...]
 
-`digests`, which runs only when it is named, makes kernels.py and train_gpt2.py as they are now the shipped text.
+`digests`, which runs only when it is named, declares the four files and llama.py, as they are now, to be shipped.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from dev import bench_overlap, plot
 from dev.contenders import ROOT
 from llmpy import flags
-from llmpy.architectures import edits
+from llmpy.architectures import edits, sources
 from llmpy.run.plan import new_figure
 
 DOCS = ROOT / "docs"
@@ -71,7 +71,9 @@ def flag_page(folder: Path) -> None:
 
 def digests(folder: Path) -> None:
     kernels, step = edits.current_digests()
-    edits.SHIPPED.write_text(json.dumps({"kernels": kernels, "step": step}, indent=2) + "\n", encoding="utf-8")
+    record = {"kernels": kernels, "step": step, "llama": edits.current_llama_digests()}
+    text = json.dumps(record | {"statements": sources.current_statements()}, indent=2)
+    edits.SHIPPED.write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

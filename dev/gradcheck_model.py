@@ -1,8 +1,8 @@
 """For dev.gradcheck: takes a step at each of a few shapes, checks it, and works out which function is at fault."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from typing import Any
 
@@ -10,23 +10,13 @@ import torch
 from torch import Tensor
 
 import train_gpt2
+from dev.gradcheck_cases import Case, Refused
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
-from dist import Device
 from kernels import Kernels
-from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.edits import STOCK_KERNELS, added_fields, find_edits, functions_of, op_of
+from llmpy.architectures import family
+from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, find_edits, functions_of, op_of
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
-from train_gpt2 import Config
 
-# A model, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
-# one a block that is unlike the first.
-SHAPES = [
-    (Config(L=2, NH=3, C=24, V=37), 3, 7, 5),
-    (Config(L=2, NH=4, C=32, V=11), 1, 1, 0),
-    (Config(L=2, NH=4, C=64, V=131), 2, 131, 100),
-    (Config(L=12, NH=4, C=32, V=19), 1, 67, 0),
-    (Config(L=1, NH=2, C=16, V=19), 1, 1024, 512),
-]
 _ROUGH = "is too rough for differences; keep it in float64 when it is given that, with _wide in place of .float()"
 
 
@@ -42,26 +32,23 @@ class _Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-def first_fault(own: list[int] | None = None) -> str | None:
-    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one.
-
-    `own` is the L, NH, C and T of a shape to check in place of ours.
-    """
+def first_fault(cases: Iterable[Case]) -> str | None:
+    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one."""
     torch.manual_seed(0)
-    shapes = [(Config(own[0], own[1], own[2], V=37, maxT=own[3]), 2, own[3], 100)] if own else SHAPES
     edited, checked, told = None, set[str](), set[str]()
-    for i, (config, B, T, loss_chunk) in enumerate(shapes):
+    for special, build in cases:
         try:
-            config = _with_other_fields(config) if i % 2 == 0 and not own else config
+            probe = build()
+            config, (B, T) = probe.model.config, probe.batch[:, 1:].shape
             if edited is None:
                 edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
-            shape += "".join(f", {name}={value!r}" for name, value in added_fields(config).items())
+            shape += "".join(f", {x.name}={getattr(config, x.name)!r}" for x in fields(config)[5:])
+            shape += f", {special}" if special else ""
             print(f"\n{shape}", flush=True)
-            probe = Probe(config, default_kernels(config), Device(torch.device("cpu")), torch.float64, B, T, loss_chunk)
             calls = _record(probe)
-        except AssertionError as error:
+        except (AssertionError, Refused) as error:
             print(f"  passed over, as the model refuses this shape ({error!r})")
             continue
         found = _Findings(calls, in_blocks={name for table in probe.model.store.layouts[:-1] for name in table.shapes})
@@ -74,13 +61,8 @@ def first_fault(own: list[int] | None = None) -> str | None:
         told |= {*found.warnings}
     if not checked:
         return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
-    return _check_uncalled({name for name in functions_of(Kernels()) if name not in {*checked, *STOCK_KERNELS}})
-
-
-def _with_other_fields(config: Config) -> Config:
-    """A float that has been added to Config often starts at 0 or 1, where it hides a slip."""
-    moved = {name: 0.75 * x + 0.125 for name, x in added_fields(config).items() if isinstance(x, float)}
-    return replace(config, **moved)  # type: ignore[arg-type]
+    k, shipped = probe.model.k, STOCK_KERNELS | (STOCK_LLAMA if family(config) == "llama" else {})
+    return _check_uncalled(k, {name for name in functions_of(k) if name not in {*checked, *shipped}})
 
 
 def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str | None:
@@ -107,7 +89,7 @@ def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str 
     for level in (1, 2, 3) if T < 1000 else (3,):
         if corrupted := probe.corrupted_by(level):
             if not (use.rng_was_used and level == 3):
-                return f"restore_activations does not repeat the forward pass: --recompute {level} changes d{corrupted}"
+                return f"restore_activations does not repeat the forward pass: --recompute {level} {corrupted}"
             found.warnings.append("--recompute 3 would draw other random numbers, so a run will refuse it")
     return None
 
@@ -263,9 +245,8 @@ def _sees_the_future(probe: Probe) -> bool:
     return not torch.allclose(losses[0], losses[1], rtol=1e-9, atol=1e-9)
 
 
-def _check_uncalled(names: set[str]) -> str | None:
+def _check_uncalled(k: Kernels, names: set[str]) -> str | None:
     """New kernels that the block does not call yet."""
-    k = Kernels()
     for op in sorted({op_of(name) for name in names if name.endswith("_backward")}):
         try:
             forward, backward = guess_calls(op, getattr(k, f"{op}_forward"), getattr(k, f"{op}_backward"))

@@ -15,7 +15,7 @@ from llmpy import imports
 if TYPE_CHECKING:
     from llmpy.api import *
 
-__all__ = ["load", "train", "generate", "save", "weight", "gradient", "activations", "import_transformers"]
+__all__ = ["load", "train", "generate", "save", "export", "weight", "gradient", "activations", "import_transformers"]
 __all__ += ["LanguageModel", "Stopped", "UserError"]
 
 imports.install()

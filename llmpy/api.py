@@ -18,7 +18,6 @@ import kernels
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import checkpoints, console, inference, machine
-from llmpy.architectures import compare_edits
 from llmpy.checkpoints import check_savable
 from llmpy.console import muted, warn
 from llmpy.errors import explained
@@ -27,10 +26,20 @@ from llmpy.formats import whole_buffer
 from llmpy.host_work import on_every_rank
 from llmpy.memory import MemoryPredictor
 from llmpy.offload import one_at_a_time
-from llmpy.run import build_model, execute, find_model, predict_and_check, tokenizer_files, trained_positions
+from llmpy.run import (
+    build_model,
+    execute,
+    export_named,
+    find_model,
+    predict_and_check,
+    starting_weights,
+    tokenizer_files,
+    trained_positions,
+    write_export,
+)
 from llmpy.settings import settle
-from llmpy.tokenizer import Tokenizer, tokenizer_for
-from train_gpt2 import Model, Stored, Tensors
+from llmpy.tokenizer import MissingTokenizer, Tokenizer, tokenizer_for
+from train_gpt2 import Model, Tensors
 
 # The flags that apply to a model, and not only to a run
 _FOR_A_MODEL = {*GROUPS["Model"], "tokenizer", "batch_size", "sequence_length", "device", "dtype", "kernels", "flash"}
@@ -78,13 +87,11 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
     ranks = ranks or Ranks(dist.choose_device(asked.device), alone=True)
     with muted(ranks.rank > 0):
         source, config, tokenizer, asked = on_every_rank(ranks, partial(find_model, asked))
-        if source:
-            compare_edits(config, source.edits, asked.model, resuming=False)
         if asked.muon_lr_factor is None:  # the caller gives lr, so the factor must not depend on the model
             asked.muon_lr_factor = float(Model.muon_lr_factor)
         settings = settle(asked, config, ranks.device, ranks.world)
         predict_and_check(settings, MemoryPredictor(config, ranks.device, ranks.world))
-        stored = Stored(on_every_rank(ranks, source.open_weights)) if source else None
+        stored = on_every_rank(ranks, partial(starting_weights, source, asked.seed, asked.model)) if source else None
         with machine.matmul_precision("highest"):  # for checking the twins
             built = build_model(config, settings, ranks, stored)
     window = trained_positions(source) or settings.sequence_length
@@ -100,6 +107,8 @@ def train(model: str | os.PathLike[str] | None = None, **flags: object) -> Langu
     asked = from_keywords(model=model, **flags)
     if asked.plan:
         raise UserError("a plan makes no model for llmpy.train to return; use --plan 1 on the command line")
+    if asked.export:
+        raise UserError("llmpy.train does not export; give the model that it returns to llmpy.export")
     joined = dist.join(asked.device, asked.timeout, stay=True)  # the model that is returned still needs the ranks
     with console.safe_printing(own_process=False), joined as ranks:
         if ranks.connected and not ranks.device.is_cuda:  # after an error, leaving NCCL could wait for ever
@@ -131,6 +140,22 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
         with checkpoints.claim(settings, 0, model.ranks):
             step = int(model.t)
             return checkpoints.save(model, settings, step, window, vocabulary, position=0, data="your own batches")
+
+
+def export(model: Model | str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
+    """Writes a model, or whatever --model takes, into a new folder that transformers opens. Returns that folder.
+
+    If the model is on several ranks, every rank must call this.
+    """
+    asked = from_keywords(model=None if isinstance(model, Model) else model, export=folder)
+    path = Path(asked.export)
+    if isinstance(model, LanguageModel):
+        write_export(model, model.tokenizer, model.window, model.settings.sequence_length, path)
+    elif isinstance(model, Model):
+        write_export(model, MissingTokenizer("this model has no tokenizer"), model.config.maxT, 0, path)
+    else:
+        export_named(asked)
+    return path
 
 
 def _is_finite(model: Model, l: int) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from dist import UserError
-from llmpy.architectures import edited_defaults
+from llmpy.architectures import SHIPPED_ARCHITECTURES, edited_defaults, fields_in
 from llmpy.tokenizer import MAX_VOCAB
 from train_gpt2 import Model, Schedule
 
@@ -77,6 +77,8 @@ _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
 KERNEL_CHOICES = ("auto", "fused", "plain")  # any other value of --kernels is a file
 _KERNELS = _checked(_path, lambda s: s in KERNEL_CHOICES or os.path.isfile(s), "auto, fused, plain or a file")
+_ARCHITECTURE = _checked(_path, lambda s: s in SHIPPED_ARCHITECTURES or os.path.isfile(s), "gpt2, llama or a file")
+_FIELDS = _checked(lambda s: spelt(fields_in(s)), lambda s: True, "NAME=VALUE,NAME=VALUE, with each name once")
 _SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
@@ -99,6 +101,9 @@ def _newer_flag(kind: object, default: object, text: str) -> Any:
 class ModelFlags:
     model: str = _flag(_path, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
         "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin; nanoGPT's ckpt.pt")
+    architecture: str = _newer_flag(_ARCHITECTURE, None, "gpt2, llama, or a Python file that defines another "
+        "(default: that of --model; gpt2 for a preset)")
+    config: str = _newer_flag(_FIELDS, "", "sets fields of the architecture's Config, as in NKV=2,tied=0")
     n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
     n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")
     n_embd: int = _flag(_whole(1, LIMITS["C"]), None, "channels of a from-scratch model (default: the preset's)")
@@ -211,6 +216,8 @@ class OutputFlags:
     tensorboard: int = _flag(_SWITCH, 0, "also write the metrics for TensorBoard, in --output_dir")
     resume: int = _flag(_SWITCH, 0, "continue from the newest undamaged checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
+    export: str = _newer_flag(_path, "", "do not train: write --model into this new folder, for transformers and "
+        "llama.cpp")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
     hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
@@ -328,7 +335,8 @@ def from_keywords(**flags: object) -> argparse.Namespace:
     """As `parse`, and with the same checks, for flags that are given in Python. None leaves a flag at its default."""
     given = {name: value for name, value in flags.items() if value is not None}
     for name, value in given.items():
-        if not isinstance(value, str | Real | os.PathLike | range | torch.dtype | torch.device):
+        kinds = str | Real | os.PathLike | range | torch.dtype | torch.device
+        if not isinstance(value, kinds | dict if name == "config" else kinds):
             raise UserError(f"{name} is a {type(value).__name__}; give one number, text or path, as for --{name}")
     return parse([f"--{name}={spelt(value)}" for name, value in given.items()])
 
@@ -339,6 +347,8 @@ def spelt(value: object) -> str:
         return str(int(value))
     if isinstance(value, range):
         return f"{value.start}:{value.stop - 1}" if value.step == 1 else str(value)
+    if isinstance(value, dict):
+        return ",".join(f"{name}={spelt(x)}" for name, x in sorted(value.items()))
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     return str(value)

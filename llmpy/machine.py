@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
-import train_gpt2
 from dist import Device
+from llmpy.architectures import head_name, tables
 from llmpy.flags import SpeedFlags
 from llmpy.twins import fused
 from train_gpt2 import Config, Layout
@@ -121,14 +121,16 @@ _CPU_INSTRUCTIONS = {
 
 
 def count_parameters(config: Config) -> int:
-    """The parameters in the shape table, without the padding of wte."""
-    shapes = [(name, shape) for table in train_gpt2.parameter_shapes(config) for name, shape in table.items()]
-    return sum(math.prod((config.V, *shape[1:]) if name == "wte" else shape) for name, shape in shapes)
+    """The parameters in the shape table, without the padding of wte and the head."""
+    shapes = [(name, shape) for table in tables(config) for name, shape in table.items()]
+    padded = "wte", head_name(config)
+    return sum(math.prod((config.V, *shape[1:]) if name in padded else shape) for name, shape in shapes)
 
 
 def flops_per_token(config: Config, T: int) -> int:
     """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T."""
-    return 6 * count_parameters(config) + 6 * config.L * config.C * T
+    only_looked_up = 0 if head_name(config) == "wte" else config.V * config.C  # wte, if the head does not use it
+    return 6 * (count_parameters(config) - only_looked_up) + 6 * config.L * config.C * T
 
 
 def muon_flops(config: Config, layout: Layout) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dist import Device, UserError
 from llmpy import flags
-from llmpy.architectures import STOCK_DEFAULTS
+from llmpy.architectures import STOCK_DEFAULTS, family, users_file
 from llmpy.data import Reading
 from llmpy.flags import Settings
 from llmpy.hub import OPENAI_MODELS
@@ -32,13 +32,15 @@ _LEARNING_RATES = {"tiny": 2e-3, "d6": 6e-4, "d12": 6e-4, "d24": 3e-4, "d36": 2.
 # With Muon. docs/23-muon.md has the runs behind the first three. The others fall in the same proportion as above.
 _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4e-4, "d48": 3e-4}
 
-_FIXED_FOR_A_RUN = [*flags.GROUPS["Model"], "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
-_INHERITED = {name for group in ("Model", "Data", "Step", "Optimizer") for name in flags.GROUPS[group]}
+# --architecture is never inherited, because a checkpoint must not be able to choose code to run.
+_MODEL_FLAGS = [name for name in flags.GROUPS["Model"] if name != "architecture"]
+_FIXED_FOR_A_RUN = [*_MODEL_FLAGS, "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
+_INHERITED = {*_MODEL_FLAGS, *(name for group in ("Data", "Step", "Optimizer") for name in flags.GROUPS[group])}
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
-_NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor", "end_of_text"}
-IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine"}  # the first release had no others
+_NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor", "end_of_text", "config"}
+IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine", "config": ""}  # the first release had no others
 # On resuming, giving one flag of such a pair replaces the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 
@@ -108,6 +110,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         scoring = draft.hellaswag or draft.input_val_bin or draft.input_val_text or draft.input_bin or draft.input_text
         default(sample_every=int(bool(draft.prompt) or draft.num_samples > 1 or not scoring))
     default(n_layer=config.L, n_head=config.NH, n_embd=config.C)
+    default(architecture=users_file(config) or family(config))
     default(tokenizer=tokenizer_for(config.V))
     default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(total_batch_size=draft.batch_size * draft.sequence_length * world, num_iterations=400 if tiny else 100)

@@ -14,12 +14,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 
-_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "simple", "kind", "ctx", "decorator_list"}
+_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "simple", "kind", "ctx"}
 _PLAIN = int | float | str | bytes | range | torch.dtype | None
 
 
@@ -28,12 +30,17 @@ class Digest:
 
     def __init__(self, value: object, apart: Collection[str] = ()) -> None:
         self._apart, self._seen = apart, list[object]()
-        self.codes: list[CodeType] = []  # the code of every function that was reached
+        self.names: set[str] = set()  # every global and attribute that the code mentions
+        self.modules: list[dict[str, Any]] = []  # the globals of every module that was reached
+        self.cells: list[str] = []  # the text of any code that is in no module's file, as in a notebook
+        self.integers: set[int] = set()  # every whole number in the code, and in the values that it uses
+        self.constants: dict[str, str] = {}  # the global numbers and strings that the code uses
         self.value = _short(self._read(value))
 
     def _read(self, value: object, names: Collection[str] = ()) -> object:
         """`names` are the names that the current function uses. Only those are read from a module."""
         if isinstance(value, _PLAIN):
+            self.integers |= {value} if type(value) is int else set()
             return repr(value)
         if isinstance(value, torch.Tensor):
             raw = b"" if value.is_meta else value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
@@ -47,12 +54,13 @@ class Digest:
         if isinstance(value, ModuleType):
             if _is_a_library(value.__name__):
                 return value.__name__
+            self.modules.append(vars(value))
             used = sorted(vars(value).keys() & names)
             return [(name, self._read(vars(value)[name], set(names) - {name})) for name in used]
         if any(value is other for other in self._seen):
             return "again"
         self._seen.append(value)
-        if isinstance(value, FunctionType) and not _is_a_library(value.__globals__.get("__name__", "")):
+        if isinstance(value, FunctionType) and not _is_from_a_library(value):
             return self._function(value)
         if isinstance(value, type) and not _is_a_library(value.__module__):
             members = {name: item for name, item in vars(value).items() if name[:2] != "__" or _has_source(item)}
@@ -61,9 +69,14 @@ class Digest:
 
     def _function(self, function: FunctionType) -> object:
         code, known = function.__code__, function.__globals__
-        self.codes += (codes := list(_with_inner(code)))
+        codes, source = list(_with_inner(code)), _source(function)
+        if code.co_filename == known.get("__file__"):
+            self.modules.append(known)
+        else:
+            self.cells.append(str(source))
         used = {name for inner in codes for name in _used(inner, "LOAD_GLOBAL")}
         outside = {name: known[name] for name in used if name in known and name not in self._apart}
+        self.constants |= {name: repr(x) for name, x in outside.items() if isinstance(x, _PLAIN)}
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with suppress(ValueError):  # the cell has no value yet
                 outside[name] = cell.cell_contents
@@ -71,8 +84,11 @@ class Digest:
             with suppress(ImportError):  # the function may handle this error itself
                 outside[f"import {name}"] = importlib.import_module(name)
         names = {name for inner in codes for name in inner.co_names}
+        self.names |= names
+        literals = [x if isinstance(x, tuple | frozenset) else [x] for inner in codes for x in inner.co_consts]
+        self.integers |= {x for group in literals for x in group if type(x) is int}
         reached = [(name, self._read(outside[name], names)) for name in sorted(outside)]
-        return _text(code), self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
+        return _text(code, source), self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
 
     def _wrapper(self, value: object) -> object:
         """Describes a library's function or an object by its name, and by any of the user's code that it holds."""
@@ -81,6 +97,8 @@ class Digest:
             held = [value.func, value.args, value.keywords]
         elif isinstance(value, property):
             held = [value.fget]
+        elif isinstance(value, cached_property):
+            held = [value.func]
         elif isinstance(value, MethodType | staticmethod | classmethod):
             held = [value.__func__]
         elif isinstance(value, SimpleNamespace | Namespace) or not _is_a_library(type(value).__module__):
@@ -88,10 +106,26 @@ class Digest:
         return getattr(value, "__name__", type(value).__name__), self._read(tuple(held))
 
 
-def of_files(*modules: ModuleType) -> str:
-    """The digest of these files' text, without the imports, which the wheel rewrites."""
-    statements = [node for module in modules for node in ast.parse(inspect.getsource(module)).body]
-    return _short(_syntax([node for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)]))
+@lru_cache(16)
+def of_statements(source: bytes) -> dict[str, str]:
+    """A digest for each top-level statement of a file, by the name that it defines. It covers the text alone."""
+    found: dict[str, list[object]] = {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):  # the wheel takes the four files from llmpy
+            module = (getattr(node, "module", None) or "").removeprefix("llmpy").lstrip(".")
+            found.setdefault("the imports", []).extend((module, _syntax(alias)) for alias in node.names)
+        elif syntax := _syntax([node]):
+            found.setdefault(defined_by(node), []).append(syntax)
+    return {name: _short(syntax) for name, syntax in found.items()}
+
+
+def defined_by(statement: ast.stmt) -> str:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return statement.name
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+        return ", ".join(map(ast.unparse, getattr(target, "elts", [target])))
+    return "other statements"
 
 
 def _short(value: object) -> str:
@@ -102,12 +136,20 @@ def _is_a_library(module: str) -> bool:
     """A library's functions are identified by name. Their code is not read."""
     package = module.partition(".")[0]
     installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
-    return package in (*sys.stdlib_module_names, "torch") or (installed and package not in ("llmpy", "__main__"))
+    return package in (*sys.stdlib_module_names, "torch") or (
+        installed and not package.startswith(("llmpy", "__main__"))
+    )
+
+
+def _is_from_a_library(function: FunctionType) -> bool:
+    return _is_a_library(function.__globals__.get("__name__", ""))
 
 
 def _has_source(value: object) -> bool:
     """False for the methods that Python and dataclasses generate, which differ between versions of Python."""
-    return isinstance(value, FunctionType) and not hasattr(value, "__wrapped__") and bool(_source(value.__code__))
+    if not isinstance(value, FunctionType) or _is_from_a_library(value) or value.__name__ == "__annotate__":
+        return False
+    return not hasattr(value, "__wrapped__") and bool(_source(value))
 
 
 @cache
@@ -127,30 +169,42 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# From code in memory to its source. The file may have changed since the import, so it is compiled and compared
+# From code in memory to its source
 
 
-@cache  # the user may edit the file during a run, and the run's checkpoints must still describe the run
-def _text(code: CodeType) -> str:
-    node = definition(code)
-    return _short(_bytecode(code) if node is None else (_syntax(node.args), _syntax(node.body)))
+def imported_text(module: dict[str, Any]) -> bytes:
+    """A module's file as it was imported. If the file does not record that itself, it is read at the first call."""
+    if "__source__" in module:
+        return module["__source__"]
+    record = vars(module["__spec__"]) if module.get("__spec__") else module  # a reload makes a new __spec__
+    return record.get("__source__") or record.setdefault("__source__", text_on_disk(module))
 
 
-def definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
-    """The syntax tree of this code, if the file on disk still defines exactly this code."""
-    codes, nodes = _parsed(_source(code))
+def text_on_disk(module: dict[str, Any]) -> bytes:
+    try:
+        return Path(module.get("__file__") or "").read_bytes()
+    except OSError:
+        return b""
+
+
+def _source(function: FunctionType) -> str | bytes:
+    file = function.__code__.co_filename
+    if file == function.__globals__.get("__file__"):
+        return imported_text(function.__globals__)
+    return "".join(linecache.getlines(file)) if file != "<string>" else ""
+
+
+@cache
+def _text(code: CodeType, source: str | bytes) -> str:
+    """The digest of the function's syntax. If this source does not compile to this code, that of its bytecode."""
+    codes, nodes = _parsed(source)
     lines = [other.co_firstlineno for other in codes if other.co_name == code.co_name and _same(other, code)]
     found = nodes.get((code.co_name, lines[0]), []) if lines else []
-    return found[0] if len(found) == 1 else None
-
-
-def _source(code: CodeType) -> str:
-    linecache.checkcache(code.co_filename)
-    return "".join(linecache.getlines(code.co_filename)) if code.co_filename != "<string>" else ""
+    return _short((_syntax(found[0].args), _syntax(found[0].body)) if len(found) == 1 else _bytecode(code))
 
 
 @lru_cache(8)
-def _parsed(source: str) -> tuple[list[CodeType], dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]]:
+def _parsed(source: str | bytes) -> tuple[list[CodeType], dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]]:
     """A file's functions, compiled, and their syntax trees, keyed by name and first line."""
     try:
         tree = ast.parse(source)

@@ -1,6 +1,7 @@
 """Finds a reader's edits to the model and the step, by comparing digests with those of the shipped code.
 
 The twins, the KV cache, the memory formulas and the name GPT-2 are valid only for the shipped code.
+A model that has Llama's fields is compared with the shipped Llama, and any other model with GPT-2.
 """
 
 import ast
@@ -12,25 +13,26 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import kernels
 import train_gpt2
 from dist import UserError
 from kernels import Kernels
+from llmpy.architectures import llama
 from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.digests import Digest, definition, of_files
+from llmpy.architectures.definitions import GPT2_FIELDS, LLAMA_FIELDS, arch_of, family, head_name, tables
+from llmpy.architectures.digests import Digest
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
 
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
 _STOCK = json.loads(SHIPPED.read_bytes())
 STOCK_KERNELS, STOCK_STEP = _STOCK["kernels"], _STOCK["step"]
-_NOT_DIGESTED = {"Tensors", "Chunk", "UserError", "fixed_order"}
-_OUR_TWINS = ("llmpy.twins.fused", "llmpy.twins.triton_kernels", "llmpy.twins.compiled")
-_FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "forward", "chunked_loss"}
+STOCK_LLAMA, STOCK_STATEMENTS = _STOCK["llama"], _STOCK["statements"]
+_NOT_DIGESTED = {"Tensors", "UserError", "fixed_order"}
+_OUR_TWINS = ("llmpy.twins.fused", "llmpy.twins.fused_llama", "llmpy.twins.triton_kernels", "llmpy.twins.compiled")
+_FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "head_matrix", "forward", "chunked_loss"}
 _TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - _FORWARD
 _BACKWARD = {name for name in STOCK_STEP if "backward" in name} - {"forward_backward"}
 _WIRING = _FORWARD | _BACKWARD | {"drop_activations", "restore_activations"}  # these call the kernels
-_GPT2_FIELDS = ("L", "NH", "C", "V", "maxT")
 _WEIGHT = "weight "  # the prefix of an edit to the shape table
 _FIELD = "Config."  # the prefix of a field that has been added to Config
 
@@ -42,6 +44,16 @@ def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
     for name, shape in layers.items():
         block |= {f"{name}w": shape, f"{name}b": shape[:1]}
     return block, {"wte": (config.Vp, C), "wpe": (config.maxT, C), "lnfw": (C,), "lnfb": (C,)}
+
+
+def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
+    """The same two tables for the model's family, GPT-2 or Llama."""
+    if family(config) == "gpt2":
+        return gpt2_shapes(config)
+    C, F, shared = config.C, vars(config)["F"], vars(config)["NKV"] * config.C // config.NH
+    rows = {"qw": C, "kw": shared, "vw": shared, "attprojw": C, "gatew": F, "upw": F}
+    block = {name: (n, C) for name, n in rows.items()} | {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
+    return block, {"wte": (config.Vp, C), "lnfw": (C,), head_name(config): (config.Vp, C)}
 
 
 @dataclass(frozen=True)
@@ -64,9 +76,14 @@ class Edits:
         return not self.parts.keys() & {"backward", "backward_and_reduce_block", "embedding_backward"}
 
     @property
+    def weights(self) -> list[str]:
+        """The names of the weights that are new, absent or of another shape."""
+        return [name.removeprefix(_WEIGHT) for name in self.parts if name.startswith(_WEIGHT)]
+
+    @property
     def changes_calls(self) -> bool:
         """Whether the step may call a kernel in a way that its twin has not been tested for."""
-        return any(name in _WIRING or name.startswith(_WEIGHT) for name in self.parts)
+        return bool(self.weights or self.parts.keys() & _WIRING)
 
 
 def _to_forward_pass(parts: dict[str, str]) -> dict[str, str]:
@@ -89,20 +106,22 @@ def kernel_digest(k: object, name: str) -> str:
     chosen, noted = getattr(k, "stands_for", {}).get(name, (None, ""))
     if function is chosen:
         return noted
-    if getattr(function, "__globals__", {}).get("__name__") in _OUR_TWINS and name in STOCK_KERNELS:
-        return STOCK_KERNELS[name]
+    if getattr(function, "__globals__", {}).get("__name__") in _OUR_TWINS and name in STOCK_KERNELS | STOCK_LLAMA:
+        return (STOCK_KERNELS | STOCK_LLAMA)[name]
     return Digest(function).value
 
 
-def _step() -> dict[str, Digest]:
-    return {name: Digest(x, {*STOCK_STEP, *_NOT_DIGESTED}) for name in STOCK_STEP if (x := vars(train_gpt2).get(name))}
+def step_digests(config: Config | None = None) -> dict[str, Digest]:
+    """A digest for each function and class that this model's step uses, apart from the kernels."""
+    found = vars(train_gpt2) | (vars(arch_of(config)).get("as_written", {}) if config else {})
+    return {name: Digest(x, {*STOCK_STEP, *_NOT_DIGESTED}) for name in STOCK_STEP if (x := found.get(name))}
 
 
 def find_edits(config: Config, k: Kernels | None = None) -> Edits:
-    """Looks in train_gpt2.py and in `k`, which by default holds the kernels that new_model chooses."""
+    """Looks in train_gpt2.py, the architecture's file and `k`. By default, k has the kernels that new_model chooses."""
     weights = _changed_weights(config)  # first, since it refuses a table that new_model would fail on
-    k, step = k or default_kernels(config), _step()
-    names = {caller: {name for code in one.codes for name in code.co_names} for caller, one in step.items()}
+    k, step = k or default_kernels(config), step_digests(config)
+    names = {caller: one.names for caller, one in step.items()}
     if not any("update_with_muon" in found for found in names.values()):
         names.pop("update_with_muon", None)
     mentioned = set[str]().union(*names.values())
@@ -110,14 +129,22 @@ def find_edits(config: Config, k: Kernels | None = None) -> Edits:
         name for name in functions_of(k) if name in mentioned or (name in STOCK_KERNELS and "getattr" in mentioned)
     ]
     digests = {name: kernel_digest(k, name) for name in called} | {name: one.value for name, one in step.items()}
-    parts = {name: x for name, x in digests.items() if x != (STOCK_KERNELS | STOCK_STEP).get(name)}
-    for name, value in added_fields(config).items():
+    stock = STOCK_KERNELS | STOCK_STEP | (STOCK_LLAMA if family(config) == "llama" else {})
+    parts = {name: x for name, x in digests.items() if x != stock.get(name)}
+    for name, value in (added_members(config) | added_fields(config)).items():
         parts[_FIELD + name] = repr(value) if _literal(repr(value)) == [value] else f"<{Digest(value).value}>"
     return Edits(parts | weights, tuple(called))
 
 
 def added_fields(config: Config) -> dict[str, Any]:
-    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in _GPT2_FIELDS}
+    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in stock}
+
+
+def added_members(config: Config) -> dict[str, Any]:
+    """The properties, methods and constants that a reader has given Config."""
+    known = {"Vp", "outer", "arch", "check", *(x.name for x in dataclasses.fields(config))}
+    return {name: getattr(type(config), name) for name in dir(type(config)) if name[:2] != "__" and name not in known}
 
 
 def _literal(text: str) -> list[object]:
@@ -135,8 +162,8 @@ def with_saved_fields(config: Config, saved: dict[str, str]) -> Config:
 
 
 def _changed_weights(config: Config) -> dict[str, str]:
-    block, outer = gpt2_shapes(config)
-    ours, stock = train_gpt2.parameter_shapes(config), [block] * config.L + [outer]
+    block, outer = stock_shapes(config)
+    ours, stock = tables(config), [block] * config.L + [outer]
     for name, shape in {name: shape for table in ours for name, shape in table.items()}.items():
         if not isinstance(shape, tuple | list) or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
             fix = "give a tuple of whole numbers above 0, such as (C,) or (8 * C // 3, C)"
@@ -152,42 +179,45 @@ def _changed_weights(config: Config) -> dict[str, str]:
 def current_digests() -> tuple[dict[str, str], dict[str, str]]:
     """What STOCK_KERNELS and STOCK_STEP would be, were the files shipped as they are now."""
     k = Kernels()
-    return {name: kernel_digest(k, name) for name in functions_of(k)}, {name: x.value for name, x in _step().items()}
+    return {name: kernel_digest(k, name) for name in functions_of(k)}, {
+        name: x.value for name, x in step_digests().items()
+    }
 
 
-def files_digest() -> str:
-    """For ranks to compare. It covers the files and not memory, since a script may patch one rank on purpose."""
-    return of_files(kernels, train_gpt2)
+def current_llama_digests() -> dict[str, str]:
+    """What STOCK_LLAMA would be."""
+    config = llama.Config(L=1, NH=1, C=2)
+    found = {name: x.value for name, x in step_digests(config).items() if name in vars(llama)}
+    return found | {name: Digest(x).value for name, x in config.arch.new_kernels.items()}
 
 
-def warn_if_stale() -> None:
-    """Python reads a file once. So after an edit on disk, a notebook still runs the old code."""
-    digests = [*map(Digest, functions_of(kernels).values()), *_step().values()]
-    for module in kernels, train_gpt2:
-        codes = [code for one in digests for code in one.codes if code.co_filename == module.__file__]
-        if stale := [code.co_name for code in codes if code.co_name[0] != "<" and not definition(code)]:
-            was = f"{stale[0]} in {Path(module.__file__ or '').name} has changed on the disk since it was imported"
-            warn(f"{was}, and the old one will run; start Python again")
+def new_weights(config: Config, saved: dict[str, str]) -> list[str]:
+    """The names of our weights that neither the shipped model has, nor a stored model with these edits."""
+    stock = {name for table in stock_shapes(config) for name in table}
+    added = [name.removeprefix(_WEIGHT) for name in _changed_weights(config) if name not in saved]
+    return [name for name in added if name not in stock]
 
 
-def compare_edits(config: Config, saved: dict[str, str], source: str, resuming: bool) -> None:
-    """Compares our edits with a stored model's. Different weight shapes are refused; different code gets a warning."""
+def compare_edits(config: Config, saved: dict[str, str], source: str, resuming: bool, copy: str = "") -> None:
+    """Compares our edits with a stored model's. Different weight shapes are refused; different code gets a warning.
+
+    A new run may add weights. `copy` is the folder with the stored model's source, if it has one.
+    """
     now = find_edits(config).parts
+    allowed = ["initialize"]
     if not resuming:
         now, saved = _to_forward_pass(now), _to_forward_pass(saved)
-    differing = [name for name in saved | now if saved.get(name) != now.get(name) and name != "initialize"]
-    fix = "use the kernels.py and train_gpt2.py that made it"
+        allowed += [_WEIGHT + name for name in new_weights(config, saved)]
+    differing = [name for name in saved | now if saved.get(name) != now.get(name) and name not in allowed]
+    fix = "use the code that made it" + (f", of which {copy} has a copy" if copy else "")
     if weights := [name for name in differing if name.startswith(_WEIGHT)]:
-        block, outer = gpt2_shapes(config)
+        block, outer = stock_shapes(config)
         stock = {_WEIGHT + name: str(shape) for name, shape in (block | outer).items()}
         there, here = stock | saved, stock | now
         each = [f"{x} is {there.get(x, 'absent')} there and {here.get(x, 'absent')} here" for x in weights]
         raise UserError(
             f"{source} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}; or start from scratch"
         )
-    for name, default in added_fields(Config(config.L, config.NH, config.C)).items():
-        if (value := getattr(config, name)) != default:
-            warn(f"{source} has Config.{name} = {value!r}, which is used, not {default!r}")
     if differing:
         was = f"{source} was made with different code in {', '.join(differing)}"
         warn(f"{was}; unless that is the experiment, {fix}")

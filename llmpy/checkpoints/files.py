@@ -18,10 +18,9 @@ from typing import Any
 
 from torch import Tensor
 
-import train_gpt2
 from dist import UserError
 from llmpy import flags, hub, run_folder
-from llmpy.architectures import find_edits
+from llmpy.architectures import Edits, find_edits, head_name, source_copy, tables
 from llmpy.console import warn
 from llmpy.data import tokenizer_of_shards
 from llmpy.flags import Settings
@@ -32,11 +31,12 @@ from train_gpt2 import Config, Fill, Model, MuonLayout
 
 VERSION = 1
 _WITH_MUON_OR_LINEAR = 2  # only such runs get version 2, since a reader of version 1 would resume them wrongly
+_WITH_AN_ARCHITECTURE = 3  # likewise, for a run with --config or with any architecture but gpt2
+_SOURCE = "source"  # the folder for a copy of edited code
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 _GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# For each file, the buffers that it holds and the prefix of their tensors' names
-_TENSOR_FILES = {_WEIGHTS: {"master": "transformer."}, _OPTIMIZER: {"m": "m.", "v": "v."}}
+_TENSOR_FILES = {_WEIGHTS: ["master"], _OPTIMIZER: ["m", "v"]}  # the buffers that each file holds
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
 RISE_WITHOUT_SHUFFLE = "With --shuffle 0, the cause may be a change in the data, or a learning rate that is too high"
 
@@ -46,20 +46,22 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
 
-    def fills(self, V: int) -> dict[str, Fill]:
-        """The functions that read its weights and moments, for Store.load."""
+    def fills(self, V: int, config: Config | None = None) -> dict[str, Fill]:
+        """The functions that read its weights and moments, for Store.load. Without a config, it is a GPT-2."""
         model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
-        m, v = (huggingface.reader(optimizer, V, f"{x}.") for x in "mv")
+        m, v = (huggingface.reader(optimizer, V, f"{x}.", config) for x in "mv")
 
         def v_beside_muon(l: int, tensors: dict[str, Tensor]) -> None:
             outer = l == self.state["settings"]["n_layer"]
             v(l, {name: x for name, x in tensors.items() if outer or x.dim() < 2})
 
         muon = self.state["settings"].get("optimizer") == "muon"
-        return {"master": huggingface.reader(model, V), "m": m, "v": v_beside_muon if muon else v}
+        return {"master": huggingface.reader(model, V, "", config), "m": m, "v": v_beside_muon if muon else v}
 
 
 def _version(settings: dict[str, Any]) -> int:
+    if settings.get("architecture") not in (None, "gpt2") or settings.get("config"):
+        return _WITH_AN_ARCHITECTURE
     needs_more = settings.get("optimizer") == "muon" or settings.get("schedule") == "linear"
     return _WITH_MUON_OR_LINEAR if needs_more else VERSION
 
@@ -68,7 +70,7 @@ def examine(path: Path) -> Checkpoint | str:
     """The checkpoint in this folder, or a description of its damage."""
     try:
         state = json.loads((path / _STATE).read_bytes())
-        if state["version"] > _WITH_MUON_OR_LINEAR or state["version"] > _version(dict(state["settings"])):
+        if state["version"] > _WITH_AN_ARCHITECTURE or state["version"] > _version(dict(state["settings"])):
             raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
         fault = _damage_in_state(path, state) or _damage_in_config(path, state) or _changed(path, state["crc32"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
@@ -149,6 +151,9 @@ class CheckedSource(huggingface.Source):
             return reduce(getitem, keys, json.loads((Path(self.repo) / _STATE).read_bytes()))
         return None
 
+    def source_copy(self) -> str:
+        return str(folder) if (folder := Path(self.repo) / _SOURCE).is_dir() else ""
+
     def trained_with(self, flag: str) -> str | None:
         return self._recorded("settings", flag)
 
@@ -189,74 +194,89 @@ def check_savable(config: Config) -> None:
     """Refuses, before training, a shape or a table that a checkpoint could not save and load again."""
     check_limits(config, "the model")
     stored: set[str] = set()
-    for l, table in enumerate(train_gpt2.parameter_shapes(config)):
+    for l, table in enumerate(tables(config)):
         for name, shape in table.items():
-            if (key := huggingface.stored_name(l, name)) in stored:
+            if (key := huggingface.naming(config).stored_name(l, name)) in stored:
                 raise UserError(f"a checkpoint would have two tensors called {key}; rename {name} in parameter_shapes")
-            if name == "wte" and tuple(shape[:1]) not in [(config.V,), (config.Vp,)]:
-                raise UserError(f"a checkpoint keeps V rows of wte, which is {shape}; give other rows another name")
+            if name in ("wte", head_name(config)) and tuple(shape[:1]) not in [(config.V,), (config.Vp,)]:
+                raise UserError(f"a checkpoint keeps V rows of {name}, which is {shape}; give other rows another name")
             stored.add(key)
 
 
-def _safetensors_header(model: Model, prefixes: dict[str, str]) -> bytes:
+def _safetensors_header(model: Model, kinds: list[str]) -> bytes:
     """The safetensors library needs all tensors at once. Its format is an index and then bytes, so we stream it."""
     index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    end, names = 0, huggingface.naming(model.config)
     for l, layout in enumerate(model.store.layouts):
-        for kind, prefix in prefixes.items():
+        for kind in kinds:
+            prefix = names.PREFIX if kind == "master" else f"{kind}."
             for name in names_in(layout, kind):
-                shape = huggingface.stored_shape(name, layout.shapes[name], model.config.V)
+                shape = huggingface.stored_shape(name, layout.shapes[name], model.config.V, names)
                 start, end = end, end + 4 * math.prod(shape)
                 entry = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-                index[prefix + huggingface.stored_name(l, name)] = entry
+                index[prefix + names.stored_name(l, name)] = entry
     text = json.dumps(index).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
+def model_files(config: Config, window: int, vocabulary: dict[str, bytes], edits: Edits | None) -> dict[str, bytes]:
+    """What transformers needs beside the weights: config.json and the tokenizer's files."""
+    documents = {"config.json": huggingface.config_json(config, window, edits)}
+    generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
+    documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
+    if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
+        documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
+    return vocabulary | {name: json.dumps(x, indent=2).encode() for name, x in documents.items()}
+
+
 class Writer:
     """Writes a checkpoint's files into a new folder, a chunk at a time, and makes them durable."""
 
-    def __init__(self, folder: Path, model: Model, open_files: ExitStack) -> None:
+    def __init__(self, folder: Path, model: Model, open_files: ExitStack, weights_only: bool = False) -> None:
         folder.mkdir()
         self._folder, self._model = folder, model
-        self._files = {name: open_files.enter_context(open(folder / name, "wb")) for name in _TENSOR_FILES}  # noqa: SIM115
-        self._crc = dict.fromkeys(_TENSOR_FILES, 0)
-        for name, prefixes in _TENSOR_FILES.items():
-            self._append(name, _safetensors_header(model, prefixes))
+        names = [_WEIGHTS] if weights_only else list(_TENSOR_FILES)
+        self._files = {name: open_files.enter_context(open(folder / name, "wb")) for name in names}  # noqa: SIM115
+        self._crc = dict.fromkeys(names, 0)
+        for name in names:
+            self._append(name, _safetensors_header(model, _TENSOR_FILES[name]))
 
     def _append(self, name: str, data: Any) -> None:
         self._files[name].write(data)
         self._crc[name] = zlib.crc32(data, self._crc[name])
 
     def add(self, chunk: dict[str, dict[str, Tensor]]) -> None:
-        for file, prefixes in _TENSOR_FILES.items():
-            for kind in prefixes:
+        config = self._model.config
+        for file in self._files:
+            for kind in _TENSOR_FILES[file]:
                 for name, tensor in chunk[kind].items():
-                    stored = huggingface.as_stored(name, tensor, self._model.config.V)
+                    stored = huggingface.naming(config).as_stored(name, tensor, config.V)
                     self._append(file, stored.float().contiguous().numpy().data)
 
-    def finish(self, settings: Settings, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:
+    def finish_with(self, files: dict[str, bytes]) -> None:
+        """Writes these files beside the tensors."""
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
+        for name, content in files.items():
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            _write_durably(self._folder / name, content)
+        for folder in {self._folder, *((self._folder / name).parent for name in files)}:
+            sync_folder(folder)
+
+    def finish(self, settings: Settings, window: int, vocabulary: dict[str, bytes], **state: Any) -> None:
         values = {name: getattr(settings, name) for name in flags.DEFAULTS if name != "profile_steps"}
         values["optimizer"] = "muon" if isinstance(self._model.store.layouts[0], MuonLayout) else "adamw"
         for name in "input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag":
             values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
-        config = self._model.config
-        documents = {"config.json": huggingface.config_json(config, window, find_edits(config, self._model.k))}
-        generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
-        documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
         crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
         state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
         state = json.loads(json.dumps(state))  # so that the checksum sees what a reader will see
-        documents[_STATE] = state | {"checksum": _checksum(state)}
-        if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
-            documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
-        for name, content in (vocabulary | {k: json.dumps(x, indent=2).encode() for k, x in documents.items()}).items():
-            _write_durably(self._folder / name, content)
-        sync_folder(self._folder)
+        config, k = self._model.config, self._model.k
+        files = model_files(config, window, vocabulary, find_edits(config, k))
+        files |= {f"{_SOURCE}/{name}": text for name, text in source_copy(config, k).items()}
+        self.finish_with(files | {_STATE: json.dumps(state | {"checksum": _checksum(state)}, indent=2).encode()})
 
 
 def _write_durably(path: Path, content: bytes) -> None:

@@ -1,7 +1,8 @@
-"""GPT-2 as Hugging Face stores it: config.json, and the weights under its own names."""
+"""A model as Hugging Face stores it: config.json, and the weights under its own names. llama.py has Llama's."""
 
 import json
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import train_gpt2
 from dist import UserError
 from llmpy import hub
-from llmpy.architectures import Edits, with_saved_fields
+from llmpy.architectures import Edits, family, head_name, tables, users_file, with_saved_fields
 from llmpy.console import warn
-from llmpy.formats import source
+from llmpy.formats import llama, source
 from llmpy.formats.source import check_limits
 from llmpy.formats.weights import Weights
 from llmpy.hub import is_openais
@@ -22,6 +22,7 @@ from llmpy.settings import PRESETS, PRETRAINED
 from llmpy.tokenizer import BUILT_IN, GPT2_FILES, Tokenizer, tokenizer_of_model
 from train_gpt2 import GPT2_VOCAB, Config, Fill
 
+PREFIX = "transformer."  # of the weights' names in model.safetensors
 _MODULES = {
     "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2", "fc": "mlp.c_fc",
     "fcproj": "mlp.c_proj",
@@ -32,7 +33,7 @@ _BLOCK = {
     for end, word in (("w", "weight"), ("b", "bias"))
 }
 _OUTER = {"wte": "wte.weight", "wpe": "wpe.weight", "lnfw": "ln_f.weight", "lnfb": "ln_f.bias"}
-_EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2
+_EDITED = "llmpy-edited"  # the model_type of a model that is no longer GPT-2 or Llama
 _FIELDS = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "maxT": "n_positions"}
 _HOW_TO_OVERRIDE = (
     ". To start from these weights anyway, with different maths and so a different loss, copy the "
@@ -63,20 +64,33 @@ def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
     return tensor[:V] if name == "wte" else tensor.T if tensor.dim() == 2 and name != "wpe" else tensor
 
 
-def stored_shape(name: str, shape: tuple[int, ...], V: int) -> list[int]:
-    return list(as_stored(name, torch.empty(shape, device="meta"), V).shape)
+def stored_shape(name: str, shape: tuple[int, ...], V: int, names: Any = None) -> list[int]:
+    return list((names or naming()).as_stored(name, torch.empty(shape, device="meta"), V).shape)
+
+
+def stored_fields(config: Config) -> dict[str, Any]:
+    """The part of config.json that describes the model. llama.cpp's converter needs n_ctx."""
+    stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
+    stored |= {key: getattr(config, ours) for ours, key in _FIELDS.items()} | {"n_ctx": config.maxT}
+    return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+
+
+def naming(config: Config | None = None) -> Any:
+    """The module that has this model's PREFIX, stored_name, as_stored and stored_fields. By default, GPT-2's."""
+    return llama if config and family(config) == "llama" else sys.modules[__name__]
 
 
 def config_json(config: Config, window: int, edits: Edits | None = None) -> dict[str, Any]:
-    """`trained_positions` and `edits` are our fields, which transformers ignores. It refuses an edited model_type."""
-    stored = {key: values[0] for key, values in _FIXED.items()} | {"architectures": ["GPT2LMHeadModel"]}
+    """docs/formats.md lists our own fields, which transformers ignores. It refuses an edited model_type."""
+    stored = naming(config).stored_fields(config)
     if edits and edits.to_forward_pass:
-        stored = {"model_type": _EDITED}
+        del stored["architectures"]
+        stored |= {"model_type": _EDITED} | ({"edited_from": "llama"} if family(config) == "llama" else {})
     if edits and edits.parts:
         stored["edits"] = edits.parts
-    stored |= {key: getattr(config, ours) for ours, key in _FIELDS.items()}
+        stored |= {"architecture_file": os.path.basename(path)} if (path := users_file(config)) else {}
     stored |= dict.fromkeys(["bos_token_id", "eos_token_id"], min(config.V, GPT2_VOCAB) - 1)
-    return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) | {"trained_positions": window}
+    return stored | {"trained_positions": window}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -90,23 +104,44 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def reader(paths: list[Path], V: int, prefix: str = "") -> Fill:
-    """Fills chunks from the tensors whose names begin with `prefix`."""
-    return _filler(Weights(paths), V, prefix)
+def reader(paths: list[Path], V: int, prefix: str = "", config: Config | None = None) -> Fill:
+    """Fills chunks from the tensors whose names begin with `prefix`. Without a config, the names are GPT-2's."""
+    return _filler(_weights(paths, config), V, prefix, naming(config))
 
 
-def _filler(weights: Weights, V: int, prefix: str = "") -> Fill:
+def _weights(paths: list[Path], config: Config | None) -> Weights:
+    untied = config and head_name(config) != "wte"
+    return Weights(paths, tied_to="" if untied else naming(config).stored_name(0, "wte"))
+
+
+def _filler(weights: Weights, V: int, prefix: str, names: Any) -> Fill:
     def fill(l: int, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            ours = as_stored(name, tensor, V)
-            ours.copy_(weights.get(prefix + stored_name(l, name), ours.shape))
+            ours = names.as_stored(name, tensor, V)
+            ours.copy_(weights.get(prefix + names.stored_name(l, name), ours.shape))
         weights.release(last="wte" in tensors)  # wte's chunk is read last
 
     return fill
 
 
 def stored_names(config: Config) -> set[str]:
-    return {stored_name(l, name) for l, table in enumerate(train_gpt2.parameter_shapes(config)) for name in table}
+    return {naming(config).stored_name(l, name) for l, table in enumerate(tables(config)) for name in table}
+
+
+def _read_gpt2_config(stored: dict[str, Any], name: str, path: Path) -> Config:
+    stored = stored | {ours: stored[alias] for alias, ours in _ALIASES.items() if alias in stored}
+    C = stored.get("n_embd", 768)
+    fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
+    fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # custom code; quantized weights
+    for key, ours in fixed.items():
+        if stored.get(key, ours[0]) not in ours:
+            fix = "give a GPT-2 or a Llama" if key == "model_type" else "give a plain GPT-2"
+            fix += _HOW_TO_OVERRIDE if key.startswith(("activ", "layer_norm", "scale")) else ""
+            raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {fix}")
+    gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
+    config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
+    check_limits(config, str(path))
+    return config
 
 
 class Source(source.Source):
@@ -126,25 +161,19 @@ class Source(source.Source):
         except UserError as error:
             nothing_here = "" if folder.is_dir() or name in PRETRAINED else "no such file or folder here, and "
             raise UserError(f"--model {name}: {nothing_here}{error}. For another model, {choices}") from error
-        stored = read_json(path)
-        stored = self._stored = stored | {ours: stored[alias] for alias, ours in _ALIASES.items() if alias in stored}
-        self.dropout = next(filter(None, (stored.get(f"{part}_pdrop", 0.1) for part in ("resid", "embd", "attn"))), 0)
+        stored = self._stored = read_json(path)
         self.edits, self.location = stored.get("edits", {}), self.repo
         if not isinstance(self.edits, dict) or not all(isinstance(x, str) for x in self.edits.values()):
             raise UserError(f'"edits" in {path} is not as we write it; use the config.json that was saved with it')
-        C = stored.get("n_embd", 768)
-        fixed = _FIXED | {"n_inner": (None, 4 * C if isinstance(C, int) else None)}
-        fixed |= dict.fromkeys(["auto_map", "quantization_config"], (None, {}))  # custom code; quantized weights
-        for key, ours in (fixed | {"model_type": ("gpt2", _EDITED)} if self.edits else fixed).items():
-            if stored.get(key, ours[0]) not in ours:
-                fix = "give a plain GPT-2" + (
-                    _HOW_TO_OVERRIDE if key.startswith(("activ", "layer_norm", "scale")) else ""
-                )
-                raise UserError(f"--model {name} has {key} = {stored[key]!r}, and GPT-2 has {ours[0]!r}; {fix}")
-        gpt2 = Config(*PRESETS["d12"])  # transformers leaves out what equals its defaults
-        self.config = Config(**{ours: stored.get(key, getattr(gpt2, ours)) for ours, key in _FIELDS.items()})
-        check_limits(self.config, str(path))
-        self.config = with_saved_fields(self.config, self.edits)
+        self.architecture_file = str(stored.get("architecture_file", ""))
+        if self.edits and stored.get("model_type") == _EDITED:
+            stored = stored | {"model_type": stored.get("edited_from", "gpt2")}
+        if stored.get("model_type") == "llama":
+            config, rates = llama.read_config(stored, name), [stored.get("attention_dropout")]
+        else:
+            config = _read_gpt2_config(stored, name, path)
+            rates = [stored.get(f"{part}_pdrop", 0.1) for part in ("resid", "embd", "attn")]
+        self.config, self.dropout = with_saved_fields(config, self.edits), next(filter(None, rates), 0)
         self.window = stored.get("trained_positions")
         if self.window is not None and not (isinstance(self.window, int) and 0 <= self.window <= self.config.maxT):
             raise UserError(f'"trained_positions" in {path} is {self.window!r}; make it 1 to {self.config.maxT}')
@@ -181,6 +210,6 @@ class Source(source.Source):
         )
 
     def open_weights(self) -> Fill:
-        weights = Weights(self._weight_files())
+        weights = _weights(self._weight_files(), self.config)
         weights.check_unused(stored_names(self.config))
-        return _filler(weights, self.config.V)
+        return _filler(weights, self.config.V, "", naming(self.config))

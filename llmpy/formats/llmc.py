@@ -10,7 +10,7 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy.architectures import find_edits, gpt2_shapes
+from llmpy.architectures import family, find_edits, gpt2_shapes
 from llmpy.data import HEADER_BYTES, header
 from llmpy.formats import source
 from llmpy.formats.gather import whole_chunk
@@ -90,6 +90,8 @@ def _append(path: Path, data: bytes | memoryview) -> None:
 
 
 def check_exportable(config: Config) -> None:
+    if family(config) != "gpt2":
+        raise UserError("llm.c's files hold GPT-2, and this model is a Llama; drop --write_tensors")
     if edited := find_edits(config).to_forward_pass:
         raise UserError(
             f"llm.c's files hold GPT-2, and this model has edits ({', '.join(edited)}); drop --write_tensors"

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from dist import UserError
+from llmpy.architectures import family
 from llmpy.flags import LIMITS
 from llmpy.tokenizer import Tokenizer, tokenizer_by_size
 from train_gpt2 import Config, Fill
@@ -14,6 +15,7 @@ class Source(Protocol):
     location: str  # a file, a folder or a hub id
     config: Config
     edits: dict[str, str] = {}  # the edits to the four files that it was trained with
+    architecture_file: str = ""  # the name of the file that defined it, if --architecture gave one
     window: int | None = None  # how many positions have been trained, if that is known
     dropout: float = 0  # the rate that its files ask for
 
@@ -27,6 +29,10 @@ class Source(Protocol):
         """For a model that has no tokenizer files."""
         return tokenizer_by_size(name, self.config.V)
 
+    def source_copy(self) -> str:
+        """The folder with a copy of the edited code that made it, or ""."""
+        return ""
+
     def trained_with(self, flag: str) -> str | None:
         """The value of a flag in the run that made it, if that is known."""
         return None
@@ -34,9 +40,9 @@ class Source(Protocol):
 
 def check_limits(config: Config, source: str) -> None:
     """Refuses a shape from a file that is impossible or too large, before anything is allocated for it."""
-    for name, limit in LIMITS.items():
+    for name, limit in (LIMITS | {"F": 16 * LIMITS["C"]} if family(config) == "llama" else LIMITS).items():
         value = getattr(config, name)
         if not isinstance(value, int) or not 1 <= value <= limit:
-            raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a GPT-2 of that range")
+            raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a model of that range")
     if config.C % config.NH != 0:
         raise UserError(f"{source} gives {config.C} channels, which do not divide among {config.NH} heads; correct it")

@@ -13,8 +13,8 @@ from dist import UserError
 from llmpy import hub, machine
 from llmpy.console import warn
 
-# The causal mask, which older code saved among the weights
-_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+# The causal mask and RoPE's speeds, which older code saved among the weights
+_CONSTANTS = re.compile(r"h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
 
 
 class PickledConfig:
@@ -57,17 +57,21 @@ def _open(path: Path) -> Any:
 
 
 class Weights:
-    """`inside` is the key of the weights in a pickle that also holds other things."""
+    """`inside` is the key of the weights in a pickle that also holds other things.
 
-    def __init__(self, paths: list[Path], inside: str = "") -> None:
+    `tied_to` is the name of the embedding, if the head is that same matrix.
+    """
+
+    def __init__(self, paths: list[Path], inside: str = "", tied_to: str = "wte.weight") -> None:
+        self._tied_to = tied_to
         self.paths, self._inside, self._pickles = paths, inside, dict[Path, dict[str, Any]]()
         self.places = {
             re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # torch.compile adds _orig_mod
             for path in paths
             for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
         }
-        if "wte.weight" not in self.places and "lm_head.weight" in self.places:  # tied, so either may be left out
-            self.places["wte.weight"] = self.places.pop("lm_head.weight")
+        if tied_to and tied_to not in self.places and "lm_head.weight" in self.places:  # either may be left out
+            self.places[tied_to] = self.places.pop("lm_head.weight")
 
     def _is_pickle(self, path: Path) -> bool:
         """A safetensors file may have any other name, or none, as in the hub's cache."""
@@ -80,7 +84,7 @@ class Weights:
 
     def get(self, name: str, shape: torch.Size | None = None) -> Tensor:
         if name not in self.places:
-            raise UserError(f"{self.paths[0]} has no tensor {name}; give a GPT-2 that matches its config.json")
+            raise UserError(f"{self.paths[0]} has no tensor {name}; give a model that matches its config.json")
         path, key = self.places[name]
         found = self._pickle(path)[key] if self._is_pickle(path) else _open(path).get_tensor(key)
         if not (isinstance(found, Tensor) and found.is_floating_point() and found.itemsize > 1):
@@ -98,15 +102,16 @@ class Weights:
         self._pickles = {path: x for path, x in self._pickles.items() if not (last or zipfile.is_zipfile(path))}
 
     def check_unused(self, used: set[str]) -> None:
-        """Warns of the tensors that are not in `used`. Refuses an untied head, which would change the loss."""
-        if "lm_head.weight" in self.places and not self.get("lm_head.weight").equal(self.get("wte.weight")):
+        """Warns of the tensors that are not in `used`. Refuses an unused head, which would change the loss."""
+        tied = self._tied_to
+        if tied and "lm_head.weight" in self.places and not self.get("lm_head.weight").equal(self.get(tied)):
             raise UserError(
-                f"lm_head.weight in {self.paths[0]} differs from wte.weight, and GPT-2 has one matrix for both; "
-                "give a model with tied embeddings"
+                f"lm_head.weight in {self.paths[0]} differs from {tied}, and this model has one matrix for both; "
+                "give a model with tied embeddings, or for a Llama, set tie_word_embeddings to false in its config.json"
             )
         self.release(last=False)
         known = used | {"lm_head.weight"}
-        extra = [name for name in self.places if name not in known and not _MASK.fullmatch(name)]
+        extra = [name for name in self.places if name not in known and not _CONSTANTS.fullmatch(name)]
         if extra:
             names = ", ".join(extra[:4]) + (f" and {len(extra) - 4} more" if len(extra) > 4 else "")
             warn(f"{self.paths[0]} has tensors that this model does not use: {names}")

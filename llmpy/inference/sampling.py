@@ -1,7 +1,7 @@
 """Writes text with the trainer's own forward pass.
 
 The KV cache is one more twin of attention, which remembers keys and values. It is right only if every other op treats
-each token by itself. So an edited model samples without the cache.
+each token by itself, or is told the position, as Llama's RoPE is. So an edited model samples without the cache.
 """
 
 import codecs
@@ -14,7 +14,8 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy.architectures import find_edits
+from kernels import Kernels
+from llmpy.architectures import family, find_edits, key_value_heads
 from llmpy.console import warn
 from llmpy.inference.scoring import Pause, no_pause
 from llmpy.offload import one_at_a_time
@@ -27,8 +28,9 @@ class _Cache:
     """The keys and values of the first `length` positions, for every block."""
 
     def __init__(self, model: Model, window: int) -> None:
-        L, NH, C = model.config.L, model.config.NH, model.config.C
-        self._kv = torch.empty(L, 2, NH, window, C // NH, dtype=model.store.dtype, device=model.store.device.where)
+        config, store = model.config, model.store
+        shape = config.L, 2, key_value_heads(config), window, config.C // config.NH
+        self._kv = torch.empty(shape, dtype=store.dtype, device=store.device.where)
         self._block = 0
         self.length = 0
 
@@ -37,12 +39,22 @@ class _Cache:
         T, end = len(qkv), self.length + len(qkv)
         heads = qkv.view(T, 3, NH, -1).permute(1, 2, 0, 3)
         kv = self._kv[self._block, :, :, :end]
-        kv[:, :, self.length :] = heads[1:]
-        out = torch.nn.functional.scaled_dot_product_attention(heads[:1], kv[:1], kv[1:], is_causal=T > 1)
+        group = NH // kv.shape[1]  # the heads of a group have copies of the same keys and values, and one is kept
+        kv[:, :, self.length :] = heads[1:, ::group]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        out = attend(heads[:1], kv[:1], kv[1:], is_causal=T > 1, enable_gqa=group > 1)
         self._block = (self._block + 1) % len(self._kv)
         if self._block == 0:
             self.length = end
         return out[0].transpose(0, 1).reshape(T, -1).contiguous(), None
+
+    def kernels(self, model: Model) -> Kernels:
+        """The model's kernels, with those that must know of the earlier positions replaced."""
+        k = model.k.replace(attention_forward=self.attention_forward)
+        if family(model.config) == "gpt2":
+            return k
+        rope = vars(k)["rope_forward"]
+        return k.replace(rope_forward=lambda *arguments: rope(*arguments, start=self.length))
 
 
 def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
@@ -98,7 +110,7 @@ def next_tokens(
     model, cache = copy.copy(model), None
     if not edited and getattr(model.k, "chosen", {}).get("attention", "plain") != "plain":
         cache = _Cache(model, min(window, len(prompt) + count))
-        model.k = model.k.replace(attention_forward=cache.attention_forward)
+        model.k = cache.kernels(model)
     # Positions are absolute, so the cache restarts whenever the window slides. To do that rarely, slide by a quarter.
     kept = window if edited else window - window // 4
     generator = torch.Generator().manual_seed(seed)

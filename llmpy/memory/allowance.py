@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from llmpy.architectures import key_value_heads
 from llmpy.flags import Settings
 from llmpy.inference import HellaSwag
 from train_gpt2 import Config
@@ -40,7 +41,7 @@ def other_passes(settings: Settings, config: Config, examples: Examples) -> Iter
         yield B, T, min(settings.loss_chunk or B * T, B * T), 0
     if settings.sample_every:
         T = min(len(settings.prompt.encode(errors="replace")) + settings.sample_tokens, config.maxT)
-        yield 1, T, 1, 2 * config.L * T * config.C
+        yield 1, T, 1, 2 * config.L * T * key_value_heads(config) * config.C // config.NH
 
 
 def gpu_allowance(tensors: int, world: int) -> int:

@@ -1,6 +1,6 @@
 """Predicts how many bytes of tensors one rank holds at each moment of a step.
 
-Nothing is allocated. The shipped step is described by formulas, and an edited step is traced (see tracker.py).
+Nothing is allocated. GPT-2's step is described by formulas, and any other step is traced (see tracker.py).
 """
 
 import math
@@ -9,10 +9,9 @@ from functools import cached_property
 
 import torch
 
-import train_gpt2
 from dist import Device, Ranks
 from llmpy import offload, twins
-from llmpy.architectures import Edits, find_edits
+from llmpy.architectures import Edits, family, find_edits, tables
 from llmpy.flags import Settings
 from llmpy.memory.allowance import Examples, cpu_allowance, flags_allowance, gpu_allowance, other_passes
 from llmpy.memory.tracker import Traced, trace
@@ -22,7 +21,7 @@ from train_gpt2 import Config, Layout, MuonLayout
 PARTS = ["weights", "master weights", "Adam's moments", "gradients", "saved activations", "loss chunk", "working"]
 # An edit to one of these functions does not change the memory
 _SAME_MEMORY = {"initialize", "learning_rate", "train_step", "forward_backward", "update", "adamw"}
-_SAME_MEMORY |= {"linear_learning_rate", "MuonLayout", "update_with_muon", "muon"}
+_SAME_MEMORY |= {"linear_learning_rate", "MuonLayout", "update_with_muon", "muon", "Schedule"}
 _STATISTICS = ("mean", "rstd", "lse")  # saved in fp32, whatever the dtype
 
 
@@ -76,7 +75,7 @@ class MemoryPredictor:
 
     def layouts(self, settings: Settings) -> tuple[Layout, Layout]:
         """The layouts of the largest block and of the outer chunk, on rank 0. No other rank holds more."""
-        *blocks, outer = train_gpt2.parameter_shapes(self.config)
+        *blocks, outer = tables(self.config)
         largest = max(blocks, key=lambda table: sum(map(math.prod, table.values())))
         place = 0, self.world, settings.zero_stage == 1
         block = MuonLayout(largest, 0, *place) if settings.optimizer == "muon" else Layout(largest, *place)
@@ -103,7 +102,8 @@ class MemoryPredictor:
 
     def _traced(self, settings: Settings, chosen: dict[str, str]) -> tuple[Traced | None, str]:
         """The memory of an edited step, and a remark. Two batch sizes are traced, and others are interpolated."""
-        if not self._edits.parts.keys() - _SAME_MEMORY:
+        edited = self._edits.parts.keys() - _SAME_MEMORY
+        if not edited and family(self.config) == "gpt2":
             return None, ""
         how = chosen, getattr(torch, settings.dtype), settings.sequence_length, settings.recompute
         if repr(how) not in self._traces:
@@ -117,9 +117,10 @@ class MemoryPredictor:
                           "trace lacks, use --plan 1 --plan_measure 1")  # fmt: skip
         two, four = map(astuple, found)
         line = Traced(*(a + (b - a) * (settings.batch_size - 2) // 2 for a, b in zip(two, four)))
-        *blocks, _ = train_gpt2.parameter_shapes(self.config)
+        *blocks, _ = tables(self.config)
         unequal = "" if blocks.count(blocks[0]) == len(blocks) else ", but every block is counted as the largest"
-        return replace(line, loss_row=found[1].loss_row), f"activations are from a trace of the edited step{unequal}"
+        remark = f"activations are from a trace of the {'edited ' * bool(edited)}step{unequal}"
+        return replace(line, loss_row=found[1].loss_row), remark
 
     def __call__(self, settings: Settings, chosen: dict[str, str] | None = None) -> Prediction:
         """`chosen` names the version of each kernel. By default, the versions that twins.choose should pick."""
@@ -183,7 +184,8 @@ class MemoryPredictor:
                 at(f"backward block {l}", gradients(L - l), (l + 1) * kept, backward)
             split = self._ranks(settings).splits_embedding(x, 4 * outer.size)
             dx = x * (self.world if split else 1)
-            summed_rows = config.Vp if split and chosen["encoder"] == "fused" else T  # of wte, or else of wpe
+            sorts = split and "fused" in (chosen["encoder"], chosen.get("lookup"))
+            summed_rows = config.Vp if sorts else T  # of wte, or else of wpe
             at("backward", gradients(L), 0, x + dx + max(x * split, 2 * dx * (e < 4) + 4 * summed_rows * config.C))
             largest = max(block.shard_size - block.n_muon, outer.shard_size)
             adamw = {"plain": 20 * largest, "fused": 4 * min(largest, fused.adamw_tile(cpu))}.get(chosen["adamw"], 0)

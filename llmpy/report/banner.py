@@ -1,5 +1,7 @@
 """The lines that open a run: what it trains, where, and with which settings."""
 
+import dataclasses
+import shlex
 import textwrap
 from collections.abc import Collection
 from functools import partial
@@ -8,11 +10,11 @@ from pathlib import Path
 import train_gpt2
 from dist import Device
 from llmpy import flags, machine
-from llmpy.architectures import edited_defaults, find_edits
+from llmpy.architectures import changed_statements, edited_defaults, find_edits
 from llmpy.console import warn
 from llmpy.data import Dataset
 from llmpy.flags import Settings
-from train_gpt2 import Model
+from train_gpt2 import Config, Model
 
 _FREE_TEXT = ("text_template", "separator", "prompt")
 _ONLY_FOR_TRAINING = ("num_iterations", "total_batch_size", "recompute", "log_every", "val_loss_every", "sample_every")
@@ -28,6 +30,28 @@ def _peak_source(settings: Settings, device: Device) -> str:
     return "measured here"
 
 
+def describe_model(settings: Settings, config: Config) -> str:
+    more = "".join(f", {x.name}={getattr(config, x.name)!r}" for x in dataclasses.fields(config)[5:])
+    architecture = "" if settings.architecture == "gpt2" else f" ({settings.architecture})"
+    return f"{settings.model}{architecture}: {config}{more}"
+
+
+def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:
+    """Names the edits to the model and the step, and then every other change to a shipped file."""
+    changed = changed_statements(config)
+    trainer = Path(train_gpt2.__file__).name
+    if "Run" in changed.get(trainer, []):
+        warn("the command line uses only `step` of the edited Run; its other methods are in llmpy/run/loop.py")
+    others = {file: [name for name in names if name not in edited] for file, names in changed.items()}
+    files = "; ".join(f"{', '.join(names)} in {file}" for file, names in others.items() if names)
+    if not edited:
+        return files
+    check = ["python", "-m", "dev.gradcheck"] + (["--trainer", trainer] if trainer != "train_gpt2.py" else [])
+    check += ["--architecture", settings.architecture] if settings.architecture != "gpt2" else []
+    also = f" Also changed: {files}." if files else ""
+    return f"{', '.join(edited)}: run as written.{also} To check the gradients: {shlex.join(check)}"
+
+
 def banner(
     settings: Settings, model: Model, train: Dataset | None, val: Dataset | None, start: int, peak_flops: float | None
 ) -> str:
@@ -41,16 +65,14 @@ def banner(
     else:
         precision = "float32"
     lines = {
-        "model": f"{settings.model}: {config}; {parameters:,} parameters",
+        "model": f"{describe_model(settings, config)}; {parameters:,} parameters",
         "device": f"{ranks.device.name}, {precision}, {ranks.world} rank{'s' * (ranks.world > 1)}{link}",
         "kernels": str(model.k),
     }
     if train and ranks.device.name == "cpu" and settings.dtype == "float32" and machine.cpu_is_fast_in("bfloat16"):
         lines["speed"] = "this CPU has bf16 instructions, so --dtype bfloat16 should train a large model much faster"
-    if edited := find_edits(config, model.k).parts:
-        trainer = Path(train_gpt2.__file__).name
-        check = "python -m dev.gradcheck" + ("" if trainer == "train_gpt2.py" else f" --trainer {trainer}")
-        lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {check}"
+    edited = find_edits(config, model.k).parts
+    lines["edited"] = _edits(settings, config, edited)
     if "classifier" in edited:
         fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
         warn(f"every loss, in validation too, is the edited classifier's; {fix}")
@@ -90,7 +112,8 @@ def banner(
 def _chosen(settings: Settings, training: bool) -> set[str]:
     """The settings that apply to this run, and that come from the model, the device, a checkpoint or an edit."""
     names = {name for name, default in flags.DEFAULTS.items() if getattr(settings, name) != default}
-    names = (names | edited_defaults().keys()) - settings.given - {"n_layer", "n_head", "n_embd"}  # in "model" already
+    names = (names | edited_defaults().keys()) - settings.given
+    names -= {"architecture", "n_layer", "n_head", "n_embd"}  # in "model" already
     applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
     applies |= {"sample_tokens": settings.sample_every > 0, "cooldown_frac": settings.schedule == "linear"}
     if not training:

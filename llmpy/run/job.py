@@ -9,7 +9,7 @@ from typing import Any
 
 from dist import Ranks, UserError
 from llmpy import checkpoints, flags, inference, memory
-from llmpy.architectures import compare_edits, files_digest
+from llmpy.architectures import files_digest
 from llmpy.checkpoints import Checkpoint, check_savable
 from llmpy.console import warn
 from llmpy.data import Dataset, Inputs, open_inputs
@@ -18,7 +18,7 @@ from llmpy.formats import Source, llmc
 from llmpy.host_work import on_every_rank
 from llmpy.memory import Examples, MemoryPredictor, Prediction
 from llmpy.report import tensorboard
-from llmpy.run.model import find_model, predict_and_check, trained_positions
+from llmpy.run.model import find_model, predict_and_check, starting_weights, trained_positions
 from llmpy.run.resume import resumed_inputs
 from llmpy.settings import inherited, settle
 from llmpy.tokenizer import HFTokenizer, Tokenizer
@@ -78,10 +78,10 @@ def prepare(asked: Namespace, ranks: Ranks) -> Job:
     job = on_every_rank(ranks, lambda: _prepare(asked, found, ranks))
     if not all(ranks.collect(job.settings.sample_every)):  # a node may lack the tokenizer; sampling needs all ranks
         job = replace(job, settings=replace(job.settings, sample_every=0))
-    ours: dict[str, object] = {"model shape": job.config, "training data": job.train and job.train.fingerprint}
+    ours: dict[str, object] = {"model shape": repr(job.config), "training data": job.train and job.train.fingerprint}
     ours |= {"having an --output_dir": bool(asked.output_dir), "--hellaswag": job.hellaswag and job.hellaswag.labels}
     ours |= {"validation data": job.val and job.val.fingerprint}
-    ours |= {"the text of kernels.py or train_gpt2.py": files_digest() if ranks.world > 1 else ""}
+    ours |= files_digest(job.config) if ranks.world > 1 else {}
     ours |= {"--" + name: getattr(job.settings, name) for name in _SAME_ON_ALL_RANKS}
     for rank, theirs in enumerate(everyone := ranks.collect(ours)):
         if different := [name for name in ours if theirs[name] != everyone[0][name]]:
@@ -97,8 +97,6 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     if found:
         asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
     source, config, tokenizer, asked = find_model(asked, found)
-    if source:
-        compare_edits(config, source.edits, str(found.path) if found else asked.model, bool(found))
     if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
         length = min(64, trained_positions(source))  # positions that were never trained score badly
         asked = Namespace(**vars(asked) | {"sequence_length": length})
@@ -144,10 +142,10 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
     job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
     if found:
-        stored = Stored(**found.fills(config.V), updates=found.state["updates"])
+        stored = Stored(**found.fills(config.V, config), updates=found.state["updates"])
         return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
     if source:
-        return replace(job, stored=Stored(source.open_weights()))  # last, as it may be a long download
+        return replace(job, stored=starting_weights(source, settings.seed, settings.model))  # last: it may download
     return job
 
 

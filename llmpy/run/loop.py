@@ -24,6 +24,7 @@ from llmpy.formats import llmc
 from llmpy.memory import hellaswag_tokens
 from llmpy.report import KernelTimes, RunLog
 from llmpy.run import plan
+from llmpy.run.export import export_command
 from llmpy.run.job import Job, prepare
 from llmpy.run.model import build_model
 from llmpy.run.resume import changes
@@ -233,7 +234,9 @@ def command(argv: list[str] | None) -> int:
 
     def work() -> None:
         asked = flags.parse(argv)
-        if asked.plan:
+        if asked.export:
+            export_command(asked)
+        elif asked.plan:
             plan.explain(asked)
         else:
             with dist.join(asked.device, asked.timeout) as ranks:

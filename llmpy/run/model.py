@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import hub, machine, offload, run_folder, twins
-from llmpy.architectures import empty_model, find_edits, warn_if_stale
+from llmpy import architectures, hub, machine, offload, run_folder, twins
+from llmpy.architectures import Edits, empty_model, find_edits
 from llmpy.checkpoints import CheckedSource, Checkpoint
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, Settings
-from llmpy.formats import Source, llmc, nanogpt
+from llmpy.formats import Source, check_limits, llmc, nanogpt
 from llmpy.memory import MemoryPredictor, Prediction
 from llmpy.run.tokenizer_choice import choose_tokenizer
 from llmpy.settings import PRESETS, preset_shape
@@ -61,13 +62,50 @@ class FoundModel(NamedTuple):
 
 def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundModel:
     """No weight is read yet."""
+    architectures.refuse_a_reload()
     name = str(resumed.path) if resumed else asked.model
     source = None if name in PRESETS else open_source(name)
     tokenizer = choose_tokenizer(asked, source, name, resuming=bool(resumed))
     V = None if isinstance(tokenizer, MissingTokenizer) else tokenizer.size
-    config = source.config if source else preset_shape(asked, V)
+    if source:
+        config = _config_for_weights(source, asked, name, resuming=bool(resumed))
+    else:
+        config = architectures.scratch_config(preset_shape(asked, V), asked.architecture, asked.config, name)
+    if asked.config:
+        check_limits(config, "--config")
     asked = Namespace(**vars(asked) | {"tokenizer": asked.tokenizer or tokenizer.name})
     return FoundModel(source, config, tokenizer, asked)
+
+
+def _config_for_weights(source: Source, asked: Namespace, name: str, resuming: bool) -> Config:
+    """Applies --architecture and --config to a stored model. The source then reads its weights for that config."""
+    file, copy = source.architecture_file, source.source_copy()
+    if file and not asked.architecture and (resuming or Edits(source.edits, ()).to_forward_pass):
+        raise UserError(
+            f"{name} was made with the architecture in {file}, and a checkpoint's code is never run unless you name "
+            f"it; give --architecture {file}" + (f", or read the copy in {copy} and give its path" if copy else "")
+        )
+    config = architectures.stored_config(source.config, source.edits, asked.architecture, asked.config, name)
+    architectures.compare_edits(config, source.edits, name, resuming, copy)
+    if config.maxT != source.config.maxT:
+        source.window = min(trained_positions(source), config.maxT)
+    source.config = config
+    return config
+
+
+def starting_weights(source: Source, seed: int, name: str) -> Stored:
+    """The weights of the stored model `name`. Any that the architecture has added are initialised."""
+    config, read = source.config, source.open_weights()
+    new = architectures.new_weights(config, source.edits)
+    if new:
+        warn(f"{name} does not have the weights {', '.join(new)}, so they start as they would in a new model")
+
+    def fill(l: int, tensors: dict[str, Tensor]) -> None:
+        if tensors.keys() & new:
+            architectures.arch_of(config).initialize(config, seed, l, tensors)
+        read(l, {name: tensor for name, tensor in tensors.items() if name not in new})
+
+    return Stored(fill)
 
 
 def trained_positions(source: Source | None) -> int:
@@ -85,12 +123,12 @@ def predict_and_check(settings: Settings, predict: MemoryPredictor) -> Predictio
 def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
     """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
     device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
-    warn_if_stale()
     if slow := machine.slow_dtype_warning(device, settings.dtype):
         warn(slow)
     B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
     k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = find_edits(config, k)
+    architectures.warn_if_stale(config, k)
     if optimizer == "muon" and training and "muon" not in edits.called:
         raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
     ranks.may_split &= edits.may_split

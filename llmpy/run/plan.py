@@ -19,6 +19,7 @@ from llmpy.console import warn
 from llmpy.flags import Settings
 from llmpy.imports import INSTALLED
 from llmpy.memory import PARTS, Candidate, Examples, MemoryPredictor, Prediction, Tracker, size
+from llmpy.report import describe_model
 from llmpy.run.job import read_hellaswag
 from llmpy.run.model import build_model, find_model
 from llmpy.settings import PRESETS, PRETRAINED, settle
@@ -42,7 +43,7 @@ def explain(asked: Namespace) -> Settings | None:
     if int(os.environ.get("RANK", 0)) > 0:
         return None
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
-    if hub.is_openais(asked.model):  # their shapes are known without the hub
+    if hub.is_openais(asked.model) and not (asked.architecture or asked.config):  # then the shape needs no hub
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
     else:
         _, config, tokenizer, asked = find_model(asked)
@@ -51,7 +52,7 @@ def explain(asked: Namespace) -> Settings | None:
         predict.examples = Examples.of(read_hellaswag(settings, tokenizer, config))
     settings, ranked = memory.fit(settings, predict)
     prediction = predict(settings)
-    print(f"{settings.model}: {config}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
+    print(f"{describe_model(settings, config)}\n{device.name}, {settings.dtype}, each of {world} rank(s): ", end="")
     print(f"{settings.batch_size} x {settings.sequence_length} tokens x {settings.micro_steps(world)} micro-batches")
     if device.where.type == "meta" and "dtype" not in settings.given:
         print("assuming an A100 or newer; for a card without bfloat16, such as a T4, add --dtype float32")

@@ -26,6 +26,8 @@ def choose_tokenizer(asked: Namespace, source: Source | None, name: str, resumin
             chosen.require_usable()
     elif source:
         chosen = own or shards or source.assumed_tokenizer(name)
+        if isinstance(own, HFTokenizer) and own.note and isinstance(shards, HFTokenizer):  # it has two readings
+            chosen = shards if shards.backend.get_vocab() == own.backend.get_vocab() else own
         if not own and isinstance(shards, HFTokenizer) and shards.size != V:
             warn(f"{name} has {V:,} tokens and no tokenizer files, and is given the {shards.size:,} of {shards}")
     else:

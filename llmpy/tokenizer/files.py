@@ -27,6 +27,8 @@ _SPECIAL = {  # the classes that we support, and the default special tokens of e
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT),
     "BertTokenizer": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
+_LLAMA = "LlamaTokenizer"  # supported only with a tokenizer.json
+_LLAMA_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _USUAL_ENDS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>"]
 # Hashes of GPT-2's tokens in the order of their ids, and of its merges
 _GPT2_TOKENS = "ae640db5fc48332d32101df91998abf45c421979a55c96d0df9f812b7d32d806"
@@ -71,8 +73,9 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
         and hashlib.sha256(files["vocab.json"]).hexdigest() == GPT2_FILES["vocab.json"]
     ):
         return Tokenizer("gpt2")
-    backend, kind = _backend(name, files, settings, config.get("tokenizer_class"), lenient)
-    settings = _SPECIAL.get(kind, {}) | settings
+    no_class = AS_WRITTEN if config.get("model_type") == "llama" and "tokenizer.json" in files else None
+    backend, kind, reshaped = _backend(name, files, settings, config.get("tokenizer_class") or no_class, lenient)
+    settings = (_LLAMA_SPECIAL if kind == _LLAMA else _SPECIAL.get(kind, {})) | settings
     if (size := backend.get_vocab_size(with_added_tokens=False)) > (V or MAX_VOCAB):
         room = f"the model has {V:,}" if V else f"at most {MAX_VOCAB:,} fit in a shard"
         raise UserError(f"the tokenizer of {name} has {size:,} tokens, and {room}; give --tokenizer another")
@@ -84,6 +87,8 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
     found = HFTokenizer(name, backend, V)
+    if reshaped:
+        found.note = f". As in transformers, {kind} splits the text; for tokenizer.json's way, add --tokenizer {name}"
     has_marker = any(END_OF_TEXT.encode() in content for content in files.values())
     if found.size > MAX_VOCAB and not V:
         raise UserError(f"the tokenizer of {name} has ids past {MAX_VOCAB:,}, which no shard holds; give another")
@@ -116,8 +121,11 @@ def files_to_save(tokenizer: HFTokenizer, settings: dict[str, Any], generation: 
 
 def _backend(
     name: str, files: dict[str, bytes], settings: dict[str, Any], kind: str | None, lenient: bool
-) -> tuple[Any, str]:
-    """The library's tokenizer, without added tokens, and the name of the class that shaped it, or ""."""
+) -> tuple[Any, str, bool]:
+    """The library's tokenizer, without added tokens, and the name of the class that shaped it, or "".
+
+    The third result says whether that class splits text in another way than tokenizer.json does.
+    """
     import tokenizers
 
     named = (settings.get("tokenizer_class") or kind or "").removesuffix("Fast")
@@ -125,25 +133,30 @@ def _backend(
     if lenient and not named:  # it may be of any kind of model
         kind = _GENERIC[0] if "tokenizer.json" in files else "BertTokenizer" if "vocab.txt" in files else kind
     if "tokenizer.json" not in files:
-        return _of_class(kind, *_vocabulary(name, files, kind, settings), settings), kind
+        return _of_class(kind, *_vocabulary(name, files, kind, settings), settings), kind, False
     whole = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
     whole.no_truncation()
     whole.no_padding()
     theirs = json.loads(whole.to_str())
     fix = f"to use its tokenizer.json as it is written, add --tokenizer {name}"
+    if kind == _LLAMA and theirs["model"]["type"] == "BPE" and "auto_map" not in settings and not lenient:
+        if "ByteLevel" in json.dumps(theirs["pre_tokenizer"]):  # transformers then sees that the class is a mistake
+            return whole, "", False
+        return _as_llamas(whole, theirs["model"], settings), kind, _splitting(theirs) != [None, "Metaspace"]
     if kind in _SPECIAL and "auto_map" not in settings:
         same_sort = theirs["model"]["type"] == ("BPE" if kind == "GPT2Tokenizer" else "WordPiece")
         same_sort &= kind != "GPT2Tokenizer" or "ByteLevel" in json.dumps(theirs["pre_tokenizer"])
         merges = [tuple(pair) for pair in theirs["model"].get("merges", [])]
         built = _of_class(kind, theirs["model"]["vocab"], merges, settings) if same_sort else None
         parts = list(_differences(theirs, json.loads(built.to_str()))) if built else ["vocabulary"]
-        if built and (not parts or (parts == ["add_prefix_space"] and not lenient)):
-            if parts:
+        splits_digits = parts == ["pre_tokenizer"] and _splitting(theirs) == [None, "Digits", "ByteLevel"]  # SmolLM's
+        if built and (not parts or ((parts == ["add_prefix_space"] or splits_digits) and not lenient)):
+            if parts == ["add_prefix_space"]:
                 warn(f"as in transformers, add_prefix_space is that of tokenizer_config.json, and off if "
                                f"that has none; {fix}")  # fmt: skip
             if kind == "GPT2Tokenizer":
                 built.post_processor = whole.post_processor
-            return built, kind
+            return built, kind, splits_digits
         if not lenient and (named or built):
             raise UserError(
                 f"the {' and '.join(parts)} in the tokenizer.json of {name} is not that of {kind}, the class that "
@@ -158,7 +171,7 @@ def _backend(
     if getattr(whole.model, "dropout", None):
         whole.model.dropout = None
         warn(f"the dropout in the tokenizer.json of {name} is off, so that a text always has the same tokens")
-    return whole, ""
+    return whole, "", False
 
 
 def _vocabulary(name: str, files: dict[str, bytes], kind: str, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -200,6 +213,27 @@ def _of_class(kind: str, vocab: dict[str, int], merges: list[tuple[str, str]], s
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     _put_around(backend, [_content(settings["cls_token"])], [_content(settings["sep_token"])])
     return backend
+
+
+def _as_llamas(whole: Any, model: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """LlamaTokenizer takes only the vocabulary, the merges and the post-processor from tokenizer.json."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import decoders, models, pre_tokenizers
+
+    adds_a_space = settings.get("add_prefix_space") is not False
+    backend = Backend(models.BPE(model["vocab"], [*map(tuple, model["merges"])], fuse_unk=True, byte_fallback=True))
+    scheme = "never" if not adds_a_space else "always" if settings.get("legacy") else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * adds_a_space)
+    backend.post_processor = whole.post_processor
+    return backend
+
+
+def _splitting(whole: dict[str, Any]) -> list[str | None]:
+    """The kinds of a tokenizer.json's normalizer and pre-tokenizers."""
+    splitter = whole.get("pre_tokenizer") or {}
+    return [(step or {}).get("type") for step in [whole.get("normalizer"), *splitter.get("pretokenizers", [splitter])]]
 
 
 def _put_around(backend: Any, first: list[str], last: list[str]) -> None:

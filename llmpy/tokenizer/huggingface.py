@@ -42,6 +42,7 @@ class HFTokenizer(Tokenizer):
         self._model, self._unknown = backend.model, unknown_id(backend)
         self.added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
         self.other_end_ids: list[int] = []  # other stop tokens, from generation_config.json
+        self.note = ""  # ends the description
         self.drops_characters = self._unknown is None and not getattr(self._model, "byte_fallback", True)
 
     def __str__(self) -> str:
@@ -64,9 +65,9 @@ class HFTokenizer(Tokenizer):
             return " ".join(f"{self.backend.id_to_token(i)} ({i})" for i in ids) or "nothing"
 
         if not marks_documents:
-            return f"{self.usable_size:,}, from {self}"
+            return f"{self.usable_size:,}, from {self}{self.note}"
         after = f", {spelt(self.suffix_ids)} after" if self.suffix_ids else ""
-        return f"{self.usable_size:,}, from {self}; {spelt(self._opening)} before each document{after}"
+        return f"{self.usable_size:,}, from {self}; {spelt(self._opening)} before each document{after}{self.note}"
 
     @property
     def _opening(self) -> list[int]:

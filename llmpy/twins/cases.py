@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dist import fixed_order
 from kernels import Kernels
+from llmpy.architectures import family
 from train_gpt2 import Config
 
 # Largest error allowed, as a share of the largest value in the tensor. TF32 products keep only 10 bits, like fp16.
@@ -84,6 +85,8 @@ class Case:
         dx = k.matmul_backward(self._random(N, OC), x, w, dw, db)
         k.matmul_backward(self._random(N, OC), x, w, dw, None)
         found = _named("matmul_forward", out=out) | _named("matmul_backward", dx=dx, dw=dw, db=db)
+        if family(self.config) == "llama":
+            found["matmul_forward's out, with no bias"] = k.matmul_forward(x, w, None)
         if self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256:  # a large matrix may go to oneDNN
             x, w = self._random(N, 512), self._random(1024, 512)
             found["matmul_forward's out, of a large matrix"] = k.matmul_forward(x, w, self._random(1024))
@@ -106,6 +109,38 @@ class Case:
         out = k.gelu_forward(x)
         dx = k.gelu_backward(self._random(*x.shape), x, db)
         return _named("gelu_forward", out=out) | _named("gelu_backward", dx=dx, db=db)
+
+    def _lookup(self, k: Any) -> Results:
+        rows, C = min(self.config.V, self.N), self.config.C
+        tokens, dwte = self._tokens(rows, self.B, self.T), self._gradient(rows, C)
+        out = k.lookup_forward(tokens, self._random(rows, C))
+        k.lookup_backward(self._random(self.N, C), tokens, dwte)
+        with fixed_order():
+            k.lookup_backward(self._random(self.N, C), tokens, dwte)
+        return _named("lookup_forward", out=out) | _named("lookup_backward", dwte=dwte)
+
+    def _rmsnorm(self, k: Any) -> Results:
+        N, C = self.N, self.config.C
+        results: Results = {}
+        for skip in False, True:
+            x, w, dw = self._random(N, C), self._random(C), self._gradient(C)
+            branch, dresidual = (self._random(N, C), self._random(N, C)) if skip else (None, None)
+            x[0] *= 1e-3  # a row on which eps matters
+            out, x, rrms = k.rmsnorm_forward(x, branch, w, 3e-5)
+            dx = k.rmsnorm_backward(self._random(N, C), dresidual, x, rrms, w, dw)
+            named = _named("rmsnorm_forward", out=out, x=x, rrms=rrms) | _named("rmsnorm_backward", dx=dx, dw=dw)
+            results |= {f"{name} with a residual" if skip else name: value for name, value in named.items()}
+        return results
+
+    def _rope(self, k: Any) -> Results:
+        x, how = self._random(self.N, self.config.C), (self.B, self.config.C // self.config.NH, 500.0)
+        found = _named("rope_forward", out=k.rope_forward(x, *how), later=k.rope_forward(x, *how, start=5))
+        return found | _named("rope_backward", dx=k.rope_backward(self._random(*x.shape), *how))
+
+    def _swiglu(self, k: Any) -> Results:
+        gate, up, dout = (self._random(self.N, 3 * self.config.C) * 2 for _ in range(3))
+        out, (dgate, dup) = k.swiglu_forward(gate, up), k.swiglu_backward(dout, gate, up)
+        return _named("swiglu_forward", out=out) | _named("swiglu_backward", dgate=dgate, dup=dup)
 
     def _classifier(self, k: Kernels) -> Results:
         V, N = self.config.V, min(self.N, 32)

@@ -20,7 +20,7 @@ from kernels import Kernels
 from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, op_of
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, SpeedFlags
-from llmpy.twins import fused
+from llmpy.twins import fused, fused_llama
 from llmpy.twins.cases import OPS, Case, check
 from llmpy.twins.probe import Probe, shallow
 from train_gpt2 import Config
@@ -76,7 +76,10 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
     if op not in map(op_of, edits.called):
         return ["plain"]
     bare = speed.kernels == "plain" or device.where.type == "mps" or op in edits.ops
-    if op == "encoder":  # a CPU always adds in a fixed order, so there kernels.py makes the calls that a twin would
+    if op in (
+        "encoder",
+        "lookup",
+    ):  # a CPU always adds in a fixed order, so there kernels.py makes the calls that a twin would
         return ["fused", "plain"] if device.is_cuda and not bare else ["plain"]
     if op == "attention" and speed.flash and not bare:
         return [*attention_operators(device, dtype, config.C // config.NH, T), "plain"]
@@ -91,7 +94,11 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
         return [_COMPILED_ON_A_CPU[op], "compiled"]
     if speed.compile and op != "matmul":
         return ["compiled"]
-    if bare or op == "attention" or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2)):
+    if (
+        bare
+        or op in ("attention", "repeat_kv")
+        or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2))
+    ):
         return ["plain"]
     if op in TRITON_OPS and speed.kernels != "fused" and device.triton and dtype != torch.float64:
         return ["Triton", "fused", "plain"]
@@ -102,6 +109,7 @@ def expected(config: Config, device: Device, speed: SpeedFlags, T: int, edits: E
     """What `choose` picks if every twin passes its check."""
     edits = edits or find_edits(config)
     ops = [*OPS, "muon"] if getattr(speed, "optimizer", "") == "muon" else OPS
+    ops = [*ops, *(op for op in fused_llama.OPS if op in map(op_of, edits.called))]
     return {op: _versions(op, config, device, speed, T, edits)[0] for op in ops}
 
 
@@ -114,7 +122,8 @@ def functions(op: str, version: str, spec: object = kernels) -> Functions:
         return {name: _compiled(function) for name, function in plain.items()}
     if version == "tiled":
         return plain | {"matmul_backward": fused.tiled_matmul_backward}
-    module = {"plain": spec, "fused": fused}.get(version) or importlib.import_module(_MODULES[version])
+    modules = {"plain": spec, "fused": fused_llama if op in fused_llama.OPS else fused}
+    module = modules.get(version) or importlib.import_module(_MODULES[version])
     return {name: getattr(module, name, function) for name, function in plain.items()}
 
 
@@ -234,7 +243,9 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
         fix = "Correct it; or, to change the maths itself, edit kernels.py"
         return UserError(f"{names} in {path} is wrong: {problem}. {fix}")
 
-    for op in [op for op in (*OPS, "head", "muon") if op in map(op_of, theirs) and op not in edits.ops]:
+    for op in [
+        op for op in (*OPS, "head", "muon", *fused_llama.OPS) if op in map(op_of, theirs) and op not in edits.ops
+    ]:
         for B, T in (2, 17), (1, 1):
             if problem := check(op, spec.replace(**theirs), spec, Case(config, B, T, run.dtype, run.where)):
                 raise refuse(op, problem)

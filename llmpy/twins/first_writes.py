@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from llmpy.twins import fused
 from train_gpt2 import Chunk, Model, Store, Use
@@ -23,8 +22,7 @@ class FirstWriteStore(Store):
         chunk = self.chunks[l]
         if self.writes_first and use == "backward" and chunk.grad is None and l < self.L:
             chunk.grad = torch.empty(chunk.layout.size, dtype=self.wide)
-            dw = chunk.dw
-            _mark_unwritten(chunk.grad, dw.qkvw, dw.attprojw, dw.fcw, dw.fcprojw)
+            _mark_unwritten(chunk, [name for name, shape in chunk.layout.shapes.items() if len(shape) == 2])
         return super().fetch(l, use)
 
     def zero_gradients(self) -> None:
@@ -33,14 +31,19 @@ class FirstWriteStore(Store):
             return super().zero_gradients()
         for chunk in blocks:
             chunk.grad = None
-        _mark_unwritten(outer.grad, outer.dw.wte)  # the head's backward comes before the embedding's
+        head = "headw" if "headw" in outer.layout.shapes else "wte"
+        _mark_unwritten(outer, [head])  # the head's backward comes before the embedding's
 
 
-def _mark_unwritten(grad: Tensor, *matrices: Tensor) -> None:
-    """Marks the matrices, which lie at the start of `grad`, and zeroes the rest."""
-    for dw in matrices:
-        vars(dw)["_unwritten"] = True
-    grad[sum(dw.numel() for dw in matrices) :].zero_()
+def _mark_unwritten(chunk: Chunk, matrices: list[str]) -> None:
+    """Marks the gradients of these matrices, and zeroes the rest of the chunk's gradient."""
+    assert chunk.grad is not None
+    chunk.grad[chunk.layout.used :].zero_()
+    for name, dw in vars(chunk.dw).items():
+        if name in matrices:
+            vars(dw)["_unwritten"] = True
+        else:
+            dw.zero_()
 
 
 @contextmanager

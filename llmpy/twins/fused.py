@@ -32,10 +32,14 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -> None:
-    """For CUDA. In a fixed order, index_add_ adds a token's rows one by one, which is slow for common tokens."""
     B, T = tokens.shape
     dout = dout.to(dwte.dtype)
     dwpe[:T] += dout.view(B, T, -1).sum(0)
+    add_rows(dout, tokens, dwte)
+
+
+def add_rows(dout: Tensor, tokens: Tensor, dwte: Tensor) -> None:
+    """For CUDA. In a fixed order, index_add_ adds a token's rows one by one, which is slow for common tokens."""
     if torch.are_deterministic_algorithms_enabled():  # sorts by token and sums in parallel, into a new (Vp, C)
         dwte += _aten.embedding_dense_backward(dout, tokens.flatten(), len(dwte), -1, False)
     else:
@@ -79,9 +83,10 @@ def onednn_linear(x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
 
 
-def matmul_forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    widens = len(w) >= 2 * w.shape[1]
-    return onednn_linear(x, w, b) if suits_onednn(x, w, with_avx2=widens) else torch.addmm(b, x, w.T)
+def matmul_forward(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+    if suits_onednn(x, w, with_avx2=len(w) >= 2 * w.shape[1]):
+        return onednn_linear(x, w, b)
+    return x @ w.T if b is None else torch.addmm(b, x, w.T)
 
 
 def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 import train_gpt2
 from dist import Device, Ranks, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, RngUse, default_kernels, functions_of, op_of, seeded
+from llmpy.architectures import Edits, RngUse, arch_of, default_kernels, functions_of, op_of, seeded
 from llmpy.twins.cases import TOLERANCE, disagreement, tolerance_for
 from train_gpt2 import Config, Stored
 
@@ -60,19 +60,27 @@ class Probe:
         T: int,
         loss_chunk: int = 0,
         optimizer: str = "adamw",
+        stored: Stored | None = None,
     ) -> None:
         generator = torch.Generator().manual_seed(0)
 
         def fill(l: int, w: dict[str, Tensor]) -> None:
             """A fresh model's zeros, ones and tiny activations would hide many faults."""
-            train_gpt2.initialize(config, 0, l, w)
+            arch_of(config).initialize(config, 0, l, w)
             for tensor in w.values():
                 scale = tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.2
                 tensor += scale * torch.randn(tensor.shape, generator=generator)
 
         ranks = Ranks(replace(device, moves=None), alone=True)
         self.model = train_gpt2.new_model(
-            config, 0, ranks, dtype=dtype, loss_chunk=loss_chunk, optimizer=optimizer, k=k, stored=Stored(fill)
+            config,
+            0,
+            ranks,
+            dtype=dtype,
+            loss_chunk=loss_chunk,
+            optimizer=optimizer,
+            k=k,
+            stored=stored or Stored(fill),
         )
         self.batch = torch.randint(config.V, (B, T + 1), generator=generator)
 
@@ -144,12 +152,16 @@ class Probe:
         return problems, overwrite
 
     def corrupted_by(self, recompute: int) -> str | None:
-        """A weight whose gradient changes under this level of recomputation, if there is one."""
+        """What goes wrong under this level of recomputation, if anything does."""
         tolerance, expected = TOLERANCE[self.model.store.dtype], self.gradient(recompute=0)
         floor = tolerance * max(x.norm() for x in expected.values())  # some gradients are only rounding
-        for (l, name), found in self.gradient(recompute=recompute).items():
+        try:
+            gradient = self.gradient(recompute=recompute)
+        except AttributeError as error:  # the block does not have an activation that is dropped or used
+            return f"fails ({error})"
+        for (l, name), found in gradient.items():
             if (found - expected[l, name]).norm() > tolerance * max(expected[l, name].norm(), floor):
-                return name
+                return f"changes the gradient of {name}"
         return None
 
     def sent_too_early(self) -> str | None:
@@ -185,10 +197,10 @@ def check_wiring(
         shapes.append((narrow, default_kernels(narrow), torch.float32))
     for shape, kernels, precision in shapes:
         probe = Probe(shape, kernels, ranks.device, precision, 1 if T > 256 else 2, T)
-        if recompute and (name := probe.corrupted_by(recompute)):
+        if recompute and (symptom := probe.corrupted_by(recompute)):
             raise UserError(
-                f"--recompute {recompute} changes the gradient of {name}: restore_activations does not repeat what "
-                "block_forward does; edit it to match, or use --recompute 0"
+                f"--recompute {recompute} {symptom}: restore_activations does not repeat what block_forward does; "
+                "edit it and drop_activations to match, or use --recompute 0"
             )
         if sends_early and (name := probe.sent_too_early()):
             raise UserError(

@@ -1,0 +1,119 @@
+"""For dev.gradcheck: the models and batches that it checks. Each is chosen for a kind of mistake that others hide."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from dist import Device, UserError
+from llmpy import flags
+from llmpy.architectures import default_kernels, family
+from llmpy.architectures.edits import added_fields
+from llmpy.architectures.loading import check_definitions, config_class, field_values
+from llmpy.architectures.sources import edited_code
+from llmpy.run import find_model, starting_weights
+from llmpy.run.export import real_tokens
+from llmpy.tokenizer import BYTE_VOCAB
+from llmpy.twins.probe import Probe
+from train_gpt2 import GPT2_VOCAB, Config, Stored
+
+# L, NH, C, V, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
+# one a block that is unlike the first.
+SHAPES = [
+    (2, 3, 24, 37, 3, 7, 5),
+    (2, 4, 32, 11, 1, 1, 0),
+    (2, 4, 64, BYTE_VOCAB, 2, 131, 100),
+    (12, 4, 32, 19, 1, 67, 0),
+    (1, 2, 16, 19, 1, 1024, 512),
+]
+_LARGE = (1, 4, 32, 37, 2, 16, 0)  # checked with larger weights, since a clamp or a threshold ignores small values
+_GAINS = (5, 30, 1000)
+_REAL_VOCABULARY = (1, 2, 8, GPT2_VOCAB, 1, 12, 0)
+_TRAINED_LENGTH = 48
+
+# What is special about a case, and a function that builds it. That raises Refused if the model does not take its shape.
+Case = tuple[str, Callable[[], Probe]]
+
+
+class Refused(Exception):
+    pass
+
+
+def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
+    """`own` is the L, NH, C and T of a shape to check in place of ours. `given` has the trainer's flags."""
+    asked = flags.from_keywords(**given)
+    if "model" in asked.given:
+        yield f"the weights of {asked.model}, real text", partial(_trained, asked)
+        return
+    cls = config_class(asked.architecture or "gpt2")
+    make = partial(_random, cls, field_values(cls, asked.config))
+    if own:
+        yield "", partial(make, (*own[:3], 37, 2, own[3], 100))
+    else:
+        for i, shape in enumerate(SHAPES):
+            yield "", partial(make, shape, other_fields=i % 2 == 0)
+    large = (1, *own[1:3], *_LARGE[3:]) if own else _LARGE
+    for gain in _GAINS:
+        yield f"activations {gain} times as large", partial(make, large, gain=gain)
+    yield f"V={GPT2_VOCAB}", partial(make, (1, *own[1:3], *_REAL_VOCABULARY[3:]) if own else _REAL_VOCABULARY)
+
+
+def _probe(config: Config, B: int, T: int, loss_chunk: int, stored: Stored | None = None) -> Probe:
+    device = Device(torch.device("cpu"))
+    return Probe(config, default_kernels(config), device, torch.float64, B, T, loss_chunk, stored=stored)
+
+
+def _random(
+    cls: type[Config], fields: dict[str, Any], shape: tuple[int, ...], other_fields: bool = False, gain: int = 1
+) -> Probe:
+    L, NH, C, V, B, T, loss_chunk = shape
+    try:
+        config = cls(**{"L": L, "NH": NH, "C": C, "V": V, "maxT": max(T, 1024)} | fields)
+        config = replace(config, **_other_fields(config) | fields) if other_fields else config
+        if config.C % config.NH or config.maxT < T:
+            raise UserError(f"C={config.C}, NH={config.NH} and T={T} do not suit --config")
+    except UserError as error:
+        raise Refused(str(error)) from error
+    if shape == SHAPES[0]:
+        check_definitions(config)
+    probe = _probe(config, B, T, loss_chunk)
+    for l in range(config.L + 1) if gain > 1 else ():
+        for weight in vars(probe.model.store.fetch(l, "forward").w).values():
+            weight *= gain if weight.dim() < 2 else 1  # the norms' scales, and the biases
+    if config.V == GPT2_VOCAB:
+        probe.batch = _special_tokens(probe)
+    elif B * T >= config.V:  # every token is a target
+        probe.batch[:, 1:] = (torch.randperm(B * T) % config.V).view(B, T)
+    return probe
+
+
+def _other_fields(config: Config) -> dict[str, Any]:
+    """A new field often starts at 0, 1 or False, where it hides a slip. So do Llama's NKV and tied."""
+    added = added_fields(config)
+    moved: dict[str, Any] = {name: 0.75 * x + 0.125 for name, x in added.items() if isinstance(x, float)}
+    moved |= {name: not x for name, x in added.items() if isinstance(x, bool)}
+    grouped = {"NKV": config.NH // 2 if config.NH % 2 == 0 else 1, "tied": False}
+    return moved | grouped if family(config) == "llama" else moved
+
+
+def _special_tokens(probe: Probe) -> torch.Tensor:
+    """A row with the first and last ids, GPT-2's line break, and every id that the edited code mentions."""
+    config = probe.model.config
+    mentioned = {x for one in edited_code(config, probe.model.k) for x in one.integers}
+    mentioned |= {x for x in added_fields(config).values() if type(x) is int}
+    ids = sorted(x for x in {0, 1, 2, 198, config.V - 1, *mentioned} if 0 <= x < config.V)
+    return torch.tensor([[ids[-1], *ids, ids[0]]])[:, : config.maxT + 1]
+
+
+def _trained(asked: Namespace) -> Probe:
+    source, config, tokenizer, _ = find_model(asked)
+    if source is None:
+        raise UserError(f"--model {asked.model} has no trained weights; drop the flag, or give --shape")
+    probe = _probe(config, 1, 1, 0, starting_weights(source, 0, asked.model))
+    for chunk in probe.model.store.chunks.values():
+        chunk.m = chunk.v = None  # no update is made, and in float64 they are large
+    probe.batch = real_tokens(tokenizer, config.V, min(_TRAINED_LENGTH, config.maxT) + 1)
+    return probe

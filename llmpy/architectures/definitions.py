@@ -1,0 +1,95 @@
+"""An architecture's definitions: the functions that its file gives, and GPT-2's for the rest.
+
+A Config decides the architecture, through its attribute `arch`. So whatever has a config can find its functions.
+"""
+
+import inspect
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import kernels
+import train_gpt2
+from llmpy.architectures.digests import imported_text
+from train_gpt2 import Config, Shapes, Tensors
+
+# The functions of train_gpt2.py that a file may replace. The trainer gives the first two the config itself.
+DEFINITIONS = ["parameter_shapes", "initialize", "embedding_forward", "embedding_backward", "block_forward"]
+DEFINITIONS += ["block_backward", "final_norm_forward", "final_norm_backward", "head_matrix", "drop_activations"]
+DEFINITIONS += ["restore_activations"]
+
+GPT2_FIELDS = ("L", "NH", "C", "V", "maxT")
+LLAMA_FIELDS = (*GPT2_FIELDS, "NKV", "F", "tied", "rope_base", "eps")
+
+
+class FunctionsIn:
+    """The `arch` of a Config whose functions are in another file. `module` is the globals of that file."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        self.module = module
+        imported_text(module)
+
+    def __get__(self, config: Config | None, owner: type) -> Any:
+        if config is None:
+            return self
+        written = {name: self.module.get(name) or getattr(train_gpt2, name) for name in DEFINITIONS}
+        arch = SimpleNamespace(**written, as_written=written, new_kernels=self._kernels())
+        for name in DEFINITIONS[2:]:
+            if "config" in inspect.signature(written[name]).parameters:
+                setattr(arch, name, partial(written[name], config=config))
+        its_block = getattr(written["restore_activations"], "__globals__", {}).get("block_forward")
+        if its_block not in (None, written["block_forward"]):
+            arch.restore_activations = partial(_restore, arch.block_forward, arch.restore_activations)
+        vars(config)["arch"] = arch  # from now on Python finds it there
+        return arch
+
+    def _kernels(self) -> dict[str, Any]:
+        """The public functions that the file defines, and any kernels that it imports."""
+        return {
+            name: x
+            for name, x in self.module.items()
+            if callable(x) and not isinstance(x, type) and name[0] != "_" and name not in vars(train_gpt2)
+            if name.endswith(("_forward", "_backward")) or hasattr(kernels, name) or self._defines(x)
+        }
+
+    def _defines(self, function: object) -> bool:
+        return getattr(function, "__module__", None) == self.module.get("__name__")
+
+
+def _restore(block: Any, inherited: Any, k: Any, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:
+    """An inherited restore_activations would repeat the block of its own file, and not this architecture's."""
+    return block(k, s.x1, None, w, B, NH)[1] if recompute == 3 else inherited(k, s, w, B, NH, recompute)
+
+
+def module_of(config: Config) -> dict[str, Any]:
+    """The globals of the file that defines this model. Empty if that is train_gpt2.py."""
+    return getattr(getattr(type(config), "arch", None), "module", {})
+
+
+def arch_of(config: Config) -> Any:
+    """Like config.arch, which a train_gpt2.py of an earlier release does not have."""
+    return config.arch if module_of(config) else train_gpt2
+
+
+def tables(config: Config) -> list[Shapes]:
+    return arch_of(config).parameter_shapes(config)
+
+
+def family(config: Config) -> str:
+    """The shipped architecture that this model is compared with and is stored as: llama if it has Llama's fields."""
+    return "llama" if module_of(config) and all(hasattr(config, name) for name in LLAMA_FIELDS) else "gpt2"
+
+
+def users_file(config: Config) -> str:
+    """The path of the architecture's file. Empty for the two that are shipped."""
+    module = module_of(config)
+    return "" if module.get("__name__") == "llmpy.architectures.llama" else module.get("__file__", "")
+
+
+def head_name(config: Config) -> str:
+    """The name of the head's matrix, in the shipped architectures."""
+    return "headw" if family(config) == "llama" and not vars(config)["tied"] else "wte"
+
+
+def key_value_heads(config: Config) -> int:
+    return vars(config)["NKV"] if family(config) == "llama" else config.NH

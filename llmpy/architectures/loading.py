@@ -1,0 +1,189 @@
+"""From --architecture and --config to a Config: runs the user's file, and sets the fields."""
+
+import ast
+import dataclasses
+import hashlib
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import dist
+import kernels
+import profile_utils
+import train_gpt2
+from dist import UserError
+from llmpy.architectures import llama
+from llmpy.architectures.definitions import (
+    DEFINITIONS,
+    GPT2_FIELDS,
+    LLAMA_FIELDS,
+    FunctionsIn,
+    family,
+    module_of,
+    tables,
+    users_file,
+)
+from llmpy.architectures.digests import defined_by, imported_text, of_statements
+from llmpy.architectures.edits import find_edits, with_saved_fields
+from llmpy.console import warn
+from llmpy.imports import FOUR_FILES, INSTALLED
+from train_gpt2 import Config
+
+SHIPPED_ARCHITECTURES = ("gpt2", "llama")  # any other value of --architecture is a file
+_TITLES = {"gpt2": "GPT-2", "llama": "Llama"}
+_FOUR = dict(zip(FOUR_FILES, (train_gpt2, kernels, dist, profile_utils)))
+_TRUTH = {"0": False, "1": True, "false": False, "true": True}
+_READERS: dict[str, Any] = {"bool": lambda text: _TRUTH[text.lower()], "int": int, "float": float, "str": str}
+
+
+def config_class(architecture: str) -> type[Config]:
+    """A file is read anew at each call, so the latest edit runs."""
+    if architecture == "gpt2":
+        return train_gpt2.Config
+    if not hasattr(train_gpt2.Config, "arch"):
+        raise UserError(f"this train_gpt2.py is from before --architecture {architecture} could be used; update it")
+    if architecture == "llama":
+        return llama.Config
+    module = _run(Path(os.path.abspath(architecture)))
+    theirs = module.get("Config", Config)
+    if not (isinstance(theirs, type) and set(GPT2_FIELDS) <= getattr(theirs, "__dataclass_fields__", {}).keys()):
+        raise UserError(f"Config in {architecture} lacks GPT-2's fields; make it a subclass of train_gpt2.Config")
+    if "__dataclass_fields__" not in vars(theirs):
+        raise UserError(f"Config in {architecture} is not a dataclass; put @dataclass(frozen=True) above it")
+    bases = (theirs,) if issubclass(theirs, Config) else (theirs, Config)
+    module["Config"] = type("Config", bases, {"arch": FunctionsIn(module), "__module__": module["__name__"]})
+    return module["Config"]
+
+
+def _run(path: Path) -> dict[str, Any]:
+    """Runs a file as a module. It can import the files beside it, and the four files even if llmpy is installed."""
+    source = path.read_bytes()
+    module = ModuleType(f"llmpy_architecture_{hashlib.sha256(source).hexdigest()[:12]}")
+    vars(module).update(__file__=str(path), __source__=source)
+    hidden = {name: sys.modules.get(name) for name in FOUR_FILES if INSTALLED}
+    sys.modules.update({name: _FOUR[name] for name in hidden} | {module.__name__: module})
+    sys.path.append(str(path.parent))
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:  # anything that their code can raise
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        problem = f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+        raise UserError(f"--architecture {path} does not load: {problem}; correct it") from error
+    finally:
+        sys.path.reverse()  # so that the entry that was added last is the one that is removed
+        sys.path.remove(str(path.parent))
+        sys.path.reverse()
+        for name, theirs in hidden.items():
+            del sys.modules[name]
+            sys.modules.update({name: theirs} if theirs else {})
+    return vars(module)
+
+
+def fields_in(text: str) -> dict[str, str]:
+    """Splits NAME=VALUE,NAME=VALUE. A value may hold commas, as a tuple does. Raises ValueError if it cannot."""
+    pairs = [item.partition("=") for item in re.split(r",(?=\s*\w+\s*=)", text)] if text else []
+    found = {name.strip(): value.strip() for name, _, value in pairs}
+    if len(found) < len(pairs) or not all(name.isidentifier() and value for name, value in found.items()):
+        raise ValueError(text)
+    return found
+
+
+def field_values(cls: type[Config], text: str) -> dict[str, Any]:
+    """The values of --config, each read as its field's type."""
+    kinds, found = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(cls)}, {}
+    for name, value in fields_in(text).items():
+        if name not in kinds:
+            fix = f"its fields are {', '.join(kinds)}. For Llama's, add --architecture llama"
+            raise UserError(f"--config sets {name}, which this architecture's Config does not have; {fix}")
+        try:
+            found[name] = _READERS.get(kinds[name], ast.literal_eval)(value)
+        except (ValueError, KeyError, SyntaxError) as error:
+            wanted = {"bool": "0 or 1", "int": "a whole number", "float": "a number"}.get(kinds[name], "a Python value")
+            raise UserError(f"--config sets {name} to {value!r}; give {wanted}") from error
+        if name in GPT2_FIELDS and found[name] < 1:
+            raise UserError(f"--config sets {name} to {value}; give a whole number, 1 or more")
+    return found
+
+
+def scratch_config(shape: Config, architecture: str, fields: str, name: str) -> Config:
+    """The config of a model that starts from random weights. `shape` is the preset's, and `name` its name."""
+    cls = config_class(architecture or "gpt2")
+    given = field_values(cls, fields)
+    config = cls(**{"L": shape.L, "NH": shape.NH, "C": shape.C, "V": shape.V} | given)
+    _report_what_is_not_used(config, given, name)
+    return config
+
+
+def stored_config(stored: Config, saved: dict[str, str], architecture: str, fields: str, name: str) -> Config:
+    """The config for the weights of the model `name`, whose files give the shape `stored` and the edits `saved`."""
+    cls, theirs = config_class(architecture or family(stored)), family(stored)
+    known = LLAMA_FIELDS if theirs == "llama" else GPT2_FIELDS
+    has_llamas = cls is not train_gpt2.Config and set(LLAMA_FIELDS) <= cls.__dataclass_fields__.keys()
+    if has_llamas != (theirs == "llama"):
+        raise UserError(
+            f"{name} holds the weights of a {_TITLES[theirs]}, and --architecture {architecture} is not one; "
+            "drop that flag, or start from random weights with a preset such as --model d12"
+        )
+    before = with_saved_fields(cls(**{field: getattr(stored, field) for field in known}), saved)
+    given = field_values(cls, fields)
+    for field, value in given.items():
+        fixed = field in ("L", "NH", "C", "V", "tied") and value != getattr(before, field)
+        if fixed or _reshapes(before, dataclasses.replace(before, **{field: value})):
+            raise UserError(
+                f"--config {field}={value} would change the shape of the weights in {name}, which has "
+                f"{field}={getattr(before, field)}; drop it, or start from random weights with a preset"
+            )
+    config = dataclasses.replace(before, **given)
+    _report_what_is_not_used(config, given, name)
+    return config
+
+
+def _reshapes(before: Config, after: Config) -> bool:
+    pairs = zip(tables(before), tables(after))
+    return any(tuple(old[name]) != tuple(new[name]) for old, new in pairs for name in old.keys() & new.keys())
+
+
+def _report_what_is_not_used(config: Config, given: dict[str, Any], name: str) -> None:
+    """No default and no definition of the user's may be ignored in silence."""
+    shipped = llama.Config if family(config) == "llama" else Config
+    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    for field in dataclasses.fields(config):
+        value, default = getattr(config, field.name), field.default
+        is_theirs = field.name not in stock or default != shipped.__dataclass_fields__[field.name].default
+        if is_theirs and default not in (dataclasses.MISSING, value) and field.name not in given:
+            warn(f"{name} has Config.{field.name} = {value!r}, which is used, not {default!r}")
+    check_definitions(config)
+
+
+def check_definitions(config: Config) -> None:
+    """Follows the names in the file from those that the trainer uses. What that does not reach has no effect."""
+    if not (path := users_file(config)):
+        return
+    module, called = module_of(config), find_edits(config).called
+    source = imported_text(module)
+    if module["Config"].__mro__[1] is Config and not module.keys() & {*DEFINITIONS, *called}:
+        fix = f"define a kernel of kernels.py, a Config, or any of {', '.join(DEFINITIONS)}"
+        raise UserError(f"--architecture {path} defines nothing that the trainer uses; {fix}")
+    mentions: dict[str, set[str]] = {}
+    for statement in ast.parse(source).body:
+        for name in defined_by(statement).split(", "):
+            mentions.setdefault(name, set()).update(x.id for x in ast.walk(statement) if isinstance(x, ast.Name))
+    used = {*DEFINITIONS, *called, "Config", "other statements"}
+    while more := {name for one in used for name in mentions.get(one, ())} - used:
+        used |= more
+    ours = {file.__name__: of_statements(imported_text(vars(file))) for file in (train_gpt2, kernels, llama)}
+    for names, digest in of_statements(source).items():
+        name, homes = names.split(", ")[0], [home for home, statements in ours.items() if names in statements]
+        if used & {*names.split(", ")} or name not in module or any(ours[home][names] == digest for home in homes):
+            continue
+        if name in config.arch.new_kernels:
+            warn(f"{path} defines {name}, which the step never calls; check its spelling, or call it in the block")
+        elif homes:
+            raise UserError(
+                f"{path} defines {names}, but an architecture cannot replace that; also define the functions that "
+                f"use it, or edit it in {homes[0].rpartition('.')[2].replace('__main__', 'train_gpt2')}.py"
+            )
