@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,8 +34,11 @@ _GAINS = (5, 30, 1000)
 _REAL_VOCABULARY = (1, 2, 8, GPT2_VOCAB, 1, 12, 0)
 _TRAINED_LENGTH = 48
 
-# What is special about a case, and a function that builds it. That raises Refused if the model does not take its shape.
-Case = tuple[str, Callable[[], Probe]]
+
+class Case(NamedTuple):
+    build: Callable[[], Probe]  # raises Refused if the model does not take the shape
+    special: str = ""  # what sets it apart, besides its shape
+    large: bool = False  # its values are so large that correct code may overflow, or be too steep for differences
 
 
 class Refused(Exception):
@@ -46,19 +49,20 @@ def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
     """`own` is the L, NH, C and T of a shape to check in place of ours. `given` has the trainer's flags."""
     asked = flags.from_keywords(**given)
     if "model" in asked.given:
-        yield f"the weights of {asked.model}, real text", partial(_trained, asked)
+        yield Case(partial(_trained, asked), f"the weights of {asked.model}, real text")
         return
     cls = config_class(asked.architecture or "gpt2")
     make = partial(_random, cls, field_values(cls, asked.config))
     if own:
-        yield "", partial(make, (*own[:3], 37, 2, own[3], 100))
+        yield Case(partial(make, (*own[:3], 37, 2, own[3], 100)))
     else:
         for i, shape in enumerate(SHAPES):
-            yield "", partial(make, shape, other_fields=i % 2 == 0)
+            yield Case(partial(make, shape, other_fields=i % 2 == 0))
     large = (1, *own[1:3], *_LARGE[3:]) if own else _LARGE
     for gain in _GAINS:
-        yield f"activations {gain} times as large", partial(make, large, gain=gain)
-    yield f"V={GPT2_VOCAB}", partial(make, (1, *own[1:3], *_REAL_VOCABULARY[3:]) if own else _REAL_VOCABULARY)
+        yield Case(partial(make, large, gain=gain), f"activations {gain} times as large", large=True)
+    real = (1, *own[1:3], *_REAL_VOCABULARY[3:]) if own else _REAL_VOCABULARY
+    yield Case(partial(make, real), "the real vocabulary")
 
 
 def _probe(config: Config, B: int, T: int, loss_chunk: int, stored: Stored | None = None) -> Probe:

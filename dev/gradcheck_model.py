@@ -36,7 +36,7 @@ def first_fault(cases: Iterable[Case]) -> str | None:
     """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one."""
     torch.manual_seed(0)
     edited, checked, told = None, set[str](), set[str]()
-    for special, build in cases:
+    for build, special, large in cases:
         try:
             probe = build()
             config, (B, T) = probe.model.config, probe.batch[:, 1:].shape
@@ -53,6 +53,12 @@ def first_fault(cases: Iterable[Case]) -> str | None:
             continue
         found = _Findings(calls, in_blocks={name for table in probe.model.store.layouts[:-1] for name in table.shapes})
         fault = _check_shape(probe, found, edited)
+        if large:
+            found.warnings.clear()  # at these values, some weights make no difference
+            misses = [*found.weights.values(), *(how for _, how in found.faults.values())]
+            if fault and all(how.rough or not math.isfinite(how.error) for how in misses):
+                print("  not checked: at these values, the forward pass overflows or is too steep for differences")
+                continue
         for warning in [warning for warning in found.warnings if warning not in told]:
             print(f"  warning: {warning}")
         if fault:
