@@ -17,7 +17,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Final, Literal
 
 import torch
@@ -55,9 +54,9 @@ class Config:
         return self.L
 
     @property
-    def arch(self) -> SimpleNamespace:
-        """The architecture: arch.block_forward is this file's block_forward, and so on. Llama's Config has others."""
-        return SimpleNamespace(**globals(), new_kernels={})
+    def arch(self) -> "Architecture":
+        """The functions that define the model. Llama has a Config of its own, which returns other functions."""
+        return Architecture()
 
     def __str__(self) -> str:
         return f"{self.L} layers, {self.NH} heads, {self.C} channels, vocabulary {self.V}, context {self.maxT}"
@@ -197,12 +196,23 @@ def restore_activations(k: Kernels, s: Tensors, w: Tensors, B: int, NH: int, rec
     return s
 
 
+class Architecture:
+    """The trainer's `arch`: the functions above, gathered in one object so that another file can replace some."""
+
+    def __init__(self) -> None:
+        self.parameter_shapes, self.initialize, self.head_matrix = parameter_shapes, initialize, head_matrix
+        self.embedding_forward, self.embedding_backward = embedding_forward, embedding_backward
+        self.block_forward, self.block_backward = block_forward, block_backward
+        self.final_norm_forward, self.final_norm_backward = final_norm_forward, final_norm_backward
+        self.drop_activations, self.restore_activations = drop_activations, restore_activations
+        self.new_kernels: dict[str, object] = {}  # functions to add to `k`. GPT-2 needs only those of kernels.py
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The forward pass, the loss and the backward pass
 #
 # The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
 # `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
-# `arch` holds the functions of the section above, as `k` holds those of kernels.py.
 # A first reading can skip `store.release`, `clock.mark`, the asserts, and the two branches that lead to later sections.
 
 

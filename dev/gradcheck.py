@@ -32,10 +32,10 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if args.trainer:
             imports.use_trainer(str(args.trainer))
-        from dev import gradcheck_cases, gradcheck_model  # only now, as they import the trainer
+        from dev import gradcheck_model  # only now, as it imports the trainer
 
         flags = {"architecture": args.architecture, "config": args.config, "model": args.model}
-        fault = gradcheck_model.first_fault(gradcheck_cases.cases(args.shape, flags))
+        fault = gradcheck_model.first_fault(args.shape, **flags)
     except Exception as error:  # whatever edited code raises
         ours = type(error).__name__ == "UserError"  # which cannot be imported while the files do not load
         if not ours:

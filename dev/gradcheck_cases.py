@@ -10,9 +10,9 @@ import torch
 
 from dist import Device, UserError
 from llmpy import flags
-from llmpy.architectures import default_kernels, family
+from llmpy.architectures import default_kernels, family, find_edits
 from llmpy.architectures.edits import added_fields
-from llmpy.architectures.loading import check_definitions, config_class, field_values
+from llmpy.architectures.loading import config_class, field_values
 from llmpy.architectures.sources import edited_code
 from llmpy.run import find_model, starting_weights
 from llmpy.run.export import real_tokens
@@ -20,18 +20,16 @@ from llmpy.tokenizer import BYTE_VOCAB
 from llmpy.twins.probe import Probe
 from train_gpt2 import GPT2_VOCAB, Config, Stored
 
-# L, NH, C, V, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
+# A model, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
 # one a block that is unlike the first.
 SHAPES = [
-    (2, 3, 24, 37, 3, 7, 5),
-    (2, 4, 32, 11, 1, 1, 0),
-    (2, 4, 64, BYTE_VOCAB, 2, 131, 100),
-    (12, 4, 32, 19, 1, 67, 0),
-    (1, 2, 16, 19, 1, 1024, 512),
+    (Config(L=2, NH=3, C=24, V=37), 3, 7, 5),
+    (Config(L=2, NH=4, C=32, V=11), 1, 1, 0),
+    (Config(L=2, NH=4, C=64, V=BYTE_VOCAB), 2, 131, 100),
+    (Config(L=12, NH=4, C=32, V=19), 1, 67, 0),
+    (Config(L=1, NH=2, C=16, V=19), 1, 1024, 512),
 ]
-_LARGE = (1, 4, 32, 37, 2, 16, 0)  # checked with larger weights, since a clamp or a threshold ignores small values
-_GAINS = (5, 30, 1000)
-_REAL_VOCABULARY = (1, 2, 8, GPT2_VOCAB, 1, 12, 0)
+_GAINS = (5, 30, 1000)  # for the norms' outputs. A clamp or a threshold does nothing to small values
 _TRAINED_LENGTH = 48
 
 
@@ -46,23 +44,20 @@ class Refused(Exception):
 
 
 def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
-    """`own` is the L, NH, C and T of a shape to check in place of ours. `given` has the trainer's flags."""
     asked = flags.from_keywords(**given)
     if "model" in asked.given:
         yield Case(partial(_trained, asked), f"the weights of {asked.model}, real text")
         return
     cls = config_class(asked.architecture or "gpt2")
     make = partial(_random, cls, field_values(cls, asked.config))
-    if own:
-        yield Case(partial(make, (*own[:3], 37, 2, own[3], 100)))
-    else:
-        for i, shape in enumerate(SHAPES):
-            yield Case(partial(make, shape, other_fields=i % 2 == 0))
-    large = (1, *own[1:3], *_LARGE[3:]) if own else _LARGE
+    shapes = [(Config(own[0], own[1], own[2], V=37), 2, own[3], 100)] if own else SHAPES
+    for i, shape in enumerate(shapes):
+        yield Case(partial(make, *shape, other_fields=i % 2 == 0 and not own))
+    NH, C = own[1:3] if own else (4, 32)
     for gain in _GAINS:
-        yield Case(partial(make, large, gain=gain), f"activations {gain} times as large", large=True)
-    real = (1, *own[1:3], *_REAL_VOCABULARY[3:]) if own else _REAL_VOCABULARY
-    yield Case(partial(make, real), "the real vocabulary")
+        large = partial(make, Config(1, NH, C, V=37), 2, 16, 0, gain=gain)
+        yield Case(large, f"activations {gain} times as large", large=True)
+    yield Case(partial(make, Config(1, NH, C, GPT2_VOCAB), 1, 1, 0), "the real vocabulary")
 
 
 def _probe(config: Config, B: int, T: int, loss_chunk: int, stored: Stored | None = None) -> Probe:
@@ -71,18 +66,18 @@ def _probe(config: Config, B: int, T: int, loss_chunk: int, stored: Stored | Non
 
 
 def _random(
-    cls: type[Config], fields: dict[str, Any], shape: tuple[int, ...], other_fields: bool = False, gain: int = 1
-) -> Probe:
-    L, NH, C, V, B, T, loss_chunk = shape
+    cls: type[Config], fields: dict[str, Any], shape: Config, B: int, T: int, loss_chunk: int,
+    other_fields: bool = False, gain: int = 1,
+) -> Probe:  # fmt: skip
+    """A model of the class `cls`, with random weights. `fields` are those of --config, and override `shape`."""
     try:
-        config = cls(**{"L": L, "NH": NH, "C": C, "V": V, "maxT": max(T, 1024)} | fields)
+        config = cls(**{"L": shape.L, "NH": shape.NH, "C": shape.C, "V": shape.V, "maxT": max(T, 1024)} | fields)
         config = replace(config, **_other_fields(config) | fields) if other_fields else config
         if config.C % config.NH or config.maxT < T:
             raise UserError(f"C={config.C}, NH={config.NH} and T={T} do not suit --config")
     except UserError as error:
         raise Refused(str(error)) from error
-    if shape == SHAPES[0]:
-        check_definitions(config)
+    find_edits(config)  # explains a mistake in parameter_shapes, on which new_model would fail
     probe = _probe(config, B, T, loss_chunk)
     for l in range(config.L + 1) if gain > 1 else ():
         for weight in vars(probe.model.store.fetch(l, "forward").w).values():

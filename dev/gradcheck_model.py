@@ -1,7 +1,7 @@
 """For dev.gradcheck: takes a step at each of a few shapes, checks it, and works out which function is at fault."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 import train_gpt2
-from dev.gradcheck_cases import Case, Refused
+from dev.gradcheck_cases import SHAPES as SHAPES  # a released name
+from dev.gradcheck_cases import Refused, cases
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from kernels import Kernels
 from llmpy.architectures import family
 from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, find_edits, functions_of, op_of
+from llmpy.architectures.loading import check_definitions
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
 
 _ROUGH = "is too rough for differences; keep it in float64 when it is given that, with _wide in place of .float()"
@@ -32,15 +34,19 @@ class _Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-def first_fault(cases: Iterable[Case]) -> str | None:
-    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one."""
+def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None:
+    """Prints what it checks. Returns a sentence that begins with the name of the function at fault, if there is one.
+
+    `own` is the L, NH, C and T of a shape to check in place of ours. `flags` are the trainer's.
+    """
     torch.manual_seed(0)
     edited, checked, told = None, set[str](), set[str]()
-    for build, special, large in cases:
+    for build, special, large in cases(own, flags):
         try:
             probe = build()
             config, (B, T) = probe.model.config, probe.batch[:, 1:].shape
             if edited is None:
+                check_definitions(config)
                 edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"

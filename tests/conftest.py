@@ -93,3 +93,12 @@ def reciter(tmp_path_factory):
     options = f"{SMALL} --n_embd 32 --sequence_length 7 --num_iterations 80 --learning_rate 0.01"
     train(f"{options} --input_text {folder / 'a.jsonl'}", folder / "run")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llamas(tmp_path_factory):
+    """A folder with each model of tests/llamas.py."""
+    from tests.helpers import python
+
+    python(f"-m tests.llamas {(folder := tmp_path_factory.mktemp('llamas'))}")
+    return folder

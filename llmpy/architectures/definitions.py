@@ -32,7 +32,8 @@ class FunctionsIn:
     def __get__(self, config: Config | None, owner: type) -> Any:
         if config is None:
             return self
-        written = {name: self.module.get(name) or getattr(train_gpt2, name) for name in DEFINITIONS}
+        gpt2 = train_gpt2.Architecture()
+        written = {name: self.module.get(name) or getattr(gpt2, name) for name in DEFINITIONS}
         arch = SimpleNamespace(**written, as_written=written, new_kernels=self._kernels())
         for name in DEFINITIONS[2:]:
             if "config" in inspect.signature(written[name]).parameters:
@@ -68,7 +69,13 @@ def module_of(config: Config) -> dict[str, Any]:
 
 def arch_of(config: Config) -> Any:
     """Like config.arch, which a train_gpt2.py of an earlier release does not have."""
-    return config.arch if module_of(config) else train_gpt2
+    return getattr(config, "arch", train_gpt2)
+
+
+def as_written(config: Config) -> dict[str, Any]:
+    """The model's functions by name, before any has been given the config."""
+    found = vars(arch_of(config))
+    return found.get("as_written", found)
 
 
 def tables(config: Config) -> list[Shapes]:

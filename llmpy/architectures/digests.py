@@ -177,7 +177,7 @@ def imported_text(module: dict[str, Any]) -> bytes:
     if "__source__" in module:
         return module["__source__"]
     record = vars(module["__spec__"]) if module.get("__spec__") else module  # a reload makes a new __spec__
-    return record.get("__source__") or record.setdefault("__source__", text_on_disk(module))
+    return record.get("__first_seen__") or record.setdefault("__first_seen__", text_on_disk(module))
 
 
 def text_on_disk(module: dict[str, Any]) -> bytes:

@@ -18,7 +18,7 @@ from dist import UserError
 from kernels import Kernels
 from llmpy.architectures import llama
 from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.definitions import GPT2_FIELDS, LLAMA_FIELDS, arch_of, family, head_name, tables
+from llmpy.architectures.definitions import GPT2_FIELDS, LLAMA_FIELDS, as_written, family, head_name, tables
 from llmpy.architectures.digests import Digest
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
@@ -113,7 +113,7 @@ def kernel_digest(k: object, name: str) -> str:
 
 def step_digests(config: Config | None = None) -> dict[str, Digest]:
     """A digest for each function and class that this model's step uses, apart from the kernels."""
-    found = vars(train_gpt2) | (vars(arch_of(config)).get("as_written", {}) if config else {})
+    found = vars(train_gpt2) | (as_written(config) if config else {})
     return {name: Digest(x, {*STOCK_STEP, *_NOT_DIGESTED}) for name in STOCK_STEP if (x := found.get(name))}
 
 

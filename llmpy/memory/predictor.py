@@ -169,7 +169,8 @@ class MemoryPredictor:
             freed = traced.kept if settings.inference_only else 0
             kept, backward = traced.kept - freed, traced.backward
             first_forward, forward = traced.first_forward + freed, traced.forward + freed
-            loss = traced.loss - x - 8 * N + rows * traced.loss_row - logits
+            stock_loss = not self._edits.parts.keys() & {"chunked_loss", "head", "classifier", "matmul_backward"}
+            loss = traced.loss - x - 8 * N + (scratch["loss"] if stock_loss else rows * traced.loss_row - logits)
 
         def at(name: str, gradients: int, saved: int, working: int, logits: int = 0) -> None:
             tokens_and_scores = 8 * B * (T + 1) + 8 * N

@@ -110,7 +110,7 @@ HALVED = "lambda x, f=Kernels().gelu_forward: f(x) / 2"
 @pytest.mark.parametrize(
     "old, new",
     [
-        ("k = Kernels()", f"k = Kernels(gelu_forward={HALVED})"),
+        ("k = Kernels(**config.arch.new_kernels)", f"k = Kernels(gelu_forward={HALVED})"),
         (
             "    if store is None:",
             "    k = k.replace(gelu_forward=lambda x, f=k.gelu_forward: f(x) / 2)\n    if store is None:",

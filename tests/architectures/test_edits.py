@@ -140,7 +140,7 @@ def test_a_file_that_has_changed_since_it_was_imported(tmp_path):
     script = "import llmpy, kernels, pathlib; p = pathlib.Path('kernels.py')\n"
     script += "p.write_text(p.read_text().replace('(x**2).sum()', '(x**4).sum()')); llmpy.load(n_embd=8, n_head=1)"
     (checkout(tmp_path) / "notebook.py").write_text(script)
-    assert "sum_of_squares in kernels.py has changed on the disk" in python("notebook.py", tmp_path)
+    assert "kernels.py has changed on the disk" in python("notebook.py", tmp_path)
 
 
 def test_recomputation_that_an_edit_has_not_reached_is_refused(monkeypatch, tokens, capsys):
@@ -390,5 +390,5 @@ def test_the_releases_checkpoint_is_stock(monkeypatch, capsys):
     llmpy.load(released, device="cpu")
     assert "different code in layernorm_forward" in capsys.readouterr().err
     edit(monkeypatch, train_gpt2, "parameter_shapes", *GATEW)
-    with pytest.raises(llmpy.UserError, match="weight gatew is absent there"):
-        llmpy.load(released, device="cpu")
+    llmpy.load(released, device="cpu")
+    assert "does not have the weights gatew, gainw, cube, shift" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import pytest
 import kernels
 import train_gpt2
 from dev import gradcheck
+from llmpy.architectures import llama
 from tests.editing import MULT, WINDOW, add_dropout, checkout, define, edit, edit_file
 from tests.helpers import python
 
@@ -29,7 +30,7 @@ def test_the_shipped_files_are_right(capsys):
     out = verdict(capsys, 0)
     assert "edited: nothing" in out and "warning" not in out and "T=1024" in out
     each = "attention_backward, classifier, encoder_backward, gelu_backward, layernorm_backward, matmul_backward"
-    assert out.count(f"right by themselves: {each}\n") == out.count("right for every weight") == 5
+    assert out.count(f"right by themselves: {each}\n") == out.count("right for every weight") == 9
 
 
 @pytest.mark.parametrize(
@@ -198,3 +199,45 @@ def test_a_copy_of_the_trainer_under_another_name(tmp_path, tokens):
 def test_an_edited_head_is_named(monkeypatch, capsys):
     edit(monkeypatch, kernels, "head", "torch.mm(x, ", "torch.mm(2 * x, ")
     assert gradcheck.main([]) == 1 and "head is edited" in capsys.readouterr().out
+
+
+CLAMPED = """
+def gelu_forward(x):
+    return x.clamp(0, TOP)
+
+def gelu_backward(dout, x, db):
+    db += (dx := dout * (x > 0) * (x < TOP if MASKED else 1)).sum(0)
+    return dx
+"""
+
+
+@pytest.mark.parametrize("top", [6, 50, 1000])
+def test_a_threshold_that_small_activations_never_reach(top, monkeypatch, capsys):
+    define(monkeypatch, kernels, f"TOP, MASKED = {top}, False\n{CLAMPED}")
+    assert verdict(capsys).startswith("WRONG: gelu_backward does not match its forward")
+    monkeypatch.setattr(kernels, "MASKED", True)
+    assert "warning" not in verdict(capsys, 0, "--shape 1 2 8 5")
+
+
+def test_correct_code_that_overflows_at_large_values_is_not_called_wrong(monkeypatch, capsys):
+    edit(monkeypatch, kernels, "attention_forward", "scores.amax(3, keepdim=True)", "0 * scores[..., :1]")
+    assert "not checked: at these values" in verdict(capsys, 0, "--shape 1 2 8 5")
+
+
+@pytest.mark.parametrize("token", ["50256", "256", "31337", "V - 1"])
+def test_a_loss_that_is_masked_for_one_token(token, monkeypatch, capsys):
+    edit(monkeypatch, kernels, "classifier", "return losses,", f"return losses * (targets != {token}),")
+    assert verdict(capsys).startswith("WRONG: classifier ")
+
+
+def test_llama_and_a_field_from_config(capsys):
+    out = verdict(capsys, 0, "--architecture llama --config NKV=2,rope_base=7")
+    assert "passed over" in out and "tied=False, rope_base=7.0" in out and "warning" not in out
+    assert "repeat_kv_backward, rmsnorm_backward, rope_backward, swiglu_backward" in out
+
+
+def test_at_trained_weights_on_real_text(llamas, monkeypatch, capsys):
+    out = verdict(capsys, 0, f"--model {llamas / 'untied'}")
+    assert out.count("right for every weight") == 1 and "NKV=2, F=40, tied=False" in out
+    edit(monkeypatch, llama, "swiglu_forward", "_wide(gate)", "_wide(gate).clamp(max=2)")
+    assert verdict(capsys, 1, f"--model {llamas / 'untied'}").startswith("WRONG: swiglu_backward ")

@@ -9,7 +9,8 @@ import dist
 import llmpy
 import train_gpt2
 from dev.contenders import text_like
-from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, train
+from llmpy.architectures import llama
+from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, tensors, train
 from train_gpt2 import Config
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +40,16 @@ def test_gradients(kernels, dtype, tolerance):
     model, reference = pair(CONFIG, options, dtype, dist.choose_device("cuda"), scale=0.02)
     for T in 77, 128:  # where there is cuDNN, only the second goes to it
         assert gradient_error(model, reference, random_batch(CONFIG, 3, T)) < tolerance
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), (None, 4e-2)])
+def test_llamas_gradients_are_the_cpus(dtype, tolerance):
+    config, options = llama.Config(2, 4, 256, 1000, NKV=2, tied=False), "--tensorcores 0 --sequence_length 128"
+    models = build(config, options, dtype, dist.choose_device("cuda")), build(config, "--kernels plain")
+    for model in models:
+        train_gpt2.forward_backward(model, random_batch(config, 3, 128))
+    found, expected = (tensors(model, "grad") for model in models)
+    assert max((found[key] - x).norm() / x.norm() for key, x in expected.items()) < tolerance
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])

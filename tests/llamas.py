@@ -1,0 +1,80 @@
+"""Small Llamas made by transformers, with its answers for them. python -m tests.llamas FOLDER writes both."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from tokenizers import pre_tokenizers
+
+import llmpy
+from tests import published
+
+TEXT = " " + published.TEXT + " In  1999,\n\n3 </s> Bären"
+BATCH = torch.randint(3, 80, (3, 12), generator=torch.Generator().manual_seed(0))
+
+
+def with_digits():
+    """As SmolLM2's."""
+    tokenizer = published.byte_level()
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return tokenizer
+
+
+SENTENCEPIECE = {"tokenizer_class": "LlamaTokenizer", "unk_token": "<s>"}
+MODELS = {  # the fields of its config, its tokenizer, and that tokenizer's settings
+    "tied": ({"tie_word_embeddings": True, "rope_theta": 300.0}, with_digits, {"tokenizer_class": "GPT2Tokenizer"}),
+    "untied": ({"rms_norm_eps": 1e-2}, published.llama_like, SENTENCEPIECE),
+    "ungrouped": ({"num_key_value_heads": 6}, published.llama_like, SENTENCEPIECE | {"legacy": True}),
+    "one_group": ({"num_key_value_heads": 1}, published.byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
+    "no_class": ({}, published.llama_like, {}),
+}
+
+
+def in_float64(model):
+    """transformers computes RMSNorm and RoPE's angles in float32, whatever the model's dtype."""
+    config = model.config
+    for module in model.double().modules():
+        if type(module).__name__ == "LlamaRMSNorm":
+            module.forward = lambda x, w=module.weight: F.rms_norm(x, w.shape, w, config.rms_norm_eps)
+    speeds = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2).double() / config.head_dim)
+
+    def cos_and_sin(x, position_ids):
+        angle = position_ids[..., None] * speeds.repeat(2)
+        return angle.cos(), angle.sin()
+
+    model.model.rotary_emb.forward = cos_and_sin
+    return model
+
+
+def gradients(model):
+    model.zero_grad()
+    loss = F.cross_entropy(model(BATCH[:, :-1]).logits.flatten(0, 1), BATCH[:, 1:].flatten(), reduction="sum")
+    loss.backward()
+    return {"loss": loss.detach()} | {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
+def build(folder, fields, make_tokenizer, settings, transformers):
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer()
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 48}
+    shape |= {"intermediate_size": 40, "max_position_embeddings": 64, "vocab_size": tokenizer.get_vocab_size()}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | fields, eos_token_id=None))
+    for p in model.parameters():
+        p.data += 0.2 * torch.randn_like(p)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    greedy = model.generate(BATCH[:1, :5], max_new_tokens=30, do_sample=False)[0, 5:].tolist()
+    found = {"ids": tokenizer(TEXT).input_ids, "greedy": greedy, "as it is": gradients(model.double())}
+    torch.save(found | {"float64": gradients(in_float64(model))}, folder / "answers.pt")
+
+
+if __name__ == "__main__":
+    library = llmpy.import_transformers()
+    for name, how in MODELS.items():
+        build(Path(sys.argv[1]) / name, *how, library)
