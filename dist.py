@@ -400,4 +400,6 @@ def stop_requests() -> Iterator[list[int]]:
 
 Move, Device.move, Device.tidying = Transfer, Device.transfer, Device.cleanup  # type: ignore
 Ranks.together = lambda self, work: importlib.import_module("llmpy.host_work").on_every_rank(self, work)  # type: ignore
-__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file
+
+# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+__source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""

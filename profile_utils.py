@@ -277,4 +277,5 @@ class Profiler(ExitStack):
         tracer.export_chrome_trace(str(self._folder / f"trace_rank{self._rank}.json"))
 
 
-__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file
+# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+__source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""

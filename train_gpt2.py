@@ -859,7 +859,9 @@ def __getattr__(name: str) -> object:
 
 Config.check = lambda self, source: __getattr__("check_limits")(self, source)  # type: ignore  # for older programs
 Layout.share = property(lambda self: self.norm_slice)  # type: ignore  # for older programs
-__source__ = Path(__file__).read_bytes()  # not part of the trainer: llmpy uses it to notice later edits to this file
+
+# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+__source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,5 +1,6 @@
 """For dev.gradcheck: the models and batches that it checks. Each is chosen for a kind of mistake that others hide."""
 
+import dataclasses
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -90,11 +91,12 @@ def _random(
 
 
 def _other_fields(config: Config) -> dict[str, Any]:
-    """A new field often starts at 0, 1 or False, where it hides a slip. So do Llama's NKV and tied."""
+    """A new field often starts at 0, 1 or False, where it hides a slip. So can the default of one of Llama's."""
     added = added_fields(config)
-    moved: dict[str, Any] = {name: 0.75 * x + 0.125 for name, x in added.items() if isinstance(x, float)}
+    floats = [x.name for x in dataclasses.fields(config) if x.type in (float, "float") or isinstance(x.default, float)]
+    moved = {name: 0.75 * x + 0.125 for name, x in added.items() if name in floats and x is not None}
     moved |= {name: not x for name, x in added.items() if isinstance(x, bool)}
-    grouped = {"NKV": config.NH // 2 if config.NH % 2 == 0 else 1, "tied": False}
+    grouped = {"NKV": config.NH // 2 if config.NH % 2 == 0 else 1, "tied": False, "rope_base": 77.0, "eps": 0.01}
     return moved | grouped if family(config) == "llama" else moved
 
 

@@ -15,7 +15,7 @@ from dev.gradcheck_cases import Refused, cases
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from kernels import Kernels
 from llmpy.architectures import family
-from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, find_edits, functions_of, op_of
+from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, added_fields, find_edits, functions_of, op_of
 from llmpy.architectures.loading import check_definitions
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
 
@@ -40,7 +40,7 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
     `own` is the L, NH, C and T of a shape to check in place of ours. `flags` are the trainer's.
     """
     torch.manual_seed(0)
-    edited, checked, told = None, set[str](), set[str]()
+    edited, checked, told, tried = None, set[str](), set[str](), dict[str, set[str]]()
     for build, special, large in cases(own, flags):
         try:
             probe = build()
@@ -71,8 +71,11 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
             return f"{fault}, at {shape}"
         checked |= {call.name for call in calls}
         told |= {*found.warnings}
+        tried = {name: tried.get(name, set()) | {repr(value)} for name, value in added_fields(config).items()}
     if not checked:
         return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
+    if constant := [name for name, values in tried.items() if len(values) == 1]:
+        print(f"\nnote: only one value of {', '.join(constant)} was checked; to check another, give --config")
     k, shipped = probe.model.k, STOCK_KERNELS | (STOCK_LLAMA if family(config) == "llama" else {})
     return _check_uncalled(k, {name for name in functions_of(k) if name not in {*checked, *shipped}})
 

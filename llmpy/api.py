@@ -18,11 +18,12 @@ import kernels
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import checkpoints, console, inference, machine
+from llmpy.architectures import find_edits
 from llmpy.checkpoints import check_savable
 from llmpy.console import muted, warn
 from llmpy.errors import explained
 from llmpy.flags import DEFAULTS, GROUPS, Settings, from_keywords, parse
-from llmpy.formats import whole_buffer
+from llmpy.formats import Source, whole_buffer
 from llmpy.host_work import on_every_rank
 from llmpy.memory import MemoryPredictor
 from llmpy.offload import one_at_a_time
@@ -32,6 +33,7 @@ from llmpy.run import (
     export_named,
     find_model,
     predict_and_check,
+    refuse_other_code,
     starting_weights,
     tokenizer_files,
     trained_positions,
@@ -54,6 +56,7 @@ class LanguageModel(Model):
     settings: Settings = field(repr=False)  # the settings that it was made with
     window: int  # how many positions have been trained, and so how far back a sample looks
     tokenizer: Tokenizer = field(repr=False)
+    source: Source | None = field(default=None, repr=False, kw_only=True)  # where `load` found its weights
 
 
 class Stopped(KeyboardInterrupt):
@@ -95,7 +98,7 @@ def load(model: str | os.PathLike[str] = "tiny", *, ranks: Ranks | None = None, 
         with machine.matmul_precision("highest"):  # for checking the twins
             built = build_model(config, settings, ranks, stored)
     window = trained_positions(source) or settings.sequence_length
-    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=tokenizer)
+    return LanguageModel(**vars(built), settings=settings, window=window, tokenizer=tokenizer, source=source)
 
 
 @explained()
@@ -142,14 +145,19 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
             return checkpoints.save(model, settings, step, window, vocabulary, position=0, data="your own batches")
 
 
-def export(model: Model | str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
+def export(model: Model | str | os.PathLike[str], folder: str | os.PathLike[str], **flags: object) -> Path:
     """Writes a model, or whatever --model takes, into a new folder that transformers opens. Returns that folder.
 
-    If the model is on several ranks, every rank must call this.
+    With a name or a path, `flags` may give its architecture, config or tokenizer. For a model on several ranks, every
+    rank must call this.
     """
-    asked = from_keywords(model=None if isinstance(model, Model) else model, export=folder)
+    if unused := flags.keys() - (set() if isinstance(model, Model) else {"architecture", "config", "tokenizer"}):
+        raise UserError(f"llmpy.export cannot use {', '.join(sorted(unused))} here; give that to llmpy.load")
+    asked = from_keywords(model=None if isinstance(model, Model) else model, export=folder, **flags)
     path = Path(asked.export)
     if isinstance(model, LanguageModel):
+        if model.source and model.t == 0:  # it has not been trained since it was loaded
+            refuse_other_code(model.source, find_edits(model.config, model.k))
         write_export(model, model.tokenizer, model.window, model.settings.sequence_length, path)
     elif isinstance(model, Model):
         write_export(model, MissingTokenizer("this model has no tokenizer"), model.config.maxT, 0, path)

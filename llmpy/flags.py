@@ -77,8 +77,9 @@ _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
 KERNEL_CHOICES = ("auto", "fused", "plain")  # any other value of --kernels is a file
 _KERNELS = _checked(_path, lambda s: s in KERNEL_CHOICES or os.path.isfile(s), "auto, fused, plain or a file")
-_ARCHITECTURE = _checked(_path, lambda s: s in SHIPPED_ARCHITECTURES or os.path.isfile(s), "gpt2, llama or a file")
-_FIELDS = _checked(lambda s: spelt(fields_in(s)), lambda s: True, "NAME=VALUE,NAME=VALUE, with each name once")
+_A_FILE = "gpt2, llama or a file that exists. A checkpoint has a copy of its file, in its folder source"
+_ARCHITECTURE = _checked(_path, lambda s: s in SHIPPED_ARCHITECTURES or os.path.isfile(s), _A_FILE)
+_FIELDS = _checked(str, lambda s: not s or fields_in(s), "NAME=VALUE,NAME=VALUE, with each name once")
 _SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
@@ -304,7 +305,7 @@ def _parser(explained: Collection[str]) -> _Parser:
             if isinstance(kind, list):
                 how |= {"type": type(kind[0]), "choices": kind}
             else:
-                how |= {"type": kind, "metavar": "X"}
+                how |= {"type": kind, "metavar": "X", "action": "append" if name == "config" else "store"}
             (most_used if name in _MOST_USED else group).add_argument("--" + name, default=argparse.SUPPRESS, **how)
     return parser
 
@@ -321,6 +322,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         hint = f"; did you mean --{close[0]}?" if close else ""
         parser.error(f"unknown flag {unknown[0]}{hint}" if unknown[0][:1] == "-" else
                      f"{unknown[0]} does not belong to a flag; put a glob or a prompt in quotes")  # fmt: skip
+    if "config" in given:  # it may be given several times
+        merged = {name: value for text in given.config for name, value in fields_in(text).items()}
+        given.config = ",".join(f"{name}={value}" for name, value in merged.items())
     as_flags = [f"--{name}={spelt(value)}" for name, value in edited_defaults().items()]
     try:
         edited = parser.parse_args(as_flags)
@@ -348,7 +352,7 @@ def spelt(value: object) -> str:
     if isinstance(value, range):
         return f"{value.start}:{value.stop - 1}" if value.step == 1 else str(value)
     if isinstance(value, dict):
-        return ",".join(f"{name}={spelt(x)}" for name, x in sorted(value.items()))
+        return ",".join(f"{name}={x!r}" if isinstance(x, str) else f"{name}={x}" for name, x in value.items())
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     return str(value)

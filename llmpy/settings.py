@@ -34,7 +34,8 @@ _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4
 
 # --architecture is never inherited, because a checkpoint must not be able to choose code to run.
 _MODEL_FLAGS = [name for name in flags.GROUPS["Model"] if name != "architecture"]
-_FIXED_FOR_A_RUN = [*_MODEL_FLAGS, "tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
+_FIXED_FOR_A_RUN = [name for name in _MODEL_FLAGS if name != "config"]  # --config is compared field by field, later
+_FIXED_FOR_A_RUN += ["tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
 _INHERITED = {*_MODEL_FLAGS, *(name for group in ("Data", "Step", "Optimizer") for name in flags.GROUPS[group])}
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}

@@ -4,6 +4,7 @@ A Config decides the architecture, through its attribute `arch`. So whatever has
 """
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ import train_gpt2
 from llmpy.architectures.digests import imported_text
 from train_gpt2 import Config, Shapes, Tensors
 
-# The functions of train_gpt2.py that a file may replace. The trainer gives the first two the config itself.
+# The functions of train_gpt2.py that a file may replace
 DEFINITIONS = ["parameter_shapes", "initialize", "embedding_forward", "embedding_backward", "block_forward"]
 DEFINITIONS += ["block_backward", "final_norm_forward", "final_norm_backward", "head_matrix", "drop_activations"]
 DEFINITIONS += ["restore_activations"]
@@ -22,8 +23,28 @@ GPT2_FIELDS = ("L", "NH", "C", "V", "maxT")
 LLAMA_FIELDS = (*GPT2_FIELDS, "NKV", "F", "tied", "rope_base", "eps")
 
 
+class GivenConfig:
+    """A function that has a parameter called `config`. It receives the model's, unless its caller gives one."""
+
+    def __init__(self, function: Callable[..., Any], config: Config) -> None:
+        self.__wrapped__, self._config = function, config
+        self._position = list(inspect.signature(function).parameters).index("config")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = {} if len(args) > self._position else {"config": self._config}
+        return self.__wrapped__(*args, **given | kwargs)
+
+
+def _with_config(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
+    wants_it = inspect.isfunction(function) and "config" in inspect.signature(function).parameters
+    return GivenConfig(function, config) if wants_it else function
+
+
 class FunctionsIn:
-    """The `arch` of a Config whose functions are in another file. `module` is the globals of that file."""
+    """The `arch` of a Config whose functions are in another file. `module` is the globals of that file.
+
+    A function that the file leaves out comes from the file of the class that its Config subclasses.
+    """
 
     def __init__(self, module: dict[str, Any]) -> None:
         self.module = module
@@ -32,29 +53,29 @@ class FunctionsIn:
     def __get__(self, config: Config | None, owner: type) -> Any:
         if config is None:
             return self
-        gpt2 = train_gpt2.Architecture()
-        written = {name: self.module.get(name) or getattr(gpt2, name) for name in DEFINITIONS}
-        arch = SimpleNamespace(**written, as_written=written, new_kernels=self._kernels())
-        for name in DEFINITIONS[2:]:
-            if "config" in inspect.signature(written[name]).parameters:
-                setattr(arch, name, partial(written[name], config=config))
+        written, new_kernels = vars(train_gpt2.Architecture()), dict[str, Any]()
+        for cls in reversed(owner.__mro__):
+            if isinstance(file := vars(cls).get("arch"), FunctionsIn):
+                written |= {name: file.module[name] for name in DEFINITIONS if name in file.module}
+                new_kernels |= file.kernels()
+        arch = SimpleNamespace(**{name: _with_config(written[name], config) for name in DEFINITIONS})
+        arch.new_kernels = {name: _with_config(function, config) for name, function in new_kernels.items()}
+        arch.as_written = written
         its_block = getattr(written["restore_activations"], "__globals__", {}).get("block_forward")
         if its_block not in (None, written["block_forward"]):
             arch.restore_activations = partial(_restore, arch.block_forward, arch.restore_activations)
         vars(config)["arch"] = arch  # from now on Python finds it there
         return arch
 
-    def _kernels(self) -> dict[str, Any]:
+    def kernels(self) -> dict[str, Any]:
         """The public functions that the file defines, and any kernels that it imports."""
-        return {
-            name: x
-            for name, x in self.module.items()
-            if callable(x) and not isinstance(x, type) and name[0] != "_" and name not in vars(train_gpt2)
-            if name.endswith(("_forward", "_backward")) or hasattr(kernels, name) or self._defines(x)
-        }
-
-    def _defines(self, function: object) -> bool:
-        return getattr(function, "__module__", None) == self.module.get("__name__")
+        found = {}
+        for name, x in self.module.items():
+            if callable(x) and not isinstance(x, type) and name[0] != "_" and name not in vars(train_gpt2):
+                is_its_own = getattr(x, "__module__", None) == self.module.get("__name__")
+                if is_its_own or name.endswith(("_forward", "_backward")) or hasattr(kernels, name):
+                    found[name] = x
+        return found
 
 
 def _restore(block: Any, inherited: Any, k: Any, s: Tensors, w: Tensors, B: int, NH: int, recompute: int) -> Tensors:

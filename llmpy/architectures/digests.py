@@ -33,6 +33,7 @@ class Digest:
         self.names: set[str] = set()  # every global and attribute that the code mentions
         self.modules: list[dict[str, Any]] = []  # the globals of every module that was reached
         self.cells: list[str] = []  # the text of any code that is in no module's file, as in a notebook
+        self.outdated: set[str] = set()  # the files that do not hold the code that was reached in them
         self.integers: set[int] = set()  # every whole number in the code, and in the values that it uses
         self.constants: dict[str, str] = {}  # the global numbers and strings that the code uses
         self.value = _short(self._read(value))
@@ -52,7 +53,7 @@ class Digest:
             kept = [(key, self._read(item)) for key, item in items if isinstance(item, _PLAIN) or callable(item)]
             return sorted(repr(item) for _, item in kept) if isinstance(value, set | frozenset) else kept
         if isinstance(value, ModuleType):
-            if _is_a_library(value.__name__):
+            if is_a_library(value.__name__):
                 return value.__name__
             self.modules.append(vars(value))
             used = sorted(vars(value).keys() & names)
@@ -62,7 +63,7 @@ class Digest:
         self._seen.append(value)
         if isinstance(value, FunctionType) and not _is_from_a_library(value):
             return self._function(value)
-        if isinstance(value, type) and not _is_a_library(value.__module__):
+        if isinstance(value, type) and not is_a_library(value.__module__):
             members = {name: item for name, item in vars(value).items() if name[:2] != "__" or _has_source(item)}
             return [(name, self._read(members[name])) for name in sorted(members)]
         return self._wrapper(value)
@@ -70,8 +71,10 @@ class Digest:
     def _function(self, function: FunctionType) -> object:
         code, known = function.__code__, function.__globals__
         codes, source = list(_with_inner(code)), _source(function)
+        text, is_in_source = _text(code, source)
         if code.co_filename == known.get("__file__"):
             self.modules.append(known)
+            self.outdated |= set() if is_in_source else {code.co_filename}
         else:
             self.cells.append(str(source))
         used = {name for inner in codes for name in _used(inner, "LOAD_GLOBAL")}
@@ -88,7 +91,7 @@ class Digest:
         literals = [x if isinstance(x, tuple | frozenset) else [x] for inner in codes for x in inner.co_consts]
         self.integers |= {x for group in literals for x in group if type(x) is int}
         reached = [(name, self._read(outside[name], names)) for name in sorted(outside)]
-        return _text(code, source), self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
+        return text, self._read(function.__defaults__), self._read(function.__kwdefaults__), reached
 
     def _wrapper(self, value: object) -> object:
         """Describes a library's function or an object by its name, and by any of the user's code that it holds."""
@@ -101,7 +104,7 @@ class Digest:
             held = [value.func]
         elif isinstance(value, MethodType | staticmethod | classmethod):
             held = [value.__func__]
-        elif isinstance(value, SimpleNamespace | Namespace) or not _is_a_library(type(value).__module__):
+        elif isinstance(value, SimpleNamespace | Namespace) or not is_a_library(type(value).__module__):
             held = [type(value), getattr(value, "__dict__", None)]
         return getattr(value, "__name__", type(value).__name__), self._read(tuple(held))
 
@@ -119,6 +122,14 @@ def of_statements(source: bytes) -> dict[str, str]:
     return {name: _short(syntax) for name, syntax in found.items()}
 
 
+@lru_cache(16)
+def imported_names(source: bytes) -> set[str]:
+    """The modules that a file's import statements name."""
+    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return plain | {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+
+
 def defined_by(statement: ast.stmt) -> str:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return statement.name
@@ -132,7 +143,7 @@ def _short(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-def _is_a_library(module: str) -> bool:
+def is_a_library(module: str) -> bool:
     """A library's functions are identified by name. Their code is not read."""
     package = module.partition(".")[0]
     installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
@@ -142,7 +153,7 @@ def _is_a_library(module: str) -> bool:
 
 
 def _is_from_a_library(function: FunctionType) -> bool:
-    return _is_a_library(function.__globals__.get("__name__", ""))
+    return is_a_library(function.__globals__.get("__name__", ""))
 
 
 def _has_source(value: object) -> bool:
@@ -195,12 +206,12 @@ def _source(function: FunctionType) -> str | bytes:
 
 
 @cache
-def _text(code: CodeType, source: str | bytes) -> str:
-    """The digest of the function's syntax. If this source does not compile to this code, that of its bytecode."""
+def _text(code: CodeType, source: str | bytes) -> tuple[str, bool]:
+    """The digest of the function's syntax, and whether `source` compiles to this code. If not, the bytecode is used."""
     codes, nodes = _parsed(source)
     lines = [other.co_firstlineno for other in codes if other.co_name == code.co_name and _same(other, code)]
     found = nodes.get((code.co_name, lines[0]), []) if lines else []
-    return _short((_syntax(found[0].args), _syntax(found[0].body)) if len(found) == 1 else _bytecode(code))
+    return _short((_syntax(found[0].args), _syntax(found[0].body)) if len(found) == 1 else _bytecode(code)), bool(lines)
 
 
 @lru_cache(8)

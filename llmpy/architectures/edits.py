@@ -18,7 +18,15 @@ from dist import UserError
 from kernels import Kernels
 from llmpy.architectures import llama
 from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.definitions import GPT2_FIELDS, LLAMA_FIELDS, as_written, family, head_name, tables
+from llmpy.architectures.definitions import (
+    GPT2_FIELDS,
+    LLAMA_FIELDS,
+    GivenConfig,
+    as_written,
+    family,
+    head_name,
+    tables,
+)
 from llmpy.architectures.digests import Digest
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
@@ -108,7 +116,7 @@ def kernel_digest(k: object, name: str) -> str:
         return noted
     if getattr(function, "__globals__", {}).get("__name__") in _OUR_TWINS and name in STOCK_KERNELS | STOCK_LLAMA:
         return (STOCK_KERNELS | STOCK_LLAMA)[name]
-    return Digest(function).value
+    return Digest(function.__wrapped__ if isinstance(function, GivenConfig) else function).value
 
 
 def step_digests(config: Config | None = None) -> dict[str, Digest]:

@@ -4,8 +4,9 @@
     LayerNorm                                   RMSNorm, which has no mean and no bias
     a learned vector for each position, wpe     RoPE, which rotates the queries and keys by their position
     keys and values for each head               grouped-query attention: several heads share their keys and values
-    GELU                                        SwiGLU, in which one matmul's output is a gate on another's
-    a bias in each matmul                       no biases
+    GELU                                        SwiGLU, which multiplies the outputs of two matmuls
+
+Llama also has no biases. The weights keep GPT-2's names where they can, so an RMSNorm is still called ln.
 
 To try an idea, copy this file, edit the copy, and run it with `--architecture COPY.py`. The trainer uses each function
 here in place of the one with the same name in train_gpt2.py. A function that has a parameter called `config` receives
@@ -30,7 +31,7 @@ from train_gpt2 import Shapes, Tensors
 
 @dataclass(frozen=True)
 class Config(train_gpt2.Config):
-    """GPT-2's fields, and five more. `--config NKV=2,tied=0` sets any field, and so it does one that you add."""
+    """GPT-2's fields, and five more. Set them as in `--config NKV=2,tied=0`. You can add fields of your own."""
 
     NKV: int = 0  # heads of keys and values. 0 means NH, so that no head shares them
     F: int = 0  # the width of the MLP. 0 means about 8C/3, which gives the MLP as many weights as GPT-2's
@@ -38,7 +39,7 @@ class Config(train_gpt2.Config):
     rope_base: float = 10000.0  # a larger base makes RoPE's slowest rotations slower
     eps: float = 1e-5  # RMSNorm adds it to the mean square
 
-    arch = FunctionsIn(globals())  # a model with this Config is made of the functions in this file
+    arch = FunctionsIn(globals())  # tells the trainer to use the functions in this file
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "NKV", self.NKV or self.NH)  # the way to set a field of a frozen dataclass
@@ -48,7 +49,7 @@ class Config(train_gpt2.Config):
         if self.C % (2 * self.NH) != 0:
             raise UserError(f"RoPE needs heads of an even size, and C / NH is {self.C / self.NH:g}; change C or NH")
         if not (self.F > 0 and self.rope_base > 0 and self.eps >= 0):
-            raise UserError(f"F={self.F}, rope_base={self.rope_base} and eps={self.eps}; give numbers above 0")
+            raise UserError(f"F={self.F}, rope_base={self.rope_base} and eps={self.eps}; give positive numbers")
 
 
 def parameter_shapes(config: Config) -> list[Shapes]:
@@ -68,7 +69,7 @@ def parameter_shapes(config: Config) -> list[Shapes]:
 
 
 def embedding_forward(k: Any, tokens: Tensor, w: Tensors, start: int) -> Tensor:
-    """The embedding knows nothing of positions. RoPE brings them in, in every block."""
+    """The embedding knows nothing of positions. Each block applies RoPE instead."""
     return k.lookup_forward(tokens, w.wte)
 
 
@@ -85,7 +86,7 @@ def block_forward(
     query = k.matmul_forward(s.ln1, w.qw, None)  # (N, NH * hs)
     key = k.matmul_forward(s.ln1, w.kw, None)  # (N, NKV * hs)
     s.v = k.matmul_forward(s.ln1, w.vw, None)  # (N, NKV * hs)
-    s.q = k.rope_forward(query, B, hs, config.rope_base)
+    s.q = k.rope_forward(query, B, hs, config.rope_base)  # s.q and s.k are the queries and keys after RoPE
     s.k = k.rope_forward(key, B, hs, config.rope_base)
     qkv = k.repeat_kv_forward(s.q, s.k, s.v, NH, config.NKV)  # (N, 3C). Not saved, since most of it is copies
     s.att, s.lse = k.attention_forward(qkv, B, NH)  # (N, C)
@@ -101,7 +102,7 @@ def block_forward(
 def block_backward(
     k: Any, dout: Tensor, s: Tensors, w: Tensors, dw: Tensors, B: int, NH: int, config: Config
 ) -> Tensor:
-    """The same calls, last to first. Several matmuls read ln2 and ln1, so the gradient of each is a sum."""
+    """The same calls, last to first. Two matmuls read ln2, so dln2 is a sum. Three read ln1, so dln1 is a sum too."""
     hs = config.C // NH
     dglu = k.matmul_backward(dout, s.glu, w.fcprojw, dw.fcprojw, None)
     dgate, dup = k.swiglu_backward(dglu, s.gate, s.up)
@@ -136,7 +137,7 @@ def head_matrix(w: Tensors, config: Config) -> Tensor:
 
 
 def drop_activations(s: Tensors, recompute: int) -> Tensors:
-    """Saves memory. `recompute` 1 drops SwiGLU's output, 2 the norms' outputs too, and 3 all but the block's input."""
+    """Saves memory. Level 1 drops SwiGLU's output. Level 2 also drops the norms'. Level 3 keeps only the input."""
     if recompute == 3:
         return Tensors(x1=s.x1)
     if recompute == 2:
@@ -193,7 +194,7 @@ def rmsnorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, eps: float) -> 
 
 
 def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Tensor, w: Tensor, dw: Tensor) -> Tensor:
-    """dout, x: (N, C), where x is the sum that the forward returned. dresidual is what reaches x by the skip path."""
+    """dout, x: (N, C), where x is the sum that the forward returned. dresidual comes from the residual stream."""
     dout = _wide(dout)
     norm = x * rrms
     dw += (dout * norm).sum(0)
@@ -207,7 +208,7 @@ def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Te
 
 # ---------------------------------------------------------------------------------------------------------------------
 # RoPE, rotary position embeddings. In each head, channels i and i + hs/2 are a point (a, b) in a plane. At position t,
-# that point is rotated by the angle t * speed[i]. The product of a query and a key then depends on their distance
+# that point is rotated by the angle t * speed[i]. A score then depends on how far apart the two tokens are
 
 
 def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
@@ -230,7 +231,7 @@ def rope_forward(x: Tensor, B: int, hs: int, base: float, start: int = 0) -> Ten
 
 
 def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
-    """The backward of a matrix product uses the transposed matrix. For a rotation, that is the rotation back."""
+    """The gradient is rotated back, by the same angles."""
     return _rotate(dout, B, hs, base, 0, -1)
 
 

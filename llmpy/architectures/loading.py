@@ -3,10 +3,14 @@
 import ast
 import dataclasses
 import hashlib
+import importlib
+import inspect
 import os
 import re
 import sys
 import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +21,7 @@ import profile_utils
 import train_gpt2
 from dist import UserError
 from llmpy.architectures import llama
+from llmpy.architectures.defaults import default_kernels
 from llmpy.architectures.definitions import (
     DEFINITIONS,
     GPT2_FIELDS,
@@ -27,17 +32,20 @@ from llmpy.architectures.definitions import (
     tables,
     users_file,
 )
-from llmpy.architectures.digests import defined_by, imported_text, of_statements
-from llmpy.architectures.edits import find_edits, with_saved_fields
+from llmpy.architectures.digests import defined_by, imported_text, is_a_library, of_statements
+from llmpy.architectures.edits import added_fields, find_edits, with_saved_fields
+from llmpy.architectures.sources import source_copy
 from llmpy.console import warn
-from llmpy.imports import FOUR_FILES, INSTALLED
+from llmpy.imports import FOUR_FILES
 from train_gpt2 import Config
 
 SHIPPED_ARCHITECTURES = ("gpt2", "llama")  # any other value of --architecture is a file
 _TITLES = {"gpt2": "GPT-2", "llama": "Llama"}
 _FOUR = dict(zip(FOUR_FILES, (train_gpt2, kernels, dist, profile_utils)))
 _TRUTH = {"0": False, "1": True, "false": False, "true": True}
-_READERS: dict[str, Any] = {"bool": lambda text: _TRUTH[text.lower()], "int": int, "float": float, "str": str}
+_READERS: dict[str, Any] = {"bool": lambda text: _TRUTH[text.lower()], "int": int, "float": float}
+_READERS["str"] = lambda text: text if re.fullmatch(r"[\w./+-]+", text) else str(ast.literal_eval(text))
+_WANTED = {"bool": "0 or 1", "int": "a whole number", "float": "a number", "str": "one word, or text in quotes"}
 
 
 def config_class(architecture: str) -> type[Config]:
@@ -54,33 +62,64 @@ def config_class(architecture: str) -> type[Config]:
         raise UserError(f"Config in {architecture} lacks GPT-2's fields; make it a subclass of train_gpt2.Config")
     if "__dataclass_fields__" not in vars(theirs):
         raise UserError(f"Config in {architecture} is not a dataclass; put @dataclass(frozen=True) above it")
+    untyped = vars(theirs).keys() - inspect.get_annotations(theirs).keys()
+    if bare := sorted(untyped & vars(theirs)["__dataclass_fields__"].keys()):
+        fix = f"give it a type, as in {bare[0]}: {type(vars(theirs)[bare[0]]).__name__} = {vars(theirs)[bare[0]]!r}"
+        raise UserError(f"a dataclass would ignore {bare[0]} in the Config of {architecture}; {fix}")
     bases = (theirs,) if issubclass(theirs, Config) else (theirs, Config)
     module["Config"] = type("Config", bases, {"arch": FunctionsIn(module), "__module__": module["__name__"]})
     return module["Config"]
 
 
 def _run(path: Path) -> dict[str, Any]:
-    """Runs a file as a module. It can import the files beside it, and the four files even if llmpy is installed."""
+    """Runs a file as a module, and returns its globals."""
     source = path.read_bytes()
     module = ModuleType(f"llmpy_architecture_{hashlib.sha256(source).hexdigest()[:12]}")
-    vars(module).update(__file__=str(path), __source__=source)
-    hidden = {name: sys.modules.get(name) for name in FOUR_FILES if INSTALLED}
-    sys.modules.update({name: _FOUR[name] for name in hidden} | {module.__name__: module})
-    sys.path.append(str(path.parent))
+    sys.modules[module.__name__] = module
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        with _importing_from(path.parent) as helpers:
+            vars(module).update(__file__=str(path), __source__=source, __helpers__=helpers)
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:  # anything that their code can raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         problem = f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
         raise UserError(f"--architecture {path} does not load: {problem}; correct it") from error
-    finally:
-        sys.path.reverse()  # so that the entry that was added last is the one that is removed
-        sys.path.remove(str(path.parent))
-        sys.path.reverse()
-        for name, theirs in hidden.items():
-            del sys.modules[name]
-            sys.modules.update({name: theirs} if theirs else {})
     return vars(module)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[list[dict[str, Any]]]:
+    """Inside the `with`, imports find our four files, and then the files in this folder before any others.
+
+    Afterwards Python forgets the files that it imported from the folder, so the next architecture gets its own. The
+    list that is yielded then holds their globals.
+    """
+
+    def is_the_users(name: str) -> bool:
+        return name.partition(".")[0] not in (*FOUR_FILES, "llmpy", "__main__") and not is_a_library(name)
+
+    def file_of(name: str) -> Path:
+        return Path(getattr(sys.modules[name], "__file__", None) or "").absolute()
+
+    beside = {name: folder / f"{name}.py" for name in list(sys.modules) if is_the_users(name)}
+    elsewhere = [name for name, path in beside.items() if path.exists() and path.resolve() != file_of(name).resolve()]
+    hidden = {name: sys.modules.pop(name) for name in elsewhere}
+    hidden |= {name: sys.modules[name] for name in FOUR_FILES if name in sys.modules}  # installed, they are not ours
+    before, helpers = set(sys.modules), list[dict[str, Any]]()
+    sys.modules.update(_FOUR)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield helpers
+    finally:
+        sys.path.remove(str(folder))
+        new = [name for name in sys.modules.keys() - before if is_the_users(name)]
+        helpers += [vars(sys.modules.pop(name)) for name in sorted(new) if file_of(name).is_relative_to(folder)]
+        for name in _FOUR.keys() - hidden.keys():
+            del sys.modules[name]
+        sys.modules.update(hidden)
+        for helper in helpers:
+            imported_text(helper)
 
 
 def fields_in(text: str) -> dict[str, str]:
@@ -97,13 +136,15 @@ def field_values(cls: type[Config], text: str) -> dict[str, Any]:
     kinds, found = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(cls)}, {}
     for name, value in fields_in(text).items():
         if name not in kinds:
-            fix = f"its fields are {', '.join(kinds)}. For Llama's, add --architecture llama"
+            fix = f"its fields are {', '.join(kinds)}"
+            fix += ". For Llama's, add --architecture llama" if name in LLAMA_FIELDS else ""
+            fix += f". To make {name} a field, give it a type, as in {name}: float = 1" if hasattr(cls, name) else ""
             raise UserError(f"--config sets {name}, which this architecture's Config does not have; {fix}")
         try:
             found[name] = _READERS.get(kinds[name], ast.literal_eval)(value)
         except (ValueError, KeyError, SyntaxError) as error:
-            wanted = {"bool": "0 or 1", "int": "a whole number", "float": "a number"}.get(kinds[name], "a Python value")
-            raise UserError(f"--config sets {name} to {value!r}; give {wanted}") from error
+            fix = f"give {_WANTED.get(kinds[name], 'a Python value')}, and put a comma between fields"
+            raise UserError(f"--config sets {name} to {value!r}; {fix}") from error
         if name in GPT2_FIELDS and found[name] < 1:
             raise UserError(f"--config sets {name} to {value}; give a whole number, 1 or more")
     return found
@@ -114,12 +155,17 @@ def scratch_config(shape: Config, architecture: str, fields: str, name: str) -> 
     cls = config_class(architecture or "gpt2")
     given = field_values(cls, fields)
     config = cls(**{"L": shape.L, "NH": shape.NH, "C": shape.C, "V": shape.V} | given)
-    _report_what_is_not_used(config, given, name)
+    _report_what_is_not_used(config, given.keys(), name)
     return config
 
 
-def stored_config(stored: Config, saved: dict[str, str], architecture: str, fields: str, name: str) -> Config:
-    """The config for the weights of the model `name`, whose files give the shape `stored` and the edits `saved`."""
+def stored_config(
+    stored: Config, saved: dict[str, str], architecture: str, fields: str, name: str, earlier: str, resuming: bool
+) -> Config:
+    """The config for the weights of the model `name`, whose files give the shape `stored` and the edits `saved`.
+
+    `fields` is this run's --config, and `earlier` is that of the run that made the model.
+    """
     cls, theirs = config_class(architecture or family(stored)), family(stored)
     known = LLAMA_FIELDS if theirs == "llama" else GPT2_FIELDS
     has_llamas = cls is not train_gpt2.Config and set(LLAMA_FIELDS) <= cls.__dataclass_fields__.keys()
@@ -131,6 +177,11 @@ def stored_config(stored: Config, saved: dict[str, str], architecture: str, fiel
     before = with_saved_fields(cls(**{field: getattr(stored, field) for field in known}), saved)
     given = field_values(cls, fields)
     for field, value in given.items():
+        if resuming and value != getattr(before, field):
+            raise UserError(
+                f"--config sets {field} to {value!r}, and {name} was trained with {getattr(before, field)!r}; "
+                "drop the flag to resume, or give another --output_dir"
+            )
         fixed = field in ("L", "NH", "C", "V", "tied") and value != getattr(before, field)
         if fixed or _reshapes(before, dataclasses.replace(before, **{field: value})):
             raise UserError(
@@ -138,7 +189,7 @@ def stored_config(stored: Config, saved: dict[str, str], architecture: str, fiel
                 f"{field}={getattr(before, field)}; drop it, or start from random weights with a preset"
             )
     config = dataclasses.replace(before, **given)
-    _report_what_is_not_used(config, given, name)
+    _report_what_is_not_used(config, {*given, *re.findall(r"(\w+)=", earlier)}, name)
     return config
 
 
@@ -147,7 +198,7 @@ def _reshapes(before: Config, after: Config) -> bool:
     return any(tuple(old[name]) != tuple(new[name]) for old, new in pairs for name in old.keys() & new.keys())
 
 
-def _report_what_is_not_used(config: Config, given: dict[str, Any], name: str) -> None:
+def _report_what_is_not_used(config: Config, given: Collection[str], name: str) -> None:
     """No default and no definition of the user's may be ignored in silence."""
     shipped = llama.Config if family(config) == "llama" else Config
     stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
@@ -156,6 +207,10 @@ def _report_what_is_not_used(config: Config, given: dict[str, Any], name: str) -
         is_theirs = field.name not in stock or default != shipped.__dataclass_fields__[field.name].default
         if is_theirs and default not in (dataclasses.MISSING, value) and field.name not in given:
             warn(f"{name} has Config.{field.name} = {value!r}, which is used, not {default!r}")
+    if new := [name for name in added_fields(config) if name in given]:
+        code = b"".join(source_copy(config, default_kernels(config)).values()).decode(errors="replace")
+        for name in [name for name in new if len(re.findall(rf"\b{name}\b", code)) == 1]:  # just its definition
+            warn(f"--config sets {name}, but no code reads that field")
     check_definitions(config)
 
 
@@ -175,15 +230,14 @@ def check_definitions(config: Config) -> None:
     used = {*DEFINITIONS, *called, "Config", "other statements"}
     while more := {name for one in used for name in mentions.get(one, ())} - used:
         used |= more
-    ours = {file.__name__: of_statements(imported_text(vars(file))) for file in (train_gpt2, kernels, llama)}
-    for names, digest in of_statements(source).items():
-        name, homes = names.split(", ")[0], [home for home, statements in ours.items() if names in statements]
-        if used & {*names.split(", ")} or name not in module or any(ours[home][names] == digest for home in homes):
+    shipped = {Path(file.__file__ or "").name: file for file in (train_gpt2, kernels, llama)}
+    texts = {home: of_statements(imported_text(vars(file))) for home, file in shipped.items()}
+    for defined, digest in of_statements(source).items():
+        if any(ours.get(defined) == digest for ours in texts.values()):
             continue
-        if name in config.arch.new_kernels:
-            warn(f"{path} defines {name}, which the step never calls; check its spelling, or call it in the block")
-        elif homes:
-            raise UserError(
-                f"{path} defines {names}, but an architecture cannot replace that; also define the functions that "
-                f"use it, or edit it in {homes[0].rpartition('.')[2].replace('__main__', 'train_gpt2')}.py"
-            )
+        for name in [name for name in defined.split(", ") if name in module and name not in used]:
+            if name in config.arch.new_kernels:
+                warn(f"{path} defines {name}, which the step never calls; check its spelling, or call it in the block")
+            elif homes := [home for home in texts if any(name in key.split(", ") for key in texts[home])]:
+                fix = f"also define the functions that use it, or edit it in {homes[0]}"
+                raise UserError(f"{path} defines {name}, but an architecture cannot replace that; {fix}")

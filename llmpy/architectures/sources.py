@@ -3,6 +3,7 @@
 Both checks cover whole files, so that no edit can fall between two cases.
 """
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ import train_gpt2
 from dist import UserError
 from kernels import Kernels
 from llmpy.architectures import llama
-from llmpy.architectures.definitions import family, module_of, users_file
-from llmpy.architectures.digests import Digest, imported_text, of_statements, text_on_disk
+from llmpy.architectures.definitions import module_of, users_file
+from llmpy.architectures.digests import Digest, imported_names, imported_text, is_a_library, of_statements, text_on_disk
 from llmpy.architectures.edits import STOCK_STATEMENTS, added_members, find_edits, step_digests
 from llmpy.console import warn
 from train_gpt2 import Config
@@ -27,7 +28,7 @@ _LLMPY = Path(__file__).parent.parent
 
 def _in_use(config: Config) -> dict[str, Module]:
     """The shipped files that this model may run."""
-    return {name: vars(module) for name, module in _OURS.items() if name != "llama" or family(config) == "llama"}
+    return {name: vars(module) for name, module in _OURS.items() if name != "llama" or module_of(config)}
 
 
 def _file_name(module: Module) -> str:
@@ -65,10 +66,17 @@ def edited_code(config: Config, k: Kernels) -> list[Digest]:
 
 
 def _other_modules(config: Config, edited: list[Digest]) -> list[Module]:
-    """The user's own files: the architecture's, and any that edited code reaches."""
-    reached = [module_of(config), *(module for one in edited for module in one.modules)]
+    """The user's own files: the architecture's, and any that edited code imports or reaches."""
+    reached = [module_of(config), *module_of(config).get("__helpers__", [])]
+    names = {name for one in [*reached, *_in_use(config).values()] for name in imported_names(imported_text(one))}
+    imported = [vars(sys.modules[name]) for name in sorted(names) if sys.modules.get(name) and not is_a_library(name)]
+    hidden = {module.get("__name__") for module in reached}  # sys.modules may hold another file of such a name
+    reached += [module for module in imported if module["__name__"] not in hidden]
+    reached += [module for one in edited for module in one.modules]
     files = {module["__file__"]: module for module in reached if module.get("__file__")}
-    shipped = [module["__file__"] for module in map(vars, _OURS.values()) if "__source__" in module]
+    has_edits = {module.get("__file__") for one in edited for module in one.modules}
+    ours = {module["__file__"]: module for module in map(vars, _OURS.values())}
+    shipped = [file for file in ours if "__source__" in ours[file] or file not in has_edits]
     return [
         module
         for file, module in files.items()
@@ -76,25 +84,33 @@ def _other_modules(config: Config, edited: list[Digest]) -> list[Module]:
     ]
 
 
+def _name_in_copy(module: Module) -> str:
+    """A module of a package keeps its folders, so that it can be imported from the copy."""
+    folders = (module.get("__package__") or "").split(".")
+    return "/".join([*filter(None, folders), _file_name(module)])
+
+
 def source_copy(config: Config, k: Kernels) -> dict[str, bytes]:
     """The source that differs from the shipped source, as it was when it was imported, by the name of each file."""
     edited, changed = edited_code(config, k), changed_statements(config)
     ours = [module for module in _in_use(config).values() if _file_name(module) in changed]
-    texts = [(_file_name(module), imported_text(module)) for module in _other_modules(config, edited) + ours]
+    texts = [(_name_in_copy(module), imported_text(module)) for module in _other_modules(config, edited)]
+    texts += [(_file_name(module), imported_text(module)) for module in ours]
     texts += [("notebook_cells.py", "\n\n".join(dict.fromkeys(x for one in edited for x in one.cells if x)).encode())]
     constants = {name: value for one in edited for name, value in one.constants.items()}  # a program can assign these
     texts += [("constants.txt", "".join(f"{name} = {value}\n" for name, value in constants.items()).encode())]
     found: dict[str, bytes] = {}
     for name, text in texts:
-        if text:
+        if text or "/" in name:
             found[f"{len(found)}_{name}" if name in found else name] = text
     return found
 
 
 def warn_if_stale(config: Config, k: Kernels) -> None:
     """Python reads a file once. So after an edit on disk, a notebook still runs the old code."""
-    for module in [*_in_use(config).values(), *_other_modules(config, edited_code(config, k))]:
-        if text_on_disk(module) != imported_text(module):
+    edited = edited_code(config, k)
+    for module in [*_in_use(config).values(), *_other_modules(config, edited)]:
+        if text_on_disk(module) != imported_text(module) or any(module["__file__"] in x.outdated for x in edited):
             was = f"{_file_name(module)} has changed on the disk since it was imported"
             warn(f"{was}, and its old text will run; start Python again")
 

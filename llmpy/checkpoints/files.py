@@ -260,7 +260,7 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
         for name, content in files.items():
-            (self._folder / name).parent.mkdir(exist_ok=True)
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             _write_durably(self._folder / name, content)
         for folder in {self._folder, *((self._folder / name).parent for name in files)}:
             sync_folder(folder)

@@ -48,6 +48,7 @@ def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:
         return files
     check = ["python", "-m", "dev.gradcheck"] + (["--trainer", trainer] if trainer != "train_gpt2.py" else [])
     check += ["--architecture", settings.architecture] if settings.architecture != "gpt2" else []
+    check += ["--config", settings.config] if settings.config else []
     also = f" Also changed: {files}." if files else ""
     return f"{', '.join(edited)}: run as written.{also} To check the gradients: {shlex.join(check)}"
 

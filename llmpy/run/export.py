@@ -18,7 +18,7 @@ from llmpy import architectures
 from llmpy.architectures import Edits, find_edits
 from llmpy.checkpoints import Writer, check_savable, model_files
 from llmpy.console import warn
-from llmpy.formats import huggingface, reference_losses, whole_chunk
+from llmpy.formats import Source, huggingface, reference_losses, whole_chunk
 from llmpy.host_work import on_rank_0
 from llmpy.offload import one_at_a_time
 from llmpy.run.job import tokenizer_files
@@ -54,18 +54,23 @@ def export_named(asked: Namespace) -> str:
     source, config, tokenizer, asked = find_model(asked)
     if source is None:
         raise UserError(f"--model {asked.model} has not been trained; give --model the folder of a run")
-    now, then = find_edits(config).parts, Edits(source.edits, ()).to_forward_pass
-    if lost := [name for name in then if now.get(name) != then[name]]:
-        copy = f"; {source.source_copy()} has a copy" if source.source_copy() else ""
-        raise UserError(
-            f"{asked.model} was trained with edits to {', '.join(lost)}, so it can be compared with the shipped "
-            f"model only under that code. Export it with the code that made it{copy}"
-        )
+    refuse_other_code(source, find_edits(config))
     weights = starting_weights(source, asked.seed, asked.model)
     model = _for_inference(config, architectures.default_kernels(config), torch.float32, weights)
     length = source.trained_with("sequence_length") or 0
     write_export(model, tokenizer, trained_positions(source), int(length), Path(asked.export))
     return source.location
+
+
+def refuse_other_code(source: Source, edits: Edits) -> None:
+    """Stored weights can be compared with the shipped model only under the code that trained them."""
+    then = Edits(source.edits, ()).to_forward_pass
+    if lost := [name for name in then if edits.parts.get(name) != then[name]]:
+        copy = f"; {source.source_copy()} has a copy" if source.source_copy() else ""
+        raise UserError(
+            f"{source.location} was trained with edits to {', '.join(lost)}, which may change its results. Export it "
+            f"with the code that made it{copy}"
+        )
 
 
 def _for_inference(config: Config, k: train_gpt2.Kernels, dtype: torch.dtype, stored: Stored) -> Model:
@@ -148,6 +153,8 @@ def _compare_with_the_shipped_model(model: Model, edits: Edits, tokenizer: Token
     """Runs the edited code and the reference on the weights as they were written."""
     config = model.config
     batch = real_tokens(tokenizer, config.V, min(max(length, _COMPARED_LENGTH), config.maxT) + 1)
+    any_tokens = torch.randint(config.V, batch.shape, generator=torch.Generator().manual_seed(1))
+    batch = torch.cat([batch, any_tokens])  # that text uses only a small part of the vocabulary
     fill = huggingface.reader([file], config.V, config=config)
     k = architectures.default_kernels(config)
     vars(k).update({name: function for name, function in vars(model.k).items() if name in edits.parts})

@@ -85,7 +85,8 @@ def _config_for_weights(source: Source, asked: Namespace, name: str, resuming: b
             f"{name} was made with the architecture in {file}, and a checkpoint's code is never run unless you name "
             f"it; give --architecture {file}" + (f", or read the copy in {copy} and give its path" if copy else "")
         )
-    config = architectures.stored_config(source.config, source.edits, asked.architecture, asked.config, name)
+    how = asked.architecture, asked.config, name, str(source.trained_with("config")), resuming
+    config = architectures.stored_config(source.config, source.edits, *how)
     architectures.compare_edits(config, source.edits, name, resuming, copy)
     if config.maxT != source.config.maxT:
         source.window = min(trained_positions(source), config.maxT)

@@ -76,10 +76,7 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
     if op not in map(op_of, edits.called):
         return ["plain"]
     bare = speed.kernels == "plain" or device.where.type == "mps" or op in edits.ops
-    if op in (
-        "encoder",
-        "lookup",
-    ):  # a CPU always adds in a fixed order, so there kernels.py makes the calls that a twin would
+    if op in ("encoder", "lookup"):  # a CPU always adds in a fixed order, so there a twin would make the same calls
         return ["fused", "plain"] if device.is_cuda and not bare else ["plain"]
     if op == "attention" and speed.flash and not bare:
         return [*attention_operators(device, dtype, config.C // config.NH, T), "plain"]

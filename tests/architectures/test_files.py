@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -180,9 +181,10 @@ def test_a_new_field_is_kept_by_a_checkpoint_and_fixed_for_a_run(tokens, tmp_pat
     assert run(f"{options} --resume 1 --num_iterations 2") == 0
     out, err = capsys.readouterr()
     assert out.count("scale=0.25, label=()") == 2 and err == ""
-    assert "--config is scale=2" in refusal(f"{options} --resume 1 --config scale=2", capsys)
+    assert run(f"{options} --resume 1 --config scale=.250") == 0
+    assert "--config sets scale to 2.0" in refusal(f"{options} --resume 1 --config scale=2", capsys)
     assert llmpy.load(tmp_path / "run", architecture=path, device="cpu").config.scale == 0.25
-    assert "Config.scale = 0.25, which is used, not 1" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "llm.c", "llama"])
@@ -215,7 +217,7 @@ def test_config_can_change_trained_weights_maths_but_not_their_shape(llamas, tmp
 @pytest.mark.parametrize(
     "options, message",
     [
-        ("--architecture mamba", "give gpt2, llama or a file"),
+        ("--architecture mamba", "give gpt2, llama or a file that exists"),
         ("--config NKV=1", "its fields are L, NH, C, V, maxT"),
         ("--config maxT", "give NAME=VALUE"),
         ("--config maxT=9,maxT=10", "each name once"),
@@ -225,7 +227,7 @@ def test_config_can_change_trained_weights_maths_but_not_their_shape(llamas, tmp
         ("--config L=3", "--n_layer cannot change"),
         ("--architecture llama --config NKV=3", "cannot share NKV=3"),
         ("--architecture llama --config tied=no", "give 0 or 1"),
-        ("--architecture llama --config eps=nan", "give numbers above 0"),
+        ("--architecture llama --config eps=nan", "give positive numbers"),
         ("--architecture llama --n_head 16", "heads of an even size"),
     ],
 )
@@ -241,6 +243,8 @@ def test_a_bad_flag(options, message, tokens, capsys):
         ("def block_foward(): pass", "defines nothing that the trainer uses"),
         ("class Config: pass", "make it a subclass of train_gpt2.Config"),
         ("import train_gpt2\nclass Config(train_gpt2.Config):\n    a: int = 1", "is not a dataclass"),
+        (replaced(GAINED, "    label", "    maxT = 9\n    label"), "would ignore maxT.* as in maxT: int = 9"),
+        (f"{RELU}BETA2 = 0.1", "defines BETA2, but"),
         (f"{RELU}LAYERNORM_EPS = 0.1", "defines LAYERNORM_EPS, but.* edit it in kernels.py"),
         (f"{RELU}def _scores(q, k): pass", "defines _scores, but"),
         (f"{RELU}def learning_rate(*_): return 0", "defines learning_rate, but.* edit it in train_gpt2.py"),
@@ -279,3 +283,38 @@ def test_a_copy_from_a_checkout_runs_with_the_installed_package(wheel, tokens, t
     for name, edited in ("llama", False), ("mine.py", True):
         output = python(f"-m llmpy {tokens} --num_iterations 1 --architecture {name}", tmp_path, PYTHONPATH=str(wheel))
         assert "rmsnorm, rope, swiglu; flash" in output and ("edited" in output) == edited and "warning" not in output
+
+
+def test_the_chapters_short_file_is_a_llama_whose_ops_read_the_config(tokens, tmp_path, capsys):
+    (code,) = [code for kind, code in blocks(ROOT / "docs/24-llama.md") if kind == "py"]
+    path = written(tmp_path, code)
+    assert gradcheck.main(["--architecture", str(path)]) == 0
+    options = f"{tokens} --num_iterations 3 --recompute 3 --architecture {path} --config NKV=1 --config leak="
+    assert train(f"{options}0", tmp_path / "a") != train(f"{options}0.5", tmp_path / "b")
+    assert run(f"--architecture {path} --resume 1 --num_iterations 4 --output_dir {tmp_path / 'b'}") == 0
+    out, err = capsys.readouterr()
+    assert err == "" and "rmsnorm, rope; flash" in out and f"{path} --config NKV=1,leak=0.5\n" in out
+    assert "edited   swiglu_forward, swiglu_backward, Config.leak: run" in out
+
+
+def test_a_file_with_only_a_config_is_its_parents_architecture(tokens, tmp_path):
+    code = "from dataclasses import dataclass\nfrom llmpy.architectures import llama\n@dataclass(frozen=True)\n"
+    path = written(tmp_path, code + "class Config(llama.Config):\n    rope_base: float = 5.0\n")
+    options = f"{tokens} --num_iterations 3 --architecture"
+    assert train(f"{options} {path}", tmp_path / "a") == train(f"{options} llama --config rope_base=5", tmp_path / "b")
+
+
+def test_a_field_of_text_and_one_that_nothing_reads(tmp_path, capsys):
+    path = written(tmp_path, replaced(GAINED, "label: tuple = ()", "label: str = 'a'"))
+    load = partial(llmpy.load, architecture=path, n_layer=1, device="cpu")
+    assert [load(config=x).config.label for x in ("label=b", "label='b'", {"label": "b; c"})] == ["b", "b", "b; c"]
+    assert "sets label, but no code reads" in capsys.readouterr().err
+    with pytest.raises(llmpy.UserError, match="put a comma between fields"):
+        load(config="label=b scale=2")
+    assert gradcheck.main(f"--architecture {path}".split()) == 0
+    assert "only one value of label was checked" in capsys.readouterr().out
+
+
+def test_a_hard_coded_rope_base_is_found(tmp_path, capsys):
+    path = written(tmp_path, replaced(LLAMA, "(dk, B, hs, config.rope_base)", "(dk, B, hs, 10000.0)"))
+    assert gradcheck.main(["--architecture", str(path)]) == 1 and "WRONG: block_backward" in capsys.readouterr().out

@@ -1,17 +1,21 @@
 """No edit to a file is lost or ignored: each is announced, kept in checkpoints, and reported if it came too late."""
 
+import importlib
 import json
 import re
 import shutil
+import sys
 
 import pytest
+import torch
 
 import kernels
 import llmpy
 from llmpy.architectures.edits import STOCK_STATEMENTS
 from llmpy.architectures.sources import current_statements
+from llmpy.imports import FOUR_FILES
 from tests.editing import WINDOW, checkout, edit, edit_file
-from tests.helpers import build, metrics, python, train
+from tests.helpers import ROOT, build, metrics, python, train
 
 LLAMA = "llmpy/architectures/llama.py"
 EDITS = {  # by the name that a run announces
@@ -95,16 +99,41 @@ def test_a_lost_edit_comes_back_from_the_checkpoint(tokens, tmp_path):
     assert metrics(tmp_path / "with", "val_loss") == pytest.approx(metrics(tmp_path / "run", "val_loss")[-1:], abs=1e-6)
 
 
-def test_the_files_that_an_architecture_imports_are_copied_and_watched(tmp_path):
-    (checkout(tmp_path) / "mine").mkdir()
-    (tmp_path / "mine/slope.py").write_text("SLOPE = 0.5\n")
-    (tmp_path / "mine/act.py").write_text("import slope\ndef gelu_forward(x): return slope.SLOPE * x\n")
-    code = "import llmpy, pathlib\nload = lambda: llmpy.load(architecture='mine/act.py', n_layer=1)\n"
-    output = notebook(
-        tmp_path, code + f"model = load()\n{editing('mine/slope.py', '0.5', '0.25')}load()\nllmpy.save(model, 'run')"
-    )
-    assert output.count("slope.py has changed on the disk") == 1
-    assert (tmp_path / "run/step_000000/source/slope.py").read_text() == "SLOPE = 0.5\n"
+def test_each_architecture_gets_the_files_beside_it_as_they_are_now(tmp_path, monkeypatch, capsys):
+    def slope(folder):
+        model = llmpy.load(architecture=folder / "act.py", n_layer=1, device="cpu")
+        return model.k.gelu_forward(torch.ones(())).item(), model
+
+    for name, value in ("a", 2), ("b", 30):
+        (tmp_path / name / "parts").mkdir(parents=True)
+        (tmp_path / name / "parts/__init__.py").touch()
+        (tmp_path / name / "parts/one.py").write_text("ONE = 1\n")
+        (tmp_path / name / "consts.py").write_text(f"from parts.one import ONE\nSLOPE = {value} * ONE\n")
+        (tmp_path / name / "act.py").write_text("from consts import SLOPE\ndef gelu_forward(x): return SLOPE * x\n")
+    (two, model), (thirty, _) = slope(tmp_path / "a"), slope(tmp_path / "b")
+    (tmp_path / "a/consts.py").write_text("SLOPE = 400\n")
+    assert (two, thirty, slope(tmp_path / "a")[0]) == (2, 30, 400) and capsys.readouterr().err == ""
+
+    monkeypatch.syspath_prepend(tmp_path / "a")
+    monkeypatch.setitem(sys.modules, "consts", importlib.import_module("consts"))  # as a notebook would
+    assert slope(llmpy.save(model, tmp_path / "run") / "source")[0] == 2 and slope(tmp_path / "a")[0] == 400
+    (tmp_path / "a/consts.py").write_text("SLOPE = 5000\n")
+    assert slope(tmp_path / "a")[0] == 400 and "consts.py has changed on the disk" in capsys.readouterr().err
+    monkeypatch.undo()
+    del sys.modules["consts"]
+
+
+def test_a_module_that_changed_before_llmpy_saw_it(tmp_path):
+    (checkout(tmp_path) / "ops.py").write_text("def gelu_forward(x): return x.relu()\n")
+    code = f"import kernels, llmpy, ops, pathlib\n{editing('ops.py', 'relu', 'tanh')}"
+    output = notebook(tmp_path, code + "kernels.gelu_forward = ops.gelu_forward\nllmpy.load(n_layer=1)")
+    assert "ops.py has changed on the disk" in output
+
+
+@pytest.mark.parametrize("name", FOUR_FILES)
+def test_a_file_can_be_pasted_into_a_notebook(name):
+    exec((ROOT / f"{name}.py").read_text(encoding="utf-8"), cell := {"__name__": "builtins"})
+    assert cell["__source__"] == b""
 
 
 def test_what_a_notebook_assigns_is_copied(monkeypatch, tmp_path):

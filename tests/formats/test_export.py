@@ -82,6 +82,8 @@ def test_a_print_and_a_new_name_do_not_prevent_it(tokens, tmp_path, capsys):
     assert config["model_type"] == "gpt2" and "edits" not in config
     message = refusal(f"--model {tmp_path / 'run'} --export {tmp_path / 'unchecked'}", capsys)
     assert "with the code that made it" in message and "source has a copy" in message
+    with pytest.raises(llmpy.UserError, match="with the code that made it"):
+        llmpy.export(llmpy.load(tmp_path / "run", device="cpu"), tmp_path / "unchecked")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +92,7 @@ def test_a_print_and_a_new_name_do_not_prevent_it(tokens, tmp_path, capsys):
         (kernels, "_scores", WINDOW[0], WINDOW[1].replace("32", "900")),
         (kernels, "layernorm_forward", "LAYERNORM_EPS", "1e-6"),
         (kernels, "encoder_forward", "wte[tokens]", "wte[tokens] * (tokens != 256)[..., None]"),
+        (kernels, "encoder_forward", "wte[tokens]", "wte[tokens] * (tokens // 64 != 3)[..., None]"),
         (train_gpt2, "chunked_loss", "        losses[first", "        logits *= 1.001\n        losses[first"),
     ],
 )
