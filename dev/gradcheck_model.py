@@ -118,7 +118,8 @@ def _record(probe: Probe) -> list[Call]:
     def watch(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(argument_names(function, len(args)), args)) | kwargs
         at = {key: x.data_ptr() for key, x in given.items() if isinstance(x, Tensor)}
-        call = Call(name, function, {key: copied(x) for key, x in given.items()}, len(args), {}, {})
+        before = {key: x if at.get(key) in weights else copied(x) for key, x in given.items()}  # weights do not change
+        call = Call(name, function, before, len(args), {}, {})
         call.weights = {key: weights[address] for key, address in at.items() if address in weights}
         call.gradients = {key: gradients[address] for key, address in at.items() if address in gradients}
         result = function(*args, **kwargs)

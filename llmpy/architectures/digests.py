@@ -98,8 +98,8 @@ class Digest:
         held = [inspect.getattr_static(value, name, None) for name in ("__wrapped__", "fn")]
         if isinstance(value, partial):
             held = [value.func, value.args, value.keywords]
-        elif isinstance(value, property):
-            held = [value.fget]
+        elif isinstance(value, property):  # it has a __name__ only from Python 3.13
+            return "property", self._read((value.fget,))
         elif isinstance(value, cached_property):
             held = [value.func]
         elif isinstance(value, MethodType | staticmethod | classmethod):

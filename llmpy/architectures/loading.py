@@ -109,9 +109,11 @@ def _importing_from(folder: Path) -> Iterator[list[dict[str, Any]]]:
     sys.modules.update(_FOUR)
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
+    caching, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # that cache can miss a quick edit
     try:
         yield helpers
     finally:
+        sys.dont_write_bytecode = caching
         sys.path.remove(str(folder))
         new = [name for name in sys.modules.keys() - before if is_the_users(name)]
         helpers += [vars(sys.modules.pop(name)) for name in sorted(new) if file_of(name).is_relative_to(folder)]

@@ -113,6 +113,7 @@ def test_each_architecture_gets_the_files_beside_it_as_they_are_now(tmp_path, mo
     (two, model), (thirty, _) = slope(tmp_path / "a"), slope(tmp_path / "b")
     (tmp_path / "a/consts.py").write_text("SLOPE = 400\n")
     assert (two, thirty, slope(tmp_path / "a")[0]) == (2, 30, 400) and capsys.readouterr().err == ""
+    assert not list(tmp_path.rglob("__pycache__"))
 
     monkeypatch.syspath_prepend(tmp_path / "a")
     monkeypatch.setitem(sys.modules, "consts", importlib.import_module("consts"))  # as a notebook would
