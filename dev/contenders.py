@@ -19,7 +19,6 @@ import dist
 import train_gpt2
 from llmpy import data, flags, machine
 from llmpy.architectures import llama
-from llmpy.formats import huggingface
 from llmpy.settings import default_dtype, settle
 from llmpy.twins.first_writes import writing_first
 from train_gpt2 import GPT2_VOCAB, Config
@@ -133,6 +132,7 @@ def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
 
 def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
     import dev.oracle  # noqa: F401  (found while the checkout is still on the path)
+    from llmpy.formats import huggingface  # here, so that it does not count in the other rivals' memory
 
     sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
     del sys.modules["kernels"]

@@ -11,7 +11,7 @@ import torch
 
 from dist import Device, UserError
 from llmpy import flags
-from llmpy.architectures import default_kernels, family, find_edits
+from llmpy.architectures import Edits, default_kernels, family, find_edits
 from llmpy.architectures.edits import added_fields
 from llmpy.architectures.loading import config_class, field_values
 from llmpy.architectures.sources import edited_code
@@ -78,20 +78,21 @@ def _random(
             raise UserError(f"C={config.C}, NH={config.NH} and T={T} do not suit --config")
     except UserError as error:
         raise Refused(str(error)) from error
-    find_edits(config)  # explains a mistake in parameter_shapes, on which new_model would fail
+    edits = find_edits(config)  # also explains a mistake in parameter_shapes, on which new_model would fail
     probe = _probe(config, B, T, loss_chunk)
-    for l in range(config.L + 1) if gain > 1 else ():
-        for weight in vars(probe.model.store.fetch(l, "forward").w).values():
-            weight *= gain if weight.dim() < 2 else 1  # the norms' scales, and the biases
+    for chunk in probe.model.store.chunks.values():
+        for weight in vars(chunk.w).values():
+            if weight.dim() < 2:  # the norms' scales, and the biases
+                weight *= gain
     if config.V == GPT2_VOCAB:
-        probe.batch = _special_tokens(probe)
+        probe.batch = _special_tokens(probe, edits)
     elif B * T >= config.V:  # every token is a target
         probe.batch[:, 1:] = (torch.randperm(B * T) % config.V).view(B, T)
     return probe
 
 
 def _other_fields(config: Config) -> dict[str, Any]:
-    """A new field often starts at 0, 1 or False, where it hides a slip. So can the default of one of Llama's."""
+    """Other values for the new fields and for Llama's fields. A default such as 0, 1 or False can hide a mistake."""
     added = added_fields(config)
     floats = [x.name for x in dataclasses.fields(config) if x.type in (float, "float") or isinstance(x.default, float)]
     moved = {name: 0.75 * x + 0.125 for name, x in added.items() if name in floats and x is not None}
@@ -100,10 +101,10 @@ def _other_fields(config: Config) -> dict[str, Any]:
     return moved | grouped if family(config) == "llama" else moved
 
 
-def _special_tokens(probe: Probe) -> torch.Tensor:
+def _special_tokens(probe: Probe, edits: Edits) -> torch.Tensor:
     """A row with the first and last ids, GPT-2's line break, and every id that the edited code mentions."""
     config = probe.model.config
-    mentioned = {x for one in edited_code(config, probe.model.k) for x in one.integers}
+    mentioned = {x for one in edited_code(config, probe.model.k, edits) for x in one.integers}
     mentioned |= {x for x in added_fields(config).values() if type(x) is int}
     ids = sorted(x for x in {0, 1, 2, 198, config.V - 1, *mentioned} if 0 <= x < config.V)
     return torch.tensor([[ids[-1], *ids, ids[0]]])[:, : config.maxT + 1]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -14,7 +14,7 @@ from dev.gradcheck_cases import SHAPES as SHAPES  # a released name
 from dev.gradcheck_cases import Refused, cases
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from kernels import Kernels
-from llmpy.architectures import family
+from llmpy.architectures import describe_fields, family
 from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, added_fields, find_edits, functions_of, op_of
 from llmpy.architectures.loading import check_definitions
 from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
@@ -50,7 +50,7 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
                 edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
-            shape += "".join(f", {x.name}={getattr(config, x.name)!r}" for x in fields(config)[5:])
+            shape += describe_fields(config)
             shape += f", {special}" if special else ""
             print(f"\n{shape}", flush=True)
             calls = _record(probe)

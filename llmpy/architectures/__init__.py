@@ -2,11 +2,20 @@
 
 from llmpy.architectures import llama
 from llmpy.architectures.defaults import STOCK_DEFAULTS, default_kernels, edited_defaults, empty_model
-from llmpy.architectures.definitions import arch_of, family, head_name, key_value_heads, tables, users_file
+from llmpy.architectures.definitions import (
+    arch_of,
+    describe_fields,
+    family,
+    head_name,
+    key_value_heads,
+    tables,
+    users_file,
+)
 from llmpy.architectures.edits import (
     Edits,
     compare_edits,
     find_edits,
+    forward_edits,
     functions_of,
     gpt2_shapes,
     kernel_digest,

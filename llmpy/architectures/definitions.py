@@ -3,6 +3,7 @@
 A Config decides the architecture, through its attribute `arch`. So whatever has a config can find its functions.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -106,6 +107,17 @@ def tables(config: Config) -> list[Shapes]:
 def family(config: Config) -> str:
     """The shipped architecture that this model is compared with and is stored as: llama if it has Llama's fields."""
     return "llama" if module_of(config) and all(hasattr(config, name) for name in LLAMA_FIELDS) else "gpt2"
+
+
+def stock_fields(config: Config) -> tuple[str, ...]:
+    """The names of the fields that the shipped Config of this family has."""
+    return LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+
+
+def describe_fields(config: Config) -> str:
+    """The fields that GPT-2 does not have, each as ", NAME=VALUE"."""
+    names = [x.name for x in dataclasses.fields(config) if x.name not in GPT2_FIELDS]
+    return "".join(f", {name}={getattr(config, name)!r}" for name in names)
 
 
 def users_file(config: Config) -> str:

@@ -18,15 +18,7 @@ from dist import UserError
 from kernels import Kernels
 from llmpy.architectures import llama
 from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.definitions import (
-    GPT2_FIELDS,
-    LLAMA_FIELDS,
-    GivenConfig,
-    as_written,
-    family,
-    head_name,
-    tables,
-)
+from llmpy.architectures.definitions import GivenConfig, as_written, family, head_name, stock_fields, tables
 from llmpy.architectures.digests import Digest
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
@@ -71,7 +63,7 @@ class Edits:
 
     @property
     def to_forward_pass(self) -> dict[str, str]:
-        return _to_forward_pass(self.parts)
+        return forward_edits(self.parts)
 
     @property
     def ops(self) -> set[str]:
@@ -94,7 +86,7 @@ class Edits:
         return bool(self.weights or self.parts.keys() & _WIRING)
 
 
-def _to_forward_pass(parts: dict[str, str]) -> dict[str, str]:
+def forward_edits(parts: dict[str, str]) -> dict[str, str]:
     """The edits that change the forward pass, as opposed to edits that only change training."""
     return {name: x for name, x in parts.items() if name not in _TRAINING_ONLY and not name.endswith("_backward")}
 
@@ -145,7 +137,7 @@ def find_edits(config: Config, k: Kernels | None = None) -> Edits:
 
 
 def added_fields(config: Config) -> dict[str, Any]:
-    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    stock = stock_fields(config)
     return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in stock}
 
 
@@ -187,9 +179,8 @@ def _changed_weights(config: Config) -> dict[str, str]:
 def current_digests() -> tuple[dict[str, str], dict[str, str]]:
     """What STOCK_KERNELS and STOCK_STEP would be, were the files shipped as they are now."""
     k = Kernels()
-    return {name: kernel_digest(k, name) for name in functions_of(k)}, {
-        name: x.value for name, x in step_digests().items()
-    }
+    step = {name: x.value for name, x in step_digests().items()}
+    return {name: kernel_digest(k, name) for name in functions_of(k)}, step
 
 
 def current_llama_digests() -> dict[str, str]:
@@ -214,7 +205,7 @@ def compare_edits(config: Config, saved: dict[str, str], source: str, resuming: 
     now = find_edits(config).parts
     allowed = ["initialize"]
     if not resuming:
-        now, saved = _to_forward_pass(now), _to_forward_pass(saved)
+        now, saved = forward_edits(now), forward_edits(saved)
         allowed += [_WEIGHT + name for name in new_weights(config, saved)]
     differing = [name for name in saved | now if saved.get(name) != now.get(name) and name not in allowed]
     fix = "use the code that made it" + (f", of which {copy} has a copy" if copy else "")

@@ -137,7 +137,7 @@ def head_matrix(w: Tensors, config: Config) -> Tensor:
 
 
 def drop_activations(s: Tensors, recompute: int) -> Tensors:
-    """Saves memory. Level 1 drops SwiGLU's output. Level 2 also drops the norms'. Level 3 keeps only the input."""
+    """Saves memory. Level 1 drops s.glu. Level 2 also drops s.ln1 and s.ln2. Level 3 keeps only s.x1."""
     if recompute == 3:
         return Tensors(x1=s.x1)
     if recompute == 2:

@@ -29,6 +29,7 @@ from llmpy.architectures.definitions import (
     FunctionsIn,
     family,
     module_of,
+    stock_fields,
     tables,
     users_file,
 )
@@ -169,14 +170,13 @@ def stored_config(
     `fields` is this run's --config, and `earlier` is that of the run that made the model.
     """
     cls, theirs = config_class(architecture or family(stored)), family(stored)
-    known = LLAMA_FIELDS if theirs == "llama" else GPT2_FIELDS
     has_llamas = cls is not train_gpt2.Config and set(LLAMA_FIELDS) <= cls.__dataclass_fields__.keys()
     if has_llamas != (theirs == "llama"):
         raise UserError(
             f"{name} holds the weights of a {_TITLES[theirs]}, and --architecture {architecture} is not one; "
             "drop that flag, or start from random weights with a preset such as --model d12"
         )
-    before = with_saved_fields(cls(**{field: getattr(stored, field) for field in known}), saved)
+    before = with_saved_fields(cls(**{field: getattr(stored, field) for field in stock_fields(stored)}), saved)
     given = field_values(cls, fields)
     for field, value in given.items():
         if resuming and value != getattr(before, field):
@@ -203,14 +203,15 @@ def _reshapes(before: Config, after: Config) -> bool:
 def _report_what_is_not_used(config: Config, given: Collection[str], name: str) -> None:
     """No default and no definition of the user's may be ignored in silence."""
     shipped = llama.Config if family(config) == "llama" else Config
-    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    stock = stock_fields(config)
     for field in dataclasses.fields(config):
         value, default = getattr(config, field.name), field.default
         is_theirs = field.name not in stock or default != shipped.__dataclass_fields__[field.name].default
         if is_theirs and default not in (dataclasses.MISSING, value) and field.name not in given:
             warn(f"{name} has Config.{field.name} = {value!r}, which is used, not {default!r}")
     if new := [name for name in added_fields(config) if name in given]:
-        code = b"".join(source_copy(config, default_kernels(config)).values()).decode(errors="replace")
+        k = default_kernels(config)
+        code = b"".join(source_copy(config, k, find_edits(config, k)).values()).decode(errors="replace")
         for name in [name for name in new if len(re.findall(rf"\b{name}\b", code)) == 1]:  # just its definition
             warn(f"--config sets {name}, but no code reads that field")
     check_definitions(config)

@@ -16,7 +16,7 @@ from kernels import Kernels
 from llmpy.architectures import llama
 from llmpy.architectures.definitions import module_of, users_file
 from llmpy.architectures.digests import Digest, imported_names, imported_text, is_a_library, of_statements, text_on_disk
-from llmpy.architectures.edits import STOCK_STATEMENTS, added_members, find_edits, step_digests
+from llmpy.architectures.edits import STOCK_STATEMENTS, Edits, added_members, step_digests
 from llmpy.console import warn
 from train_gpt2 import Config
 
@@ -58,9 +58,10 @@ def files_digest(config: Config) -> dict[str, object]:
     return {"the text of kernels.py or train_gpt2.py": ours, "--architecture, or the text of its file": theirs}
 
 
-def edited_code(config: Config, k: Kernels) -> list[Digest]:
+def edited_code(config: Config, k: Kernels, edits: Edits) -> list[Digest]:
     """A digest for each edited function, which lists all that the function reaches."""
-    parts = find_edits(config, k).parts
+    if not (parts := edits.parts):
+        return []
     found = [one for name, one in step_digests(config).items() if name in parts]
     return found + [Digest(x) for name, x in vars(k).items() if name in parts] + [Digest(added_members(config))]
 
@@ -90,9 +91,9 @@ def _name_in_copy(module: Module) -> str:
     return "/".join([*filter(None, folders), _file_name(module)])
 
 
-def source_copy(config: Config, k: Kernels) -> dict[str, bytes]:
+def source_copy(config: Config, k: Kernels, edits: Edits) -> dict[str, bytes]:
     """The source that differs from the shipped source, as it was when it was imported, by the name of each file."""
-    edited, changed = edited_code(config, k), changed_statements(config)
+    edited, changed = edited_code(config, k, edits), changed_statements(config)
     ours = [module for module in _in_use(config).values() if _file_name(module) in changed]
     texts = [(_name_in_copy(module), imported_text(module)) for module in _other_modules(config, edited)]
     texts += [(_file_name(module), imported_text(module)) for module in ours]
@@ -106,9 +107,9 @@ def source_copy(config: Config, k: Kernels) -> dict[str, bytes]:
     return found
 
 
-def warn_if_stale(config: Config, k: Kernels) -> None:
+def warn_if_stale(config: Config, k: Kernels, edits: Edits) -> None:
     """Python reads a file once. So after an edit on disk, a notebook still runs the old code."""
-    edited = edited_code(config, k)
+    edited = edited_code(config, k, edits)
     for module in [*_in_use(config).values(), *_other_modules(config, edited)]:
         if text_on_disk(module) != imported_text(module) or any(module["__file__"] in x.outdated for x in edited):
             was = f"{_file_name(module)} has changed on the disk since it was imported"

@@ -274,8 +274,9 @@ class Writer:
         state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
         state = json.loads(json.dumps(state))  # so that the checksum sees what a reader will see
         config, k = self._model.config, self._model.k
-        files = model_files(config, window, vocabulary, find_edits(config, k))
-        files |= {f"{_SOURCE}/{name}": text for name, text in source_copy(config, k).items()}
+        edits = find_edits(config, k)
+        files = model_files(config, window, vocabulary, edits)
+        files |= {f"{_SOURCE}/{name}": text for name, text in source_copy(config, k, edits).items()}
         self.finish_with(files | {_STATE: json.dumps(state | {"checksum": _checksum(state)}, indent=2).encode()})
 
 

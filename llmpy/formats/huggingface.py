@@ -1,4 +1,4 @@
-"""A model as Hugging Face stores it: config.json, and the weights under its own names. llama.py has Llama's."""
+"""A model as Hugging Face stores it: config.json and the weights. GPT-2's names are here; Llama's are in llama.py."""
 
 import json
 import os

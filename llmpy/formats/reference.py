@@ -14,7 +14,8 @@ from train_gpt2 import Config, Fill
 def reference_losses(config: Config, fill: Fill, batch: Tensor) -> Tensor:
     """batch: (B, T + 1). Returns the loss at each position, (B, T), in float64."""
     block, outer_shapes = stock_shapes(config)
-    tokens, targets, C, llama = batch[:, :-1], batch[:, 1:], config.C, vars(config) if family(config) == "llama" else {}
+    llama = vars(config) if family(config) == "llama" else {}  # Llama's fields. Empty for a GPT-2
+    tokens, targets, C = batch[:, :-1], batch[:, 1:], config.C
     T, hs = tokens.shape[1], C // config.NH
 
     def read(l: int) -> dict[str, Tensor]:
@@ -45,11 +46,10 @@ def reference_losses(config: Config, fill: Fill, batch: Tensor) -> Tensor:
         att = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + linear(att.transpose(1, 2).flatten(2), w, "attproj")
         h = norm(x, w, "ln2")
-        h = (
-            F.silu(linear(h, w, "gate")) * linear(h, w, "up")
-            if llama
-            else F.gelu(linear(h, w, "fc"), approximate="tanh")
-        )
+        if llama:
+            h = F.silu(linear(h, w, "gate")) * linear(h, w, "up")
+        else:
+            h = F.gelu(linear(h, w, "fc"), approximate="tanh")
         x = x + linear(h, w, "fcproj")
     head = outer[head_name(config)][: config.V]
     tiles = zip(norm(x, outer, "lnf").flatten(0, 1).split(512), targets.flatten().split(512))

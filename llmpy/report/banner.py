@@ -1,6 +1,5 @@
 """The lines that open a run: what it trains, where, and with which settings."""
 
-import dataclasses
 import shlex
 import textwrap
 from collections.abc import Collection
@@ -10,7 +9,7 @@ from pathlib import Path
 import train_gpt2
 from dist import Device
 from llmpy import flags, machine
-from llmpy.architectures import changed_statements, edited_defaults, find_edits
+from llmpy.architectures import changed_statements, describe_fields, edited_defaults, find_edits
 from llmpy.console import warn
 from llmpy.data import Dataset
 from llmpy.flags import Settings
@@ -31,9 +30,8 @@ def _peak_source(settings: Settings, device: Device) -> str:
 
 
 def describe_model(settings: Settings, config: Config) -> str:
-    more = "".join(f", {x.name}={getattr(config, x.name)!r}" for x in dataclasses.fields(config)[5:])
     architecture = "" if settings.architecture == "gpt2" else f" ({settings.architecture})"
-    return f"{settings.model}{architecture}: {config}{more}"
+    return f"{settings.model}{architecture}: {config}{describe_fields(config)}"
 
 
 def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:

@@ -64,7 +64,7 @@ def export_named(asked: Namespace) -> str:
 
 def refuse_other_code(source: Source, edits: Edits) -> None:
     """Stored weights can be compared with the shipped model only under the code that trained them."""
-    then = Edits(source.edits, ()).to_forward_pass
+    then = architectures.forward_edits(source.edits)
     if lost := [name for name in then if edits.parts.get(name) != then[name]]:
         copy = f"; {source.source_copy()} has a copy" if source.source_copy() else ""
         raise UserError(

@@ -14,7 +14,7 @@ from torch import Tensor
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import architectures, hub, machine, offload, run_folder, twins
-from llmpy.architectures import Edits, empty_model, find_edits
+from llmpy.architectures import empty_model, find_edits
 from llmpy.checkpoints import CheckedSource, Checkpoint
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, Settings
@@ -80,7 +80,7 @@ def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundMode
 def _config_for_weights(source: Source, asked: Namespace, name: str, resuming: bool) -> Config:
     """Applies --architecture and --config to a stored model. The source then reads its weights for that config."""
     file, copy = source.architecture_file, source.source_copy()
-    if file and not asked.architecture and (resuming or Edits(source.edits, ()).to_forward_pass):
+    if file and not asked.architecture and (resuming or architectures.forward_edits(source.edits)):
         raise UserError(
             f"{name} was made with the architecture in {file}, and a checkpoint's code is never run unless you name "
             f"it; give --architecture {file}" + (f", or read the copy in {copy} and give its path" if copy else "")
@@ -129,7 +129,7 @@ def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored
     B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
     k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
     edits = find_edits(config, k)
-    architectures.warn_if_stale(config, k)
+    architectures.warn_if_stale(config, k, edits)
     if optimizer == "muon" and training and "muon" not in edits.called:
         raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
     ranks.may_split &= edits.may_split
