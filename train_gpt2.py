@@ -213,7 +213,9 @@ class Architecture:
 #
 # The store keeps each table's weights in one flat buffer, called a chunk. `store.fetch(l, ...)` returns chunk l, whose
 # `w` and `dw` are the weights and gradients by name. A rank is one process of the job, with one GPU (see dist.py).
-# A first reading can skip `store.release`, `clock.mark`, the asserts, and the two branches that lead to later sections.
+# A first reading can skip `store.release`, `clock.mark`, the asserts, and the branches that lead to later sections.
+
+Batch = Tensor | tuple[Tensor, Tensor]  # token ids, (B, T + 1); or the ids and a mask, which masked_loss explains
 
 
 @dataclass
@@ -314,27 +316,29 @@ def backward_and_reduce_block(model: Model, l: int, dx: Tensor, s: Tensors, B: i
     return dx
 
 
-def forward_backward(model: Model, batch: Tensor, reduce: bool = False) -> Tensor:
+def forward_backward(model: Model, batch: Batch, reduce: bool = False) -> Tensor:
     """One micro-batch, (B, T + 1). Adds the gradient of its summed loss to the store; returns (that loss, hits)."""
     model.clock.mark("data")
-    tokens, targets = _tokens_and_targets(model, batch)
+    tokens, targets, mask = _tokens_and_targets(model, batch)
     saved: list[Tensors] = []
     lnf = forward(model, tokens, saved)
     dlnf = lnf  # to save memory, chunked_loss writes each row's gradient over that row, after its last use
-    scores = chunked_loss(model, lnf, targets, dlnf)
+    scores = chunked_loss(model, lnf, targets, dlnf) if mask is None else masked_loss(model, lnf, targets, mask, dlnf)
     backward(model, dlnf, tokens, saved, reduce)
     return scores.sum(1)
 
 
-def token_losses(model: Model, batch: Tensor) -> Tensor:
+def token_losses(model: Model, batch: Batch) -> Tensor:
     """batch: (B, T + 1). Returns the loss at each position, (B, T), and changes nothing."""
-    tokens, targets = _tokens_and_targets(model, batch)
-    losses, _ = chunked_loss(model, forward(model, tokens), targets)
+    tokens, targets, mask = _tokens_and_targets(model, batch)
+    lnf = forward(model, tokens)
+    losses, _ = chunked_loss(model, lnf, targets) if mask is None else masked_loss(model, lnf, targets, mask)
     return losses.view(targets.shape)
 
 
-def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
-    """batch: (B, T + 1). Returns two (B, T) views of it on the device: each token's target is the next token."""
+def _tokens_and_targets(model: Model, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns two (B, T) views of the batch on the device, and any mask. Each token's target is the next token."""
+    batch, mask = batch if isinstance(batch, tuple) else (batch, None)
     V, maxT = model.config.V, model.config.maxT
     if batch.dim() != 2 or not 2 <= batch.shape[1] <= maxT + 1 or batch.dtype not in (torch.int64, torch.int32):
         found = f"{batch.dtype} {tuple(batch.shape)}"
@@ -342,8 +346,10 @@ def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
     if batch.is_cpu and (batch.min() < 0 or batch.max() >= V):  # checking a batch on a GPU would mean waiting for it
         wrong = batch.min() if batch.min() < 0 else batch.max()
         raise UserError(f"token id {wrong} is outside the vocabulary; give 0 to {V - 1}")
+    if mask is not None and not (mask.shape == batch[:, 1:].shape and mask.dtype == torch.bool and mask.is_cpu):
+        raise UserError(f"a mask is {mask.dtype} {tuple(mask.shape)} on {mask.device}; give bool (B, T) on the CPU")
     batch = model.store.device.upload(batch)
-    return batch[:, :-1], batch[:, 1:]
+    return batch[:, :-1], batch[:, 1:], mask
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -354,7 +360,7 @@ def _tokens_and_targets(model: Model, batch: Tensor) -> tuple[Tensor, Tensor]:
 WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95
 
 
-def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper: float) -> None:
+def update(model: Model, norm: Tensor, n_tokens: int | Tensor, grad_clip: float, **hyper: float) -> None:
     """AdamW on every chunk; `hyper` is its lr, weight_decay, beta1, beta2 and eps. A grad_clip of 0 clips nothing.
 
     `norm` is the gradient's norm. An `if` on it would wait for the GPU, so clipping and skipping are arithmetic.
@@ -382,7 +388,7 @@ def update(model: Model, norm: Tensor, n_tokens: int, grad_clip: float, **hyper:
 
 def train_step(
     model: Model,
-    batches: list[Tensor],
+    batches: Sequence[Batch],
     lr: float,
     weight_decay: float = WEIGHT_DECAY,
     grad_clip: float = GRAD_CLIP,
@@ -390,7 +396,8 @@ def train_step(
 ) -> Tensor:
     """One update. This rank's part of the batch comes in pieces that fit in memory, micro-batches, each (B, T + 1).
 
-    Every rank must give batches of the same shapes. Returns (loss, accuracy, gradient norm), still on the device.
+    Every rank must give batches of the same shapes, and if one rank gives masks, all must.
+    Returns (loss, accuracy, gradient norm), still on the device.
     """
     if not model.store.training:
         raise UserError("this model is for inference only, and has no optimizer; load it without inference_only")
@@ -403,13 +410,22 @@ def train_step(
     finish_reducing(model)
 
     model.clock.mark("norm")
-    n_tokens = model.ranks.world * sum(batch[:, 1:].numel() for batch in batches)
+    n_tokens = count_targets(model, batches)
     our_squares = model.store.squared_norm()
     loss, hits, squares = model.ranks.sum(torch.stack([*loss_and_hits, our_squares]))  # three sums, in one message
     norm = squares.sqrt() / n_tokens
 
     update(model, norm, n_tokens, grad_clip, lr=lr, weight_decay=weight_decay, beta1=0.9, beta2=beta2, eps=1e-8)
     return torch.stack([loss / n_tokens, hits / n_tokens, norm])
+
+
+def count_targets(model: Model, batches: Sequence[Batch]) -> int | Tensor:
+    """How many targets are scored in this step, on all ranks together. The summed loss is divided by this number."""
+    ours = sum(int(batch[1].sum()) if isinstance(batch, tuple) else batch[:, 1:].numel() for batch in batches)
+    if not any(isinstance(batch, tuple) for batch in batches):  # without masks, every rank scores as many
+        return model.ranks.world * ours
+    total = model.ranks.sum(torch.full((), ours, device=model.t.device))
+    return total.clamp(min=1)  # if nothing is scored, the loss is 0 and not 0 / 0
 
 
 def finish_reducing(model: Model) -> None:
@@ -485,11 +501,11 @@ class Run:
 
     signals: Sequence[int] = ()  # stop signals such as Ctrl-C, as they arrive. A long validation can check for them
 
-    def batches(self, step: int) -> list[Tensor]:
+    def batches(self, step: int) -> Sequence[Batch]:
         """This rank's micro-batches for a step, which is counted from 1."""
         raise NotImplementedError
 
-    def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
+    def step(self, model: Model, batches: Sequence[Batch], lr: float, schedule: Schedule) -> Tensor:
         return train_step(model, batches, lr, schedule.weight_decay, schedule.grad_clip, schedule.beta2)
 
     def log(self, record: Record) -> None:
@@ -772,6 +788,23 @@ def new_model(
     store.load(master=stored.master, m=stored.m, v=stored.v)
     t = torch.full((), stored.updates, dtype=store.wide, device=ranks.device.where)
     return Model(config, store, k, ranks, Clock(ranks.device), t, loss_chunk, recompute)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A mask on the targets, for --loss_on answers. The model reads a whole conversation, but learns only the answers
+
+
+def masked_loss(model: Model, x: Tensor, targets: Tensor, mask: Tensor, dx: Tensor | None = None) -> Tensor:
+    """chunked_loss for the targets where mask, (B, T), is true. Other rows skip the head: their loss and dx are 0."""
+    rows = model.store.device.upload(mask.flatten().nonzero()[:, 0])  # found on the host, so nothing waits for a GPU
+    picked = x[rows]  # a copy. chunked_loss overwrites it with its gradient
+    scores = x.new_zeros(2, len(x), dtype=model.store.wide)
+    if len(rows) > 0:
+        scores[:, rows] = chunked_loss(model, picked, targets.flatten()[rows], None if dx is None else picked)
+    if dx is not None:
+        dx.zero_()
+        dx[rows] = picked
+    return scores
 
 
 # ---------------------------------------------------------------------------------------------------------------------

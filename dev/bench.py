@@ -19,23 +19,28 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:4x64": "1.2x the speed",
         "d12:2x1024": "1.08x the speed, in 0.78x the memory",
         "smollm2:2x512": "1.1x transformers' speed, in 0.75x its memory",
+        "distilgpt2:8x128:answers": "1.3x transformers' speed",
     },
     "bfloat16": {
         "d12:4x64": "1.4x the speed, in 0.85x the memory",
         "d12:2x1024": "1.2x the speed, in 0.85x the memory",
     },
 }
-# The shape of HuggingFaceTB/SmolLM2-135M-Instruct, a Llama. As in the other cases, the weights are random.
-_SMOLLM2 = (30, 9, 576), {"V": 49152, "maxT": 8192, "NKV": 3, "F": 1536, "rope_base": 100000.0}
+# The shapes of SmolLM2-135M-Instruct, a Llama, and of distilgpt2. As in the other cases, the weights are random.
+_PUBLISHED = {
+    "smollm2": ((30, 9, 576), {"V": 49152, "maxT": 8192, "NKV": 3, "F": 1536, "rope_base": 100000.0}),
+    "distilgpt2": ((6, 12, 768), {}),
+}
 
 
 def workload(case: str, device: str, dtype: str = "") -> Workload:
-    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS. MODEL is smollm2, or a preset with GPT-2's vocabulary."""
-    match = re.fullmatch(rf"({'|'.join(PRESETS)}|smollm2):(\d+)x(\d+)(?:x(\d+))?", case)
+    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS, and then :answers for a masked loss. A preset has GPT-2's tokens."""
+    models = {name: (shape, dict[str, float]()) for name, shape in PRESETS.items()} | _PUBLISHED
+    match = re.fullmatch(rf"({'|'.join(models)}):(\d+)x(\d+)(?:x(\d+))?(:answers)?", case)
     if not match:
-        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64 or smollm2:2x512")
-    shape, as_llama = _SMOLLM2 if match[1] == "smollm2" else (PRESETS[match[1]], {})
-    return Workload(*shape, int(match[2]), int(match[3]), device, int(match[4] or 1), dtype, as_llama)
+        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64 or distilgpt2:8x128:answers")
+    shape, as_llama = models[match[1]]
+    return Workload(*shape, int(match[2]), int(match[3]), device, int(match[4] or 1), dtype, as_llama, bool(match[5]))
 
 
 def spread(values: list[float], digits: int = 2) -> str:
@@ -92,7 +97,7 @@ def main(argv: list[str] | None = None) -> int:
     complete = True
     for case, work in [(case, workload(case, args.device, dtype)) for case in cases]:
         print(f"\n{case}\n", flush=True)
-        rivals = ["transformers"] if work.as_llama else RIVALS
+        rivals = ["transformers"] if work.as_llama or work.answers else RIVALS
         names = args.only or ["llm.py", *(name if device.is_cuda else f"{name} reuse" for name in rivals)]
         for_memory = [] if args.only or device.is_cuda else rivals
         results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)

@@ -8,7 +8,7 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class Workload:
     micro_steps: int = 1
     dtype: str = ""  # for llm.py and for the rivals' autocast. Empty means the device's default
     as_llama: dict[str, Any] = field(default_factory=dict)  # the other fields of Llama's Config. Empty for GPT-2
+    answers: bool = False  # padded conversations, in which a quarter of all the positions are scored
 
     @property
     def tokens(self) -> int:
@@ -62,6 +63,11 @@ class Workload:
 
     def batches(self, seed: int = 0) -> list[torch.Tensor]:
         return list(text_like(self.micro_steps, self.B, self.T + 1, V=self.config.V, seed=seed))
+
+    def mask(self) -> torch.Tensor:
+        """(B, T). The rows' lengths fall evenly from T to T / 2, and the last T / 4 targets of each are its answer."""
+        ends, positions = torch.linspace(self.T, self.T // 2, self.B).long()[:, None], torch.arange(self.T)
+        return (ends - self.T // 4 <= positions) & (positions < ends)
 
 
 def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> train_gpt2.Model:
@@ -79,9 +85,9 @@ def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> 
     return model
 
 
-def our_step(model: train_gpt2.Model, batches: list[torch.Tensor], *rates: float) -> torch.Tensor:
+def our_step(model: train_gpt2.Model, batches: Sequence[train_gpt2.Batch], *rates: float) -> torch.Tensor:
     """As a run takes it."""
-    with writing_first(model):
+    with writing_first(model, batches):
         return train_gpt2.train_step(model, batches, *rates)
 
 
@@ -95,7 +101,8 @@ def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
             return totals
 
         train_gpt2.forward_backward = reading
-    model, batches = build(work, [word for word in extra if word != "item"]), work.batches()
+    model = build(work, [word for word in extra if word != "item"])
+    batches = [(batch, work.mask()) if work.answers else batch for batch in work.batches()]
     return lambda: our_step(model, batches, 1e-4, 0.1)
 
 
@@ -104,15 +111,18 @@ def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where
     from dev.oracle import adamw
 
     optimizer = adamw(model, 1e-4, 0.1, fused=True)
-    batches = [batch.to(where) for batch in work.batches()]
+    ignored = ~work.mask() & work.answers  # cross_entropy ignores a target of -100
+    batches = [
+        (x[:, :-1].contiguous().to(where), x[:, 1:].masked_fill(ignored, -100).to(where)) for x in work.batches()
+    ]
     device = dist.Device(where, torch.cuda if where.type == "cuda" else None)
     bf16 = (work.dtype or default_dtype(device)) == "bfloat16"
     torch.set_float32_matmul_precision("high" if where.type == "cuda" else "highest")
 
     def step() -> None:
-        for batch in batches:
+        for tokens, targets in batches:
             with torch.autocast(where.type, torch.bfloat16, enabled=bf16):
-                loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+                loss = loss_of(tokens, targets)
             (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

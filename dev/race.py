@@ -30,6 +30,7 @@ from dist import UserError
 from llmpy import flags, machine
 from llmpy.architectures.edits import find_edits
 from llmpy.console import safe_printing
+from llmpy.data import Dataset
 from llmpy.errors import exit_status
 from llmpy.run.job import Job, prepare
 from llmpy.run.model import build_model
@@ -116,6 +117,8 @@ def _serve(name: str, options: list[str]) -> None:
     s, train, val = job.settings, job.train, job.val
     if not (train and val):
         raise UserError("a race needs data to validate on; give --input_val_bin, --input_val_text or a longer text")
+    if not (isinstance(train, Dataset) and isinstance(val, Dataset)):
+        raise UserError("a race scores every token; drop --loss_on")
     if s.optimizer != ("muon" if name == "muon" else "adamw") or s.num_iterations < _ROUNDS:
         raise UserError(f"{_TITLES[name]} takes no --optimizer, and at least {_ROUNDS} --num_iterations; change that")
     torch.set_float32_matmul_precision(machine.precision_for(ranks.device, s.tensorcores))

@@ -15,8 +15,8 @@ from llmpy import imports
 if TYPE_CHECKING:
     from llmpy.api import *
 
-__all__ = ["load", "train", "generate", "save", "export", "weight", "gradient", "activations", "import_transformers"]
-__all__ += ["LanguageModel", "Stopped", "UserError"]
+__all__ = ["load", "train", "generate", "chat", "save", "export", "weight", "gradient", "activations"]
+__all__ += ["import_transformers", "LanguageModel", "Stopped", "UserError"]
 
 imports.install()
 _main, _moved_out_of = imports.main_of_an_old_copy, imports.moved_from_trainer  # e86acbd's train_gpt2.py calls these

@@ -417,7 +417,7 @@ class Log(log.RunLog):
 # The digests of that release which differ from today's
 _E86ACBD = {"deac86ebdc1c", "c8ac4506479a", "2f5255166342", "a94db2610fd6", "dd7b87754af2", "b0c5dcd8c192"}
 _E86ACBD |= {"dff61e52ef98", "b1ad556d8fb1", "eec286e7477d", "15fe8213a149", "7dee2efe4b93", "894e51f94d63"}
-_E86ACBD |= {"3dbd49911b4c", "06d94443725f", "1a5689efa5ac"}
+_E86ACBD |= {"3dbd49911b4c", "06d94443725f", "1a5689efa5ac", "0bcca962f26c", "a7cefd5a8fc1"}
 _SINCE_RENAMED = {Device: "transfer=move cleanup=tidying", Layout: "norm_slice=share"}
 _SINCE_RENAMED |= {train_gpt2.Store: "chunks=_chunks L=_L zeros=_zeros new_chunk=_new_chunk"}
 

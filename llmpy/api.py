@@ -1,4 +1,4 @@
-"""What `import llmpy` offers a notebook: load, generate, train, and a look inside a model. See docs/python.md."""
+"""What `import llmpy` offers a notebook: load, generate, chat, train, and a look inside a model. See docs/python.md."""
 
 import atexit
 import copy
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ import dist
 import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import checkpoints, console, inference, machine
+from llmpy import checkpoints, console, data, inference, machine
 from llmpy.architectures import find_edits
 from llmpy.checkpoints import check_savable
 from llmpy.console import muted, warn
 from llmpy.errors import explained
-from llmpy.flags import DEFAULTS, GROUPS, Settings, from_keywords, parse
+from llmpy.flags import DEFAULTS, GROUPS, SAMPLING, Settings, from_keywords, parse
 from llmpy.formats import Source, whole_buffer
 from llmpy.host_work import on_every_rank
 from llmpy.memory import MemoryPredictor
@@ -39,7 +40,7 @@ from llmpy.run import (
     trained_positions,
     write_export,
 )
-from llmpy.settings import settle
+from llmpy.settings import ANSWER_TOKENS, settle
 from llmpy.tokenizer import MissingTokenizer, Tokenizer, tokenizer_for
 from train_gpt2 import Model, Tensors
 
@@ -173,6 +174,26 @@ def _is_finite(model: Model, l: int) -> bool:
     return finite
 
 
+def _tokenizer_and_window(model: Model, count: int, window: int | None) -> tuple[Tokenizer, int]:
+    """For writing `count` tokens. The window defaults to the length that the model was trained at."""
+    if isinstance(model, LanguageModel):
+        tokenizer, trained = model.tokenizer, model.window
+    else:
+        tokenizer, trained = Tokenizer(tokenizer_for(model.config.V)), model.config.maxT
+    window = trained if window is None else window
+    if count < 0:
+        raise UserError(f"cannot write {count} tokens; give a count of 0 or more")
+    if not 1 <= window <= model.config.maxT:
+        raise UserError(f"a window of {window} is outside the model's context; give 1 to {model.config.maxT}")
+    return tokenizer, window
+
+
+def _sampling(*values: float) -> dict[str, Any]:
+    """The values of the flags in SAMPLING, with the checks that those flags get."""
+    checked = from_keywords(**dict(zip(SAMPLING, values, strict=True)))
+    return {name: getattr(checked, name) for name in SAMPLING}
+
+
 def generate(
     model: Model,
     prompt: str = "",
@@ -180,28 +201,45 @@ def generate(
     *,
     temperature: float = DEFAULTS["temperature"],
     top_k: int = DEFAULTS["top_k"],
+    top_p: float = DEFAULTS["top_p"],
+    repetition_penalty: float = DEFAULTS["repetition_penalty"],
     seed: int = DEFAULTS["seed"],
     window: int | None = None,
     stop_at_end: bool = False,
 ) -> str:
     """The prompt and `count` more tokens, as text. Each is chosen from at most `window` tokens before it."""
-    if isinstance(model, LanguageModel):
-        tokenizer, trained = model.tokenizer, model.window
-    else:
-        tokenizer, trained = Tokenizer(tokenizer_for(model.config.V)), model.config.maxT
-    window = trained if window is None else window
     if not isinstance(prompt, str):
         raise UserError(f"the prompt is a {type(prompt).__name__}; give text")
-    if count < 0:
-        raise UserError(f"cannot write {count} tokens; give a count of 0 or more")
-    if not 1 <= window <= model.config.maxT:
-        raise UserError(f"a window of {window} is outside the model's context; give 1 to {model.config.maxT}")
-    how = from_keywords(temperature=temperature, top_k=top_k, seed=seed)
+    tokenizer, window = _tokenizer_and_window(model, count, window)
+    how = _sampling(temperature, top_k, top_p, repetition_penalty, seed)
     inference.check_sampling(tokenizer, prompt, model.config.V, window, stop_at_end)
     ends_it = tokenizer.end_ids.__contains__ if stop_at_end else None
-    return inference.continue_text(
-        model, tokenizer, prompt, count, how.temperature, how.top_k, how.seed, window, ends_it=ends_it
-    )
+    return inference.continue_text(model, tokenizer, prompt, count, window=window, ends_it=ends_it, **how)
+
+
+def chat(
+    model: Model,
+    messages: list[dict[str, Any]],
+    count: int = ANSWER_TOKENS,
+    *,
+    temperature: float = DEFAULTS["temperature"],
+    top_k: int = DEFAULTS["top_k"],
+    top_p: float = DEFAULTS["top_p"],
+    repetition_penalty: float = DEFAULTS["repetition_penalty"],
+    seed: int = DEFAULTS["seed"],
+    window: int | None = None,
+) -> str:
+    """The next answer, of at most `count` tokens, to messages such as [{"role": "user", "content": "Hello"}]."""
+    if not isinstance(model, Model):
+        raise UserError(f"the model is a {type(model).__name__}; give a model from llmpy.load or llmpy.train")
+    if not (messages and isinstance(messages, list | tuple) and all(isinstance(x, dict) for x in messages)):
+        raise UserError('give the messages as a list, such as [{"role": "user", "content": "Hello"}]')
+    turns = [data.read_turn(message, f"message {i}", set()) for i, message in enumerate(messages, 1)]
+    if turns[-1].role == "assistant":
+        raise UserError("the last message is the assistant's, so there is nothing to answer; add a user's message")
+    tokenizer, window = _tokenizer_and_window(model, count, window)
+    how = _sampling(temperature, top_k, top_p, repetition_penalty, seed)
+    return inference.answer(model, inference.template_for_chat(tokenizer, model.config.V), turns, count, window, how)
 
 
 def import_transformers() -> ModuleType:

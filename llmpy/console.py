@@ -33,6 +33,11 @@ def encodable(text: str, stream: TextIO | None) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def printable(text: str) -> str:
+    """A model's text, without the control characters that a terminal would take as commands."""
+    return "".join(c if c >= " " or c in "\n\t" else "\ufffd" for c in text)
+
+
 class _SafeStream:
     """A stream that records an error instead of raising it. `stream` is None if it was closed from the start."""
 

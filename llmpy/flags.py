@@ -84,6 +84,7 @@ _SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
 _SWITCH = [0, 1]
+SAMPLING = ["temperature", "top_k", "top_p", "repetition_penalty", "seed"]
 
 
 def _flag(kind: object, default: object, text: str) -> Any:
@@ -120,8 +121,10 @@ class DataFlags:
     input_val_text: str = _flag(_path, "", "the same, to validate on, in place of the last tenth of --input_text")
     encoding: str = _flag(str, "utf-8", "the encoding of text files that have no byte-order mark")
     text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
-    text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. The loss covers "
-        "every token, the question's too")
+    text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. For --loss_on "
+        "answers, the last field is the answer")
+    loss_on: str = _newer_flag(["all", "answers"], "all", "answers: each row is one conversation, written with a chat "
+        "template, and only the assistant's turns are scored")
     separator: str = _flag(str, "", "the text between two documents of one file, which becomes the end-of-text token")
     end_of_text: int = _newer_flag(_SWITCH, 1, "put the end-of-text token before each document. 0 joins the "
         "documents as they are, for a data set that has a record for each line")
@@ -140,9 +143,13 @@ class DataFlags:
 @dataclass(frozen=True)
 class StepFlags:
     batch_size: int = _flag(_SIZE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)")
-    sequence_length: int = _flag(_SIZE, None, "T: tokens in a sequence (default: 32 for tiny, else 64)")
-    total_batch_size: int = _flag(_SIZE, None, "tokens in one update (default: one micro-batch for each rank)")
+    sequence_length: int = _flag(_SIZE, None, "T: tokens in a sequence (default: 32 for tiny, else 64; with "
+        "--loss_on answers, enough for the longest conversation)")
+    total_batch_size: int = _flag(_SIZE, None, "tokens in one update, where a conversation counts as T (default: one "
+        "micro-batch for each rank)")
     num_iterations: int = _flag(_STEPS, None, "updates in the run (default: 400 for tiny, else 100)")
+    epochs: float | None = _newer_flag(_ABOVE_ZERO, None, "passes over the training data, in place of "
+        "--num_iterations. It is rounded up to a whole step (default: none)")
 
     def micro_steps(self, world: int) -> int:
         return self.total_batch_size // (self.batch_size * self.sequence_length * world)
@@ -220,6 +227,7 @@ class OutputFlags:
     export: str = _newer_flag(_path, "", "do not train: write --model into this new folder, for transformers and "
         "llama.cpp")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
+    chat: int = _newer_flag(_SWITCH, 0, "do not train: answer each line of the standard input, until the input ends")
     hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
     peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak TFLOP/s, for the model FLOPs utilization, "
@@ -230,14 +238,18 @@ class OutputFlags:
     val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation. Unless it is "
         "given, --inference_only 1 scores all the data")
     sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
-    prompt: str = _flag(str, "", "the text that a sample continues. For a line break, write $'one\\ntwo' in the "
-        "shell")
-    sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample (default: 256 bytes or "
-        "characters, else 64 tokens)")
+    prompt: str = _flag(str, "", "the text that a sample continues; with --loss_on answers, the question that it "
+        "answers; with --chat 1, the system message. For a line break, write $'one\\ntwo' in the shell")
+    sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample, or the limit on an answer's (default: 256 "
+        "bytes or characters, or for --chat 1; else 64 tokens)")
     num_samples: int = _flag(_whole(1, 10**6), 1, "samples at a time, each from a seed of its own")
     stop_at_end: int = _flag(_SWITCH, 0, "end a sample early, at the end-of-text token")
     temperature: float = _flag(_AMOUNT, 0.8, "the sampling temperature; 0 always takes the likeliest token")
     top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
+    top_p: float = _newer_flag(_FRACTION, 1.0, "after --top_k, sample among the fewest likeliest tokens whose "
+        "probabilities add up to this; 1 for all")
+    repetition_penalty: float = _newer_flag(_ABOVE_ZERO, 1.0, "divides the logit of each token that is already in the "
+        "text, or multiplies it if it is negative; 1 for no penalty")
 # fmt: on
 
 
@@ -246,6 +258,11 @@ class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, Mem
     """Every flag, with its value. A function that needs only one group of them takes that group's class."""
 
     given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The keywords that say how each token of a sample is chosen."""
+        return {name: getattr(self, name) for name in SAMPLING}
 
     @property
     def for_the_loop(self) -> Schedule:
@@ -262,7 +279,7 @@ GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
 
 
 _MOST_USED = ["model", "input_text", "input_bin", "output_dir", "resume", "num_iterations", "batch_size"]
-_MOST_USED += ["sequence_length", "learning_rate", "device", "inference_only", "prompt"]
+_MOST_USED += ["sequence_length", "learning_rate", "device", "inference_only", "prompt", "loss_on", "epochs", "chat"]
 _EXAMPLES = """Train GPT-2, with no autograd. With no flags, it trains a tiny model on Python's own source.
 
 examples:
@@ -332,7 +349,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         raise UserError(
             f"a default that was edited in train_gpt2.py or dist.py does not suit its flag: {error}"
         ) from error
-    return argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
+    asked = argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
+    asked.inference_only |= asked.chat
+    return asked
 
 
 def from_keywords(**flags: object) -> argparse.Namespace:

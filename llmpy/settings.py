@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from typing import Any
 
+import train_gpt2
 from dist import Device, UserError
 from llmpy import flags
 from llmpy.architectures import STOCK_DEFAULTS, family, users_file
@@ -24,6 +25,8 @@ PRESETS = {
     "d48": (48, 25, 1600),
 }
 
+ANSWER_TOKENS = 256  # the default limit on an answer in a chat, as in transformers' pipeline
+
 # OpenAI's models, and the preset with the same shape
 PRETRAINED = dict(zip(OPENAI_MODELS, ["d12", "d24", "d36", "d48"]))
 
@@ -35,15 +38,22 @@ _RATES_WITH_MUON = {"tiny": 4e-3, "d6": 2e-3, "d12": 1e-3, "d24": 5e-4, "d36": 4
 # --architecture is never inherited, because a checkpoint must not be able to choose code to run.
 _MODEL_FLAGS = [name for name in flags.GROUPS["Model"] if name != "architecture"]
 _FIXED_FOR_A_RUN = [name for name in _MODEL_FLAGS if name != "config"]  # --config is compared field by field, later
-_FIXED_FOR_A_RUN += ["tokenizer", "sequence_length", "shuffle", "overfit_single_batch"]
+_FIXED_FOR_A_RUN += ["tokenizer", "sequence_length", "shuffle", "overfit_single_batch", "loss_on"]
 _INHERITED = {*_MODEL_FLAGS, *(name for group in ("Data", "Step", "Optimizer") for name in flags.GROUPS[group])}
 _INHERITED |= {"checkpoint_every", "keep_checkpoints", "keep_best", "tensorboard"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _NEWER_THAN_SOME_CHECKPOINTS = {"keep_best", "tensorboard", "input_val_text", "text_template", "separator"}
 _NEWER_THAN_SOME_CHECKPOINTS |= {"optimizer", "schedule", "cooldown_frac", "muon_lr_factor", "end_of_text", "config"}
-IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine", "config": ""}  # the first release had no others
+_NEWER_THAN_SOME_CHECKPOINTS |= {"loss_on", "epochs"}
+# The first release had no other choices
+IF_NOT_SAVED = {"optimizer": "adamw", "schedule": "cosine", "config": "", "loss_on": "all"}
 # On resuming, giving one flag of such a pair replaces the other
 _ALTERNATIVES = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
+_ALTERNATIVES += [{"num_iterations", "epochs"}]
+_UNKNOWN_LENGTH = 2**62  # stands for the steps that --epochs takes, until the data has been counted
+_NOT_FOR_ANSWERS = ["input_bin", "input_val_bin", "separator", "end_of_text", "write_tensors"]
+_NOT_FOR_A_CHAT = ["input_text", "input_val_text", "input_bin", "input_val_bin", "hellaswag", "text_template"]
+_NOT_FOR_A_CHAT += ["num_iterations", "epochs", "num_samples", "sample_every"]
 
 
 def preset_shape(asked: Namespace, V: int | None = None) -> Config:
@@ -64,7 +74,7 @@ def check_saved(saved: dict[str, Any]) -> None:
     for name in names:
         value = saved.get(name)
         good = isinstance(value, str) if name in flags.PATHS else value == getattr(read, name)
-        if not good or (value is None and name != "val_loss_every"):
+        if not good or (value is None and name not in ("val_loss_every", "epochs")):
             raise UserError(f"{name} is {value!r}")
 
 
@@ -106,6 +116,10 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         vars(draft).update({name: value for name, value in values.items() if getattr(draft, name) is None})
 
     tiny = draft.model == "tiny"
+    if draft.epochs:
+        default(num_iterations=_UNKNOWN_LENGTH)
+    if draft.chat:
+        default(sample_every=0, sample_tokens=ANSWER_TOKENS)
     if draft.inference_only:
         draft.num_iterations = 0
         scoring = draft.hellaswag or draft.input_val_bin or draft.input_val_text or draft.input_bin or draft.input_text
@@ -137,8 +151,23 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     if draft.memory_budget and "batch_size" not in draft.given:
         draft.batch_size = 1  # divides any batch, until the planner has chosen
     settings = Settings(**{name: getattr(draft, name) for name in flags.DEFAULTS}, given=frozenset(asked.given))
+    _check_chat_flags(settings, world)
     _check(settings, config, device, world)
     return settings
+
+
+def _check_chat_flags(settings: Settings, world: int) -> None:
+    in_use = {name for name in settings.given if getattr(settings, name) != flags.DEFAULTS[name]}
+    if settings.chat and (wrong := [name for name in _NOT_FOR_A_CHAT if name in in_use]):
+        raise UserError(f"--chat 1 only talks to --model, so it cannot take --{wrong[0]}; use two commands")
+    if settings.chat and world > 1:
+        raise UserError("--chat 1 runs in one process; start it with python, and not with torchrun")
+    if settings.loss_on == "answers" and (wrong := [name for name in _NOT_FOR_ANSWERS if name in in_use]):
+        raise UserError(f"--{wrong[0]} is for a stream of tokens, and --loss_on answers reads conversations; drop one")
+    if settings.loss_on == "answers" and not (settings.input_text or settings.inference_only):
+        raise UserError("--loss_on answers needs conversations; give a file of them to --input_text")
+    if settings.loss_on == "answers" and not hasattr(train_gpt2, "masked_loss"):
+        raise UserError("this copy of train_gpt2.py has no masked_loss; for --loss_on answers, use a newer one")
 
 
 def _check(settings: Settings, config: Config, device: Device, world: int) -> None:
@@ -157,6 +186,10 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
     for name, flag, needed in ("muon_lr_factor", "optimizer", "muon"), ("cooldown_frac", "schedule", "linear"):
         if name in settings.given and getattr(settings, flag) != needed:
             raise UserError(f"--{name} does nothing without --{flag} {needed}; add that, or drop the flag")
+    if settings.given >= {"epochs", "num_iterations"}:
+        raise UserError("--epochs and --num_iterations both set the length of the run; give one of them")
+    if settings.epochs and settings.overfit_single_batch:
+        raise UserError("--overfit_single_batch 1 never passes over the data; replace --epochs with --num_iterations")
     if settings.input_text and settings.input_bin:
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     if settings.input_val_text and settings.input_val_bin:
@@ -166,8 +199,9 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         in_use = name in settings.given and getattr(settings, name) != flags.DEFAULTS[name]
         if in_use and not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")
-    if settings.num_samples > 1 and (settings.temperature == 0 or settings.top_k == 1):
-        raise UserError("--num_samples would all be the same, each token the likeliest; raise --temperature or --top_k")
+    if settings.num_samples > 1 and (settings.temperature == 0 or settings.top_k == 1 or settings.top_p == 0):
+        fix = "raise --temperature, --top_k or --top_p"
+        raise UserError(f"--num_samples would all be the same, each token the likeliest; {fix}")
     for name in "resume", "write_tensors", "checkpoint_every", "keep_best", "tensorboard":
         if name in settings.given and getattr(settings, name) and not settings.output_dir:
             raise UserError(f"--{name} needs a folder; give --output_dir")

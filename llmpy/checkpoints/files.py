@@ -31,7 +31,7 @@ from train_gpt2 import Config, Fill, Model, MuonLayout
 
 VERSION = 1
 _WITH_MUON_OR_LINEAR = 2  # only such runs get version 2, since a reader of version 1 would resume them wrongly
-_WITH_AN_ARCHITECTURE = 3  # likewise, for a run with --config or with any architecture but gpt2
+_NEWEST = 3  # likewise, for a run with --config, with any architecture but gpt2, or with --loss_on answers
 _SOURCE = "source"  # the folder for a copy of edited code
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 _GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
@@ -60,8 +60,9 @@ class Checkpoint:
 
 
 def _version(settings: dict[str, Any]) -> int:
-    if settings.get("architecture") not in (None, "gpt2") or settings.get("config"):
-        return _WITH_AN_ARCHITECTURE
+    on_answers = settings.get("loss_on") == "answers"
+    if settings.get("architecture") not in (None, "gpt2") or settings.get("config") or on_answers:
+        return _NEWEST
     needs_more = settings.get("optimizer") == "muon" or settings.get("schedule") == "linear"
     return _WITH_MUON_OR_LINEAR if needs_more else VERSION
 
@@ -70,7 +71,7 @@ def examine(path: Path) -> Checkpoint | str:
     """The checkpoint in this folder, or a description of its damage."""
     try:
         state = json.loads((path / _STATE).read_bytes())
-        if state["version"] > _WITH_AN_ARCHITECTURE or state["version"] > _version(dict(state["settings"])):
+        if state["version"] > _NEWEST or state["version"] > _version(dict(state["settings"])):
             raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
         fault = _damage_in_state(path, state) or _damage_in_config(path, state) or _changed(path, state["crc32"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:

@@ -10,7 +10,7 @@ loss is near the lowest so far.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from llmpy import run_folder
 from llmpy.checkpoints.files import RISE_WITHOUT_SHUFFLE, examine
 from llmpy.checkpoints.folder import in_output_dir, save
 from llmpy.console import warn
-from llmpy.data import Dataset
+from llmpy.data import Conversations, Rows
 from llmpy.errors import require_finite
 from llmpy.flags import Settings
 from llmpy.twins import without_cudnn
@@ -53,7 +53,7 @@ class Keeper:
     """Saves a run that has an --output_dir. Every rank has a Keeper, and all make the same decisions."""
 
     def __init__(
-        self, settings: Settings, model: Model, train: Dataset, state: dict[str, Any], validation_changed: bool
+        self, settings: Settings, model: Model, train: Rows, state: dict[str, Any], validation_changed: bool
     ) -> None:
         """`state` is the state.json of the checkpoint that the run resumes from, or empty."""
         self._settings, self._train, ranks = settings, train, model.ranks
@@ -105,11 +105,17 @@ class Keeper:
     def _loss(self, model: Model) -> float:
         s, train = self._settings, self._train
         in_use = s.total_batch_size // s.sequence_length if s.overfit_single_batch else train.rows
-        rows = train.batch(range(0, in_use, math.ceil(in_use / _ROWS)))[:, : _LENGTH + 1]
-        at_a_time = s.batch_size * s.sequence_length // (rows.shape[1] - 1)  # no more tokens than a micro-batch has
+        positions = range(0, in_use, math.ceil(in_use / _ROWS))
+        batches: Sequence[train_gpt2.Batch]
+        if isinstance(train, Conversations):  # whole rows, since the answers come last
+            batches, count = [train.batch([i]) for i in positions], train.count(positions)[1]
+        else:
+            rows = train.batch(positions)[:, : _LENGTH + 1]
+            at_a_time = s.batch_size * s.sequence_length // (rows.shape[1] - 1)  # no more tokens than a micro-batch has
+            batches, count = rows.split(at_a_time), rows[:, 1:].numel()
         with without_cudnn():
-            total = sum(train_gpt2.token_losses(model, batch).sum().item() for batch in rows.split(at_a_time))
-        return model.ranks.collect(total / rows[:, 1:].numel())[0]
+            total = sum(train_gpt2.token_losses(model, batch).sum().item() for batch in batches)
+        return model.ranks.collect(total / count)[0]
 
     def _score_weights(self, model: Model, step: int) -> float:
         """The loss on the fixed rows. It is computed once for a step that both validates and saves."""

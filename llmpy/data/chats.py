@@ -1,4 +1,4 @@
-"""Turns a chat into text, with a line for each turn. The names of the fields that are not read go into `unread`."""
+"""Reads the turns of a chat. The names of the fields that are not read go into `unread`."""
 
 import ast
 import json
@@ -6,10 +6,13 @@ import re
 from typing import Any
 
 from dist import UserError
+from llmpy.tokenizer import Turn
 
 FIELDS = ["messages", "conversations"]
 BESIDE_TURNS = ["tools", "functions", "system_prompt"]  # parts of a chat that a warning names, as they are not read
 _TURNS = [("role", "content"), ("from", "value")]  # OpenAI's names, and ShareGPT's
+_ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 # The datasets library writes a list as numpy prints it, with no comma between two objects
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\}\s+\{""")
@@ -53,7 +56,7 @@ def text_of(content: Any, unread: set[str]) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def line_of(turn: dict[str, Any], where: str, unread: set[str]) -> str:
+def role_and_text(turn: dict[str, Any], where: str, unread: set[str]) -> tuple[str, str]:
     names = next(((a, b) for a, b in _TURNS if a in turn and b in turn), _TURNS[0])
     role, content = turn.get(names[0]), text_of(turn.get(names[1]), unread)
     if not isinstance(role, str) or content is None or turn.get("tool_calls") or turn.get("function_call"):
@@ -62,7 +65,17 @@ def line_of(turn: dict[str, Any], where: str, unread: set[str]) -> str:
             'write tool calls and the like into "content", or leave the record out'
         )
     unread.update(filled(turn) - set(names) - ({"weight"} if turn.get("weight") == 1 else set()))
-    return f"{role}: {content}"
+    return role, content
+
+
+def read_turn(turn: dict[str, Any], where: str, unread: set[str]) -> Turn:
+    """For a chat template. An assistant's turn is scored, unless its weight is 0."""
+    role, content = role_and_text({name: x for name, x in turn.items() if name != "weight"}, where, unread)
+    if role not in _ROLES:
+        raise UserError(f'{where} has the role "{role}"; use one of {", ".join(_ROLES)}')
+    if (weight := turn.get("weight")) not in (None, 0, 1):
+        raise UserError(f'{where} has the "weight" {weight!r}; use the number 1 to learn an answer, or 0 not to')
+    return Turn(_ROLES[role], content, _ROLES[role] == "assistant" and weight != 0)
 
 
 def unread_warning(unread: set[str]) -> str:
@@ -70,5 +83,5 @@ def unread_warning(unread: set[str]) -> str:
     if unread - {"weight"}:
         warning += '. To train on the text of a field, write it into "content"'
     if "weight" in unread:
-        warning += '. A turn with "weight": 0 is learned like any other, so remove it if it must not be learned'
+        warning += '. A turn with "weight": 0 is learned like any other, unless you add --loss_on answers'
     return warning

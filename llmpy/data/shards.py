@@ -176,9 +176,7 @@ class Dataset:
         """(B, T + 1) tokens: the rows that come at these positions, counted from the start of the first epoch."""
         rows = []
         for position in positions:
-            epoch, row = divmod(position, self.rows)
-            if self.seed is not None:
-                row = _permute(row, self.rows, f"{self.seed}:{epoch}")
+            row = row_at(position, self.rows, self.seed)
             i = bisect.bisect_right(self._first_row, row) - 1
             rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
@@ -208,6 +206,12 @@ class Dataset:
         """This rank's share of `count` rows from `position` on. Ranks take turns, B rows at a time."""
         end = position + count
         return [self.batch(range(i, min(i + B, end))) for i in range(position + rank * B, end, world * B)]
+
+
+def row_at(position: int, rows: int, seed: int | None) -> int:
+    """The row that comes at a position, counted from the start of the first epoch. Without a seed, in file order."""
+    epoch, row = divmod(position, rows)
+    return row if seed is None else _permute(row, rows, f"{seed}:{epoch}")
 
 
 def _permute(i: int, n: int, key: str) -> int:

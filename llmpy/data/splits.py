@@ -6,6 +6,7 @@ from pathlib import Path
 from dist import UserError
 from llmpy.console import warn
 from llmpy.data import text
+from llmpy.data.conversations import Conversations
 from llmpy.data.decoding import holds_records
 from llmpy.data.documents import READING_VERSION, Reading
 from llmpy.data.files import Files, Given
@@ -13,13 +14,15 @@ from llmpy.data.shards import Dataset, Shard, open_shard
 from llmpy.flags import Settings
 from llmpy.tokenizer import Tokenizer
 
+Rows = Dataset | Conversations
+
 _MAX_HELD_OUT = 1 << 24  # tokens
 
 
 @dataclass(frozen=True)
 class Inputs:
-    train: Dataset | None
-    val: Dataset | None
+    train: Rows | None
+    val: Rows | None
     files: Files
     notes: dict[str, str]  # lines for the banner, by their titles: which files are used, and how text has been read
     scored_text: text.CachedTokens | None  # if `val` is a whole text that is to be scored
@@ -37,10 +40,14 @@ def validation_reading(files: list[Path], reading: Reading) -> Reading:
     return replace(reading, template=reading.template if any(map(holds_records, files)) else "", requires_fields=False)
 
 
-def _tokens_of(files: list[Path], tokenizer: Tokenizer, V: int, reading: Reading) -> text.CachedTokens:
+def require_fit(tokenizer: Tokenizer, V: int) -> None:
     tokenizer.require_usable()
     if tokenizer.usable_size > V:
         raise UserError(f"{tokenizer} has {tokenizer.usable_size:,} tokens, and the model has {V:,}; drop --tokenizer")
+
+
+def _tokens_of(files: list[Path], tokenizer: Tokenizer, V: int, reading: Reading) -> text.CachedTokens:
+    require_fit(tokenizer, V)
     return text.tokenize_once(files, tokenizer, *astuple(reading))
 
 
@@ -54,9 +61,6 @@ def _shards(s: Settings, files: Files, tokenizer: Tokenizer, V: int, version: in
     elif files.val:
         how = replace(reading, version=max(version, 2))  # version 1 had no validation text
         val = [_tokens_of(files.val, tokenizer, V, validation_reading(files.val, how) if s.input_text else how)]
-    if s.inference_only and val and (s.input_bin or s.input_text):
-        flag = "--input_val_text" if s.input_val_text else "--input_val_bin"
-        warn(f"only {flag} is scored; drop it to score {s.data_name}")
     if files.train and not s.input_bin:
         train = [_tokens_of(files.train, tokenizer, V, reading)]
     return ([], val or train) if s.inference_only else (train, val)
@@ -69,18 +73,28 @@ def describe_files(**groups: list[Path]) -> str:
     return "; ".join(count + example for count, example in zip(counts, examples))
 
 
+def describe_use(s: Settings, files: Files) -> str:
+    """The banner's line on the files. Also warns if some of them will not be scored."""
+    if not s.inference_only:
+        return describe_files(for_training=files.train, for_validation=files.val, left_out=files.left_out)
+    if files.val and (s.input_bin or s.input_text):
+        flag = "--input_val_text" if s.input_val_text else "--input_val_bin"
+        warn(f"only {flag} is scored; drop it to score {s.data_name}")
+    return describe_files(scored=files.val or files.train, left_out=files.left_out) if files.val or files.train else ""
+
+
 def _describe_text(s: Settings, tokenizer: Tokenizer, texts: list[text.CachedTokens]) -> str:
     """Warns of the problems that reading found, and returns a line for the banner. The main text comes first."""
     chat = next((shard.notes["chat"] for shard in texts if "chat" in shard.notes), "")
     for warning in dict.fromkeys(note for shard in texts for kind, note in shard.notes.items() if kind != "chat"):
         warn(warning)
     if chat and any(b"chat_template" in name.encode() + content for name, content in tokenizer.files.items()):
-        warn("the tokenizer's chat template is not applied; to train with it, write the text with it")
+        warn("the tokenizer's chat template is not applied when the loss covers every token")
     note = f"{texts[0].documents:,} documents" if s.input_text and texts[0].documents > 1 else ""
     if note and not s.end_of_text:
         note += ", with no token between them"
     if chat or s.text_template:
-        how = f"{chat or 'joined by --text_template'}; the loss covers every token, not just the answers"
+        how = f"{chat or 'joined by --text_template'}; the loss covers every token, unless you add --loss_on answers"
         note = f"{note}: {how}" if note else how
     return note
 
@@ -95,10 +109,8 @@ def open_inputs(
         files.train = text.stdlib_files()
     train_shards, val_shards = _shards(settings, files, tokenizer, V, reading)
     texts = [shard for shard in train_shards + val_shards if isinstance(shard, text.CachedTokens)]
-    if scoring:
-        used = describe_files(scored=files.val or files.train, left_out=files.left_out) if val_shards else ""
-    else:
-        used = describe_files(for_training=files.train, for_validation=files.val, left_out=files.left_out)
+    used = describe_use(settings, files)
+    if not scoring:
         whole = train_shards[0]
         held = min(whole.count // 10, _MAX_HELD_OUT)  # the last tenth, if that is enough for one sequence
         if held > T and not (val_shards or settings.input_bin):

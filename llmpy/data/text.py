@@ -1,24 +1,23 @@
 """Turns files of text or records into tokens, and caches the tokens. Files are streamed, never read whole."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import re
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from dist import UserError
+from llmpy.data.cache import stamps, write_once
 from llmpy.data.decoding import COLUMNAR, JSON, TABLES, ending, look_at, no_nuls, read_file
-from llmpy.data.documents import Reading, unescaped
+from llmpy.data.documents import ChatReading, Reading, unescaped
 from llmpy.data.records import MAX_RECORD, PlacedRecord, columnar_rows, delimiter_of, json_values, table_rows
 from llmpy.data.shards import Shard
 from llmpy.hub import is_lfs_pointer, refuse_lfs_pointer
@@ -57,30 +56,31 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             yield number, record
 
 
-def _parsed(file: IO[str], path: Path, reading: Reading) -> Iterator[Piece]:
-    """A plain text is one document. Any other file has one in each record."""
+def _records(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRecord] | None:
+    """None if the file is plain text."""
     kind, start = ending(path), look_at(path, reading.encoding, lambda x: no_nuls(x.read(_PEEK))).lstrip("\ufeff")
     delimiter = delimiter_of(start.split("\n")[0], reading.names) if kind in ("", ".txt") else None
     current = reading.version > 1
     if current and (kind in TABLES or delimiter == "\t"):  # a spreadsheet saves its "text" with tabs, as .txt
-        return _documents(table_rows(file, path, reading), reading)
+        return table_rows(file, path, reading)
     if current and kind in JSON and not _has_a_record_a_line(kind, start.lstrip()):
-        return _documents(json_values(file, path), reading)
+        return json_values(file, path)
     if kind in JSON:
-        return _documents(((f"{path}, line {n}", record) for n, record in json_lines(file, path)), reading)
+        return ((f"{path}, line {n}", record) for n, record in json_lines(file, path))
     if kind in TABLES or delimiter == "\t":
         now = "a new run would take a document from each row"
         reading.notes.setdefault("old", f"this run keeps reading {path} as plain text, as it began to; {now}")
-    elif reading.template:
+    elif reading.template or isinstance(reading, ChatReading):
+        flag = "--text_template" if reading.template else "--loss_on answers"
         raise UserError(
-            f"--text_template takes fields from records, and {path} is plain text; drop the flag, or name only files "
+            f"{flag} takes fields from records, and {path} is plain text; drop the flag, or name only files "
             "that end in .csv, .tsv, .json, .jsonl, .parquet or .arrow"
         )
     elif better := _ending_it_looks_like(start, delimiter) if kind in ("", ".txt") else _ending_inside(path):
         fix = f"if it holds records, let its name end in {better}"
         reading.notes.setdefault("name", f"{path} is read as plain text, punctuation and all; {fix}")
     reading.plain_text = reading.plain_text or str(path)
-    return _blocks(file, unescaped(reading.separator))
+    return None
 
 
 def _has_a_record_a_line(kind: str, start: str) -> bool:
@@ -148,12 +148,25 @@ def _as_one_text(pieces: Iterable[Piece], begins: bool) -> Iterator[Piece]:
 
 
 def read_pieces(path: Path, reading: Reading, bar: Any = None) -> Iterator[Piece]:
+    """A plain text is one document. Any other file has one in each record."""
+    return read_records(path, reading, lambda records: _documents(records, reading), bar)
+
+
+def read_records(
+    path: Path, reading: Reading, convert: Callable[[Iterator[PlacedRecord]], Iterator[Any]], bar: Any = None
+) -> Iterator[Any]:
+    """Yields from convert(the file's records). For a plain text, it yields pieces."""
+
+    def parse(file: IO[str]) -> Iterator[Any]:
+        records = _records(file, path, reading)
+        return _blocks(file, unescaped(reading.separator)) if records is None else convert(records)
+
     if is_lfs_pointer(path) and not reading.keeps_misreading(str(path), "reads a Git LFS pointer as text"):
         refuse_lfs_pointer(path)
     if path.suffix.lower() not in COLUMNAR:
-        yield from read_file(path, reading.encoding, lambda file: _parsed(file, path, reading), bar)
+        yield from read_file(path, reading.encoding, parse, bar)
         return
-    yield from _documents(columnar_rows(path, reading), reading)
+    yield from convert(columnar_rows(path, reading))
     if bar is not None:
         bar.update(path.stat().st_size)
 
@@ -258,32 +271,17 @@ def tokenize_once(
     end_of_text: bool = True,
     requires_fields: bool = True,
 ) -> CachedTokens:
-    """The files' tokens, from the cache if the files have not changed. A lock lets one process on a node do it."""
+    """The files' tokens, from the cache if the files have not changed."""
     reading = Reading(encoding, field, template, separator, version, end_of_text, requires_fields)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
-    stamps = [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    key = json.dumps([_CACHE_VERSION, tokenizer.key, tokenizer.usable_size, dataclasses.astuple(reading), stamps])
-    cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.bin"
-    partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(cached.with_suffix(".lock")):
-            if not (cached.exists() and about.exists()):
-                try:
-                    with open(partial, "wb") as out, open(about, "w") as facts, progress(files) as bar:
-                        cached.unlink(missing_ok=True)
-                        stream = TokenStream(files, reading, tokenizer, bar=bar)
-                        out.writelines(tokens.astype("<u2", copy=False).data for tokens in stream)
-                        json.dump([stream.text_bytes, stream.documents, reading.notes], facts)
-                        for file in out, facts:
-                            file.flush()
-                            os.fsync(file.fileno())
-                    partial.replace(cached)
-                finally:
-                    partial.unlink(missing_ok=True)
-            text_bytes, documents, notes = json.loads(about.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
+
+    def write(out: IO[bytes]) -> list[Any]:
+        with progress(files) as bar:
+            stream = TokenStream(files, reading, tokenizer, bar=bar)
+            out.writelines(tokens.astype("<u2", copy=False).data for tokens in stream)
+        return [stream.text_bytes, stream.documents, reading.notes]
+
+    key = [_CACHE_VERSION, tokenizer.key, tokenizer.usable_size, dataclasses.astuple(reading), stamps(files)]
+    cached, (text_bytes, documents, notes) = write_once(key, write)
     if cached.stat().st_size == 0:
         raise UserError(f"{files[0]} is empty{', and so are the rest' * (len(files) > 1)}; give a file with text in it")
     count = cached.stat().st_size // 2

@@ -57,14 +57,25 @@ class _Cache:
         return k.replace(rope_forward=lambda *arguments: rope(*arguments, start=self.length))
 
 
-def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
+def _penalized(logits: Tensor, tokens: list[int], penalty: float) -> Tensor:
+    """A penalty above 1 lowers the logit of each of these tokens, whether that logit is positive or negative."""
+    seen = torch.tensor(tokens)
+    seen = seen[seen < len(logits)]
+    return logits.index_put((seen,), torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty))
+
+
+def _pick(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator, top_p: float = 1) -> int:
     if not logits.isfinite().all():
         raise UserError("the model's output is not finite; use weights from before it diverged, or --dtype float32")
     if temperature == 0 or top_k == 1:
         return int(logits.argmax())
     if 0 < top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -math.inf)
-    return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))
+    probs = ((logits - logits.max()) / temperature).softmax(0)
+    if top_p < 1:  # a token is dropped if the likelier tokens already add up to top_p
+        falling, order = probs.sort(descending=True)
+        probs[order[1:][falling.cumsum(0)[:-1] >= top_p]] = 0
+    return int(torch.multinomial(probs, 1, generator=generator))
 
 
 def _last_logits(model: Model, tokens: list[int], start: int) -> Tensor:
@@ -95,6 +106,8 @@ def next_tokens(
     vocab: int | None = None,
     pause: Pause = no_pause,
     ends_it: Callable[[int], bool] | None = None,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
 ) -> list[int]:
     """Samples `count` tokens after `prompt`. Each is below `vocab`, and is chosen from the last `window` tokens.
 
@@ -124,7 +137,10 @@ def next_tokens(
         known = cache.length if cache else 0
         with one_at_a_time(model.store), without_cudnn():
             logits = _last_logits(model, tokens[first + known :], known)
-        token = _pick(logits[:vocab].cpu().double(), temperature, top_k, generator)
+        logits = logits[:vocab].cpu().double()
+        if repetition_penalty != 1:
+            logits = _penalized(logits, tokens, repetition_penalty)
+        token = _pick(logits, temperature, top_k, generator, top_p)
         if ends_it and ends_it(token):
             break
         tokens.append(token)
@@ -158,8 +174,12 @@ def continue_text(
     window: int,
     pause: Pause = no_pause,
     ends_it: Callable[[int], bool] | None = None,
+    **more: float,
 ) -> str:
-    """The prompt, and what the model writes after it. Every rank does the same work, so that none is left waiting."""
+    """The prompt, and what the model writes after it. `more` may give top_p and repetition_penalty.
+
+    Every rank does the same work, so that none is left waiting.
+    """
     vocab = min(model.config.V, tokenizer.size)
     start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in tokenizer.encode_prompt(prompt)]
     new = next_tokens(
@@ -173,12 +193,13 @@ def continue_text(
         vocab=vocab,
         pause=pause,
         ends_it=ends_it,
+        **more,
     )
-    text = _whole_characters(tokenizer, start + new)  # decoded alone, `new` could lose a space
+    text = whole_characters(tokenizer, start + new)  # decoded alone, `new` could lose a space
     return prompt + text[len(tokenizer.decode(start)) :]
 
 
-def _whole_characters(tokenizer: Tokenizer, tokens: list[int]) -> str:
+def whole_characters(tokenizer: Tokenizer, tokens: list[int]) -> str:
     """The text, without a last character of which the tokens hold only the first bytes."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     decoder.decode(b"".join(map(tokenizer.token_bytes, tokens[-3:])))

@@ -15,7 +15,7 @@ from tqdm import tqdm
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import data, hub
-from llmpy.data import Dataset
+from llmpy.data import Conversations, Rows
 from llmpy.tokenizer import Tokenizer
 from llmpy.twins import without_cudnn
 from train_gpt2 import Config, Model
@@ -34,36 +34,38 @@ def _for_this_rank(batches: Sequence[_T], ranks: Ranks, pause: Pause) -> Iterato
         yield from batches[first + ranks.rank : first + ranks.rank + 1]
 
 
-def validation_loss(model: Model, val: Dataset, tokens: int, B: int, pause: Pause = no_pause) -> float:
+def validation_loss(model: Model, val: Rows, tokens: int, B: int, pause: Pause = no_pause) -> float:
     """The mean loss over the complete rows in the first `tokens` tokens, computed B rows at a time."""
     rows = min(val.rows, tokens // val.T)
-    return _totals(model, _row_batches(val, rows, B, model.ranks, pause))[0] / (rows * val.T)
+    loss, count, _ = _totals(model, _row_batches(val, rows, B, model.ranks, pause))
+    return loss / count
 
 
-def _row_batches(val: Dataset, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator[Tensor]:
+def _row_batches(val: Rows, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator["train_gpt2.Batch"]:
     return (val.batch(range(first, min(first + B, rows))) for first in _for_this_rank(range(0, rows, B), ranks, pause))
 
 
-def _totals(model: Model, batches: Iterable[Tensor], weights: Tensor | None = None) -> tuple[float, int]:
-    """The sum of the losses over every rank's batches, and the sum of the targets' `weights`."""
-    loss, weight = 0.0, 0
+def _totals(model: Model, batches: Iterable["train_gpt2.Batch"], sizes: Tensor | None = None) -> tuple[float, int, int]:
+    """Sums over the scored targets of every rank's batches: of their losses, of 1, and of their `sizes`."""
+    loss, count, size = 0.0, 0, 0
     for batch in batches:
         loss += train_gpt2.token_losses(model, batch).sum().item()
-        weight += 0 if weights is None else int(weights[batch[:, 1:]].sum())
-    losses, weighed = zip(*model.ranks.collect((loss, weight)))
-    return sum(losses), sum(weighed)
+        targets = batch[0][:, 1:][batch[1]] if isinstance(batch, tuple) else batch[:, 1:]
+        count += targets.numel()
+        size += 0 if sizes is None else int(sizes[targets].sum())
+    losses, counts, all_sizes = zip(*model.ranks.collect((loss, count, size)))
+    return sum(losses), sum(counts), sum(all_sizes)
 
 
 def score(
-    model: Model, dataset: Dataset, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: Pause
+    model: Model, dataset: Rows, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: Pause
 ) -> dict[str, float]:
     """Scores every token or, with a limit, the tokens that validation would take. With a tokenizer, also per byte.
 
     The keys of the result are fields of metrics.jsonl.
     """
     ranks, rows = model.ranks, min(dataset.rows, limit // dataset.T) if limit else dataset.rows
-    tails = [] if limit and rows else dataset.tails()
-    count = rows * dataset.T + sum(tail.shape[1] - 1 for tail in tails)
+    tails = [] if (limit and rows) or isinstance(dataset, Conversations) else dataset.tails()
     sizes = None
     if tokenizer:
         sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0])
@@ -71,7 +73,7 @@ def score(
     quiet = True if ranks.rank > 0 else None  # None shows the bar only in a terminal
     shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
     with without_cudnn():
-        loss, size = _totals(model, itertools.chain(shown, _for_this_rank(tails, ranks, pause)), sizes)
+        loss, count, size = _totals(model, itertools.chain(shown, _for_this_rank(tails, ranks, pause)), sizes)
     found = {"val_loss": loss / count, "tokens": count, "perplexity": torch.tensor(loss / count).double().exp().item()}
     return found | (per_byte(loss, size) if size else {})
 

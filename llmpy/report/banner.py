@@ -11,7 +11,7 @@ from dist import Device
 from llmpy import flags, machine
 from llmpy.architectures import changed_statements, describe_fields, edited_defaults, find_edits
 from llmpy.console import warn
-from llmpy.data import Dataset
+from llmpy.data import Conversations, Dataset, Rows
 from llmpy.flags import Settings
 from train_gpt2 import Config, Model
 
@@ -51,8 +51,12 @@ def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:
     return f"{', '.join(edited)}: run as written.{also} To check the gradients: {shlex.join(check)}"
 
 
+def _size(data: Rows) -> int:
+    return data.rows if isinstance(data, Conversations) else data.tokens
+
+
 def banner(
-    settings: Settings, model: Model, train: Dataset | None, val: Dataset | None, start: int, peak_flops: float | None
+    settings: Settings, model: Model, train: Rows | None, val: Rows | None, start: int, peak_flops: float | None
 ) -> str:
     ranks, config = model.ranks, model.config
     parameters = machine.count_parameters(config)
@@ -75,13 +79,15 @@ def banner(
     if "classifier" in edited:
         fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
         warn(f"every loss, in validation too, is the edited classifier's; {fix}")
+    T = settings.sequence_length
     if train:
-        B, T, held_out = settings.batch_size, settings.sequence_length, val.tokens if val else 0
-        lines["data"] = f"{settings.data_name}: {train.tokens:,} tokens, {held_out:,} for validation"
-        if val and (scored := settings.val_max_steps * settings.total_batch_size) < val.rows * T:
-            lines["data"] += f", of which --val_max_steps takes the first {scored:,}"
-        n = settings.micro_steps(ranks.world)
-        lines["batch"] = f"{B} x {T} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
+        n, unit = settings.micro_steps(ranks.world), "tokens" if isinstance(train, Dataset) else "conversations"
+        lines["data"] = f"{settings.data_name}: {_size(train):,} {unit}, {_size(val) if val else 0:,} for validation"
+        if val and (rows := settings.val_max_steps * settings.total_batch_size // T) < val.rows:
+            taken = rows * T if isinstance(val, Dataset) else rows
+            lines["data"] += f", of which --val_max_steps takes the first {taken:,}"
+        shape = f"x {T}" if isinstance(train, Dataset) else f"conversations of up to {T}"
+        lines["batch"] = f"{settings.batch_size} {shape} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
     if train and settings.optimizer == "muon":
         lr, iteration = settings.learning_rate, sum(machine.muon_flops(config, x) for x in model.store.layouts)
         passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
@@ -114,7 +120,8 @@ def _chosen(settings: Settings, training: bool) -> set[str]:
     names = (names | edited_defaults().keys()) - settings.given
     names -= {"architecture", "n_layer", "n_head", "n_embd"}  # in "model" already
     applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
-    applies |= {"sample_tokens": settings.sample_every > 0, "cooldown_frac": settings.schedule == "linear"}
+    applies |= {"sample_tokens": settings.sample_every + settings.chat > 0}
+    applies |= {"cooldown_frac": settings.schedule == "linear"}
     if not training:
         applies |= dict.fromkeys([*flags.GROUPS["Optimizer"], *_ONLY_FOR_TRAINING], False)
     return {name for name in names if applies.get(name, True)}

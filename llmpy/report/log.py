@@ -12,7 +12,7 @@ from typing import TextIO
 from dist import Ranks, UserError
 from llmpy import console, flags, machine, run_folder
 from llmpy.console import muted, warn
-from llmpy.data import Dataset
+from llmpy.data import Rows
 from llmpy.flags import Settings
 from llmpy.memory import Prediction, size
 from llmpy.report import tensorboard
@@ -39,8 +39,7 @@ class RunLog:
         """`in_tensorboard` is the step up to which TensorBoard's files already hold the metrics."""
         self.settings, self._peak_flops = settings, peak_flops
         self._speaks, self._device = ranks.rank == 0, ranks.device
-        tokens = settings.total_batch_size / ranks.world
-        self._step_flops = tokens * machine.flops_per_token(config, settings.sequence_length)
+        self._config, self._world = config, ranks.world
         folder = Path(settings.output_dir)
         only_visiting = settings.inference_only and settings.output_dir and run_folder.holds_a_run(folder)
         self._file = folder / run_folder.METRICS if settings.output_dir and self._speaks and not only_visiting else None
@@ -103,7 +102,7 @@ class RunLog:
             self.warn(f"this process has held {size(peak)}, which is more than --memory_budget {size(budget)}")
         self.say(f"{'memory':9}measured peak {measured}")
 
-    def introduce(self, model: Model, train: Dataset | None, val: Dataset | None, start: int) -> None:
+    def introduce(self, model: Model, train: Rows | None, val: Rows | None, start: int) -> None:
         """Prints the banner, and writes every setting to the output folder."""
         with muted(not self._speaks):
             self.say(banner(self.settings, model, train, val, start, self._peak_flops))
@@ -112,11 +111,16 @@ class RunLog:
             document = {"version": SETTINGS_VERSION, "given": sorted(self.settings.given), "settings": values}
             _write(self._file.with_name(run_folder.SETTINGS), "w", json.dumps(document, indent=2, default=flags.spelt))
 
-    def step_done(self, r: Record) -> None:
+    def step_done(self, r: Record, conversations: tuple[int, int] | None = None) -> None:
+        """For a step on `conversations`: how many tokens they have without their padding, and how many are scored."""
+        s, config = self.settings, self._config
+        tokens, scored = conversations or (s.total_batch_size, s.total_batch_size)
+        skipped_head = 6 * config.V * config.C * (tokens - scored)
+        flops = (tokens * machine.flops_per_token(config, s.sequence_length) - skipped_head) / self._world
         steps, first, skipped = self.settings.num_iterations, not self.recent_ms, not math.isfinite(r.grad_norm)
-        speed = 1000 * self.settings.total_batch_size / r.ms
+        speed = 1000 * tokens / r.ms
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}
-        mfu = self._peak_flops and 1000 * self._step_flops / r.ms / self._peak_flops
+        mfu = self._peak_flops and 1000 * flops / r.ms / self._peak_flops
         self._append(step=r.step, **numbers, tokens_per_s=speed, mfu=mfu)
         self.recent_ms.append(r.ms)
         if first or r.step % self.settings.log_every == 0 or r.step == steps or skipped:
@@ -146,6 +150,7 @@ class RunLog:
         share = f" of {available:,}" if found["tokens"] < available else ""
         line = f"scored {found['tokens']:,}{share} tokens, in sequences of {self.settings.sequence_length}"
         line += f" | loss {found['val_loss']:.6f} | perplexity {found['perplexity']:.6g}"
+        line += " | answers only" * (self.settings.loss_on == "answers")
         self._result(line + (f" | bits per byte {found['bits_per_byte']:.4f}" if "bits_per_byte" in found else ""))
         if length := found.get("tokens_per_document"):
             s, line = self.settings, f"the documents have {length:,.0f} tokens on average"
@@ -160,5 +165,4 @@ class RunLog:
         self._result(f"HellaSwag accuracy {accuracy:.4f} at step {step}")
 
     def sample(self, text: str) -> None:
-        printable = "".join(c if c >= " " or c in "\n\t" else "\ufffd" for c in text)  # no escape codes
-        self._result(f"--- sample ---\n{printable}\n--------------")
+        self._result(f"--- sample ---\n{console.printable(text)}\n--------------")

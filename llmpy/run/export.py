@@ -27,7 +27,7 @@ from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Model, Store, Stored
 
 _USED = {"export", "model", "architecture", "config", "seed", "tokenizer"}
-_OF_A_RUN = ["input_text", "input_bin", "num_iterations", "output_dir", "resume", "plan"]
+_OF_A_RUN = ["input_text", "input_bin", "num_iterations", "epochs", "output_dir", "resume", "plan", "chat"]
 _COMPARED_LENGTH = 1024  # an edited model is compared at this length, or at its run's if that is longer
 _TOLERANCE = 1e-5  # for one token's loss, in float64
 

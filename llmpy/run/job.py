@@ -12,22 +12,23 @@ from llmpy import checkpoints, flags, inference, memory
 from llmpy.architectures import files_digest
 from llmpy.checkpoints import Checkpoint, check_savable
 from llmpy.console import warn
-from llmpy.data import Dataset, Inputs, open_inputs
+from llmpy.data import Inputs, Rows, chat_template, open_conversations, open_inputs
 from llmpy.flags import Settings
 from llmpy.formats import Source, llmc
 from llmpy.host_work import on_every_rank
 from llmpy.memory import Examples, MemoryPredictor, Prediction
 from llmpy.report import tensorboard
+from llmpy.run.lengths import describe_passes, steps_for_epochs, with_sequence_length
 from llmpy.run.model import find_model, predict_and_check, starting_weights, trained_positions
 from llmpy.run.resume import resumed_inputs
 from llmpy.settings import inherited, settle
-from llmpy.tokenizer import HFTokenizer, Tokenizer
+from llmpy.tokenizer import ChatTemplate, HFTokenizer, Tokenizer
 from train_gpt2 import Config, Stored
 
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
 _SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
 _SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
-_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end"]
+_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end", "loss_on"]
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,14 @@ class Job:
     resumed: Checkpoint | None = None
     step: int = 0  # steps done before this process began
     position: int = 0  # the rows of the training data that they used
+    template: ChatTemplate | None = None  # for --loss_on answers and --chat 1
 
     @property
-    def train(self) -> Dataset | None:
+    def train(self) -> Rows | None:
         return self.inputs.train
 
     @property
-    def val(self) -> Dataset | None:
+    def val(self) -> Rows | None:
         return self.inputs.val
 
     def validation(self, values: dict[str, Any]) -> str:
@@ -96,7 +98,9 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
     if found:
         asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
+    step, position = (found.state["step"], found.state["position"]) if found else (0, 0)
     source, config, tokenizer, asked = find_model(asked, found)
+    asked = with_sequence_length(asked, config, tokenizer, ranks.device)
     if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
         length = min(64, trained_positions(source))  # positions that were never trained score badly
         asked = Namespace(**vars(asked) | {"sequence_length": length})
@@ -113,12 +117,20 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         tokenizer.require_usable()
     if settings.tensorboard:
         tensorboard.writer_class()
+
+    template = _template(settings, tokenizer, config.V)
+    if template:
+        opened = partial(open_conversations, settings, template, config)
+    else:
+        opened = partial(open_inputs, settings, tokenizer, config.V)
+    inputs = resumed_inputs(settings, opened, found) if found else opened()
+    if settings.epochs and inputs.train:  # other defaults, such as the warm-up, follow the number of steps
+        asked = Namespace(**vars(asked) | {"num_iterations": steps_for_epochs(settings, inputs.train, step, position)})
+        fitted = {name: getattr(settings, name) for name in memory.KNOBS}
+        settings = replace(settle(asked, config, ranks.device, ranks.world), **fitted)
     window = trained_positions(source)
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)
-
-    wanted = settings, tokenizer, config.V
-    inputs = resumed_inputs(*wanted, found) if found else open_inputs(*wanted)
     for warning in inputs.files.warnings:
         warn(warning)
     val = inputs.val
@@ -140,13 +152,25 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 
     hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
     notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
+    notes |= {"passes": describe_passes(settings, inputs.train, step, position)} if inputs.train else {}
     job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
+    job = replace(job, step=step, position=position, template=template)
     if found:
         stored = Stored(**found.fills(config.V, config), updates=found.state["updates"])
-        return replace(job, stored=stored, resumed=found, step=found.state["step"], position=found.state["position"])
+        return replace(job, stored=stored, resumed=found)
     if source:
         return replace(job, stored=starting_weights(source, settings.seed, settings.model))  # last: it may download
     return job
+
+
+def _template(settings: Settings, tokenizer: Tokenizer, V: int) -> ChatTemplate | None:
+    """A model that is trained with a template keeps that template."""
+    if settings.chat:
+        return inference.template_for_chat(tokenizer, V)
+    template = chat_template(settings, tokenizer) if settings.loss_on == "answers" else None
+    if template and not settings.inference_only:
+        template.store()
+    return template
 
 
 def _notes(
@@ -156,7 +180,8 @@ def _notes(
     if source and Path(source.location).parent == Path(settings.model) and not resuming:
         notes["weights"] = f"{source.location}, the newest checkpoint of that run"
     if isinstance(tokenizer, HFTokenizer):
-        notes["tokens"] = tokenizer.description(bool(settings.end_of_text))
+        marks_documents = settings.end_of_text == 1 and settings.loss_on == "all" and not settings.chat
+        notes["tokens"] = tokenizer.description(marks_documents)
     if source and source.dropout and settings.num_iterations:
         notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
     return notes

@@ -3,10 +3,11 @@
 import gc
 import signal
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from llmpy import checkpoints, console, flags, inference, machine
 from llmpy.architectures import find_edits, seeded
 from llmpy.checkpoints import Keeper
 from llmpy.console import muted, warn
-from llmpy.data import Dataset
+from llmpy.data import Conversations, Dataset, Rows
 from llmpy.errors import exit_status, require_finite
 from llmpy.formats import llmc
 from llmpy.memory import hellaswag_tokens
@@ -28,7 +29,7 @@ from llmpy.run.export import export_command
 from llmpy.run.job import Job, prepare
 from llmpy.run.model import build_model
 from llmpy.run.resume import changes
-from llmpy.tokenizer import HFTokenizer
+from llmpy.tokenizer import HFTokenizer, Turn
 from llmpy.twins import writing_first
 from profile_utils import Record
 from train_gpt2 import Model, Schedule
@@ -106,7 +107,7 @@ class _Run(train_gpt2.Run):
             return self._job.position
         return self._job.position + (step - self._job.step) * self._rows
 
-    def batches(self, step: int) -> list[Tensor]:
+    def batches(self, step: int) -> Sequence["train_gpt2.Batch"]:
         assert self._job.train
         self._step = step
         if console.stdout_pipe_is_closed():
@@ -114,17 +115,20 @@ class _Run(train_gpt2.Run):
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
-    def step(self, model: Model, batches: list[Tensor], lr: float, schedule: Schedule) -> Tensor:
+    def step(self, model: Model, batches: Sequence["train_gpt2.Batch"], lr: float, schedule: Schedule) -> Tensor:
         profiled = model.clock.naming
         with (
             self._seeded(self._step, self._ranks.rank),
-            writing_first(model),
+            writing_first(model, batches),
             self._kernel_times.timing(model) if profiled else nullcontext(model) as stepping,
         ):
             return super().step(stepping, batches, lr, schedule)
 
     def log(self, record: Record) -> None:
-        self._log.step_done(record)
+        sizes = None
+        if isinstance(train := self._job.train, Conversations):
+            sizes = train.count(range(first := self._position(record.step - 1), first + self._rows))
+        self._log.step_done(record, sizes)
         window = self._settings.profile_steps or range(0)
         if record.step in window:
             self._profiled_ms.append(record.ms)
@@ -147,7 +151,7 @@ class _Run(train_gpt2.Run):
                 accuracy = hellaswag.accuracy(model, B, hellaswag_tokens(s, model.config), pause)
                 self._log.hellaswag(step, require_finite(accuracy, "the loss on HellaSwag", step))
 
-    def _score(self, model: Model, dataset: Dataset, limit: int | None) -> None:
+    def _score(self, model: Model, dataset: Rows, limit: int | None) -> None:
         s = self._settings
         tokenizer, text = self._job.tokenizer, self._job.inputs.scored_text
         text_bytes = text.text_bytes if text else 0
@@ -162,23 +166,36 @@ class _Run(train_gpt2.Run):
         require_finite(found["val_loss"], "the loss", 0)
         if text:
             found["tokens_per_document"] = text.count / text.documents
-        elif tokenizer.eot is not None:  # in shards, only the end-of-text tokens show where the documents are
+        elif tokenizer.eot is not None and isinstance(dataset, Dataset):  # only end-of-text shows a shard's documents
             scored = int(found["tokens"]) + 1
             if documents := dataset.occurrences(tokenizer.eot, scored):
                 found["tokens_per_document"] = scored / documents
         self._log.score(found, dataset.n_targets)
 
     def sample(self, model: Model) -> None:
-        s, job = self._settings, self._job
+        s, job, tokenizer = self._settings, self._job, self._job.tokenizer
+        end_ids = job.template.end_ids if job.template else tokenizer.end_ids if s.stop_at_end else []
 
         def ends_it(token: int) -> bool:
-            return s.stop_at_end == 1 and self._ranks.collect(token in job.tokenizer.end_ids)[0]  # all stop together
+            return bool(end_ids) and self._ranks.collect(token in end_ids)[0]  # all stop together
 
+        how: dict[str, Any] = {"window": job.window, "pause": partial(self._pause, model), "ends_it": ends_it}
         with self._evaluating(model):
             for i in range(s.num_samples):
-                seed = (s.seed + i * _SEED_STRIDE) % 2**32
-                how = s.sample_tokens, s.temperature, s.top_k, seed, job.window, partial(self._pause, model), ends_it
-                self._log.sample(inference.continue_text(model, job.tokenizer, s.prompt, *how))
+                how |= s.sampling | {"seed": (s.seed + i * _SEED_STRIDE) % 2**32}
+                if prompt := self._question():
+                    vocab = min(model.config.V, tokenizer.size)
+                    new = inference.next_tokens(model, prompt, s.sample_tokens, vocab=vocab, **how)
+                    self._log.sample(inference.whole_characters(tokenizer, prompt + new))
+                else:
+                    self._log.sample(inference.continue_text(model, tokenizer, s.prompt, s.sample_tokens, **how))
+
+    def _question(self) -> list[int]:
+        """With --loss_on answers, a sample answers --prompt, or else the first conversation that is held out."""
+        data, template = self._job.val or self._job.train, self._job.template
+        if isinstance(data, Conversations) and not self._settings.prompt:
+            return next(data.runs(0))[1]
+        return template.prompt([Turn("user", self._settings.prompt)]) if template else []
 
     def save(self, model: Model, step: int) -> None:
         job = self._job
@@ -218,11 +235,14 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
             log.say(f"{title:9}{note}")
         for change in changes(job.resumed.state, settings, job.machine, job.validation_changed) if job.resumed else []:
             log.say(f"{'changed':9}{change}")
-        if settings.write_tensors and job.train and job.step == 0:
+        if settings.write_tensors and isinstance(job.train, Dataset) and job.step == 0:
             batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
             llmc.export(model, batch, settings.model, job.tokenizer, folder)
 
         stopped_after = _Run(job, model, log).train(model)
+        if settings.chat and job.template:
+            limits = settings.sample_tokens, job.window
+            inference.converse(model, job.template, settings.prompt, *limits, settings.sampling)
 
         log.peak_memory(job.memory)
     return job, model, stopped_after

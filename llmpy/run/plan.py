@@ -21,6 +21,7 @@ from llmpy.imports import INSTALLED
 from llmpy.memory import PARTS, Candidate, Examples, MemoryPredictor, Prediction, Tracker, size
 from llmpy.report import describe_model
 from llmpy.run.job import read_hellaswag
+from llmpy.run.lengths import with_sequence_length
 from llmpy.run.model import build_model, find_model
 from llmpy.settings import PRESETS, PRETRAINED, settle
 from llmpy.tokenizer import Tokenizer
@@ -47,6 +48,7 @@ def explain(asked: Namespace) -> Settings | None:
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
     else:
         _, config, tokenizer, asked = find_model(asked)
+    asked = with_sequence_length(asked, config, tokenizer, device)
     predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
     with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
         predict.examples = Examples.of(read_hellaswag(settings, tokenizer, config))

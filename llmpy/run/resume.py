@@ -1,6 +1,7 @@
 """Resuming: the data must be the same as before, and the user is told what else has changed."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,9 @@ from llmpy import flags
 from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
 from llmpy.console import muted, warn
-from llmpy.data import READING_VERSION, Inputs, choose_files, first_of, open_inputs
+from llmpy.data import READING_VERSION, Inputs, choose_files, first_of
 from llmpy.flags import Settings
 from llmpy.settings import IF_NOT_SAVED
-from llmpy.tokenizer import Tokenizer
 
 # The flags that can change a loss, a speed, a peak of memory, or which checkpoints are kept
 _REPORTED = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for name in flags.GROUPS[group]]
@@ -44,7 +44,8 @@ def changes(state: dict[str, Any], settings: Settings, machine: str, validation_
         best = "; --keep_best starts again, and keeps the best so far" if settings.keep_best else ""
         found.append(f"validation scores other tokens, so its losses cannot be compared with the earlier ones{best}")
     if step >= settings.num_iterations:
-        found.append(f"no step is left to take; to train on, raise --num_iterations above {step}")
+        fix = "--epochs" if settings.epochs else f"--num_iterations above {step}"
+        found.append(f"no step is left to take; to train on, raise {fix}")
     elif 0 < step <= before["num_iterations"] and any(before[name] != now[name] for name in _SCHEDULE):
         last = replace(settings, **{name: before[name] for name in _SCHEDULE}).for_the_loop.lr(step)
         coming = settings.for_the_loop.lr(step + 1)
@@ -65,7 +66,7 @@ def _warn_of_files_now_left_out(settings: Settings, files: list[Path]) -> None:
         warn(f"this run continues with the files that it began with; a new run would not train on {first_of(extra)}")
 
 
-def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Checkpoint) -> Inputs:
+def resumed_inputs(settings: Settings, open_inputs: Callable[..., Inputs], found: Checkpoint) -> Inputs:
     """The data of a resumed run, read as it was when the run began.
 
     A run from the first release also keeps the files that a new run would leave out.
@@ -75,14 +76,14 @@ def resumed_inputs(settings: Settings, tokenizer: Tokenizer, V: int, found: Chec
         raise UserError(
             f"{found.path} reads data in version {reading}, and {READING_VERSION} is the newest known; upgrade"
         )
-    inputs = open_inputs(settings, tokenizer, V, reading)
+    inputs = open_inputs(reading)
     if inputs.train and inputs.train.fingerprint == state["data"]:
         if reading < READING_VERSION and (settings.input_bin or settings.input_text):
             _warn_of_files_now_left_out(settings, inputs.files.train)
         return inputs
     if left_out := inputs.files.warnings:
         with suppress(UserError):
-            whole = open_inputs(settings, tokenizer, V, reading, filtering=False)
+            whole = open_inputs(reading, filtering=False)
             if whole.train and whole.train.fingerprint == state["data"]:
                 warn(f"this run continues with all the files that it began with; in a new one, {left_out[0]}")
                 return whole

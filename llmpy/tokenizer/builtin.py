@@ -97,10 +97,17 @@ class Tokenizer:
         """The tokens that say that a document is over."""
         return [] if self.eot is None else [self.eot]
 
+    def markers(self, template: str) -> dict[str, int]:
+        """The tokens that may give a chat its structure under this template, by their spellings."""
+        return {END_OF_TEXT: self.size - 1}
+
+    def encode_with_markers(self, text: str) -> list[int]:
+        """Like `encode`, but the spelling of a special token always means that token."""
+        return [token for part in text.split(END_OF_TEXT) for token in self.end_ids + self.encode(part).tolist()][1:]
+
     def encode_prompt(self, text: str) -> list[int]:
         """Never empty. Samples show end-of-text as <|endoftext|>, so in a prompt that text means the token."""
-        tokens = [token for part in text.split(END_OF_TEXT) for token in self.end_ids + self.encode(part).tolist()]
-        return tokens[1:] or tokens
+        return self.encode_with_markers(text) or self.end_ids
 
     def split_into_parts(self, pieces: Iterable[tuple[bool, str]]) -> Iterator[Part]:
         eot = self.end_ids

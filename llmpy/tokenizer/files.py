@@ -15,11 +15,11 @@ from llmpy.tokenizer.builtin import BYTE_OF, END_OF_TEXT, GPT2_FILES, MAX_VOCAB,
 from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer, library_problem
 from train_gpt2 import GPT2_VOCAB
 
-_GENERATION = "generation_config.json"
+GENERATION, CHAT_TEMPLATE = "generation_config.json", "chat_template.jinja"
 _OUR_END = "llmpy_end_of_text"  # in tokenizer_config.json, for an id that cannot be its eos_token
 SENTENCEPIECE = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model"]
 VOCABULARIES = ["tokenizer.json", *GPT2_FILES, "vocab.txt", *SENTENCEPIECE]
-SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _GENERATION]
+SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", CHAT_TEMPLATE, GENERATION]
 
 AS_WRITTEN = "PreTrainedTokenizerFast"
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -42,7 +42,9 @@ def read_tokenizer(
     plain = Tokenizer("bytes")
     if {file: content for file, content in files.items() if file in VOCABULARIES} == plain.checkpoint_files():
         settings = files.get("tokenizer_config.json", b"")
-        if b"add" not in settings and files.keys() <= {*GPT2_FILES, "tokenizer_config.json"}:
+        ours = {*GPT2_FILES, "tokenizer_config.json", *([CHAT_TEMPLATE, GENERATION] if CHAT_TEMPLATE in files else [])}
+        if b"add" not in settings and files.keys() <= ours:
+            plain.files = files if CHAT_TEMPLATE in files else {}
             return plain
     if fault := library_problem(name):
         return MissingTokenizer(fault, files)
@@ -69,7 +71,7 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
     if "added_tokens_decoder" not in settings:  # newer files have that field instead
         settings |= _json(files, "special_tokens_map.json")
     if (
-        files.keys() - {_GENERATION} == {"vocab.json"}
+        files.keys() - {GENERATION} == {"vocab.json"}
         and hashlib.sha256(files["vocab.json"]).hexdigest() == GPT2_FILES["vocab.json"]
     ):
         return Tokenizer("gpt2")
@@ -81,8 +83,8 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
         raise UserError(f"the tokenizer of {name} has {size:,} tokens, and {room}; give --tokenizer another")
     _add_tokens(backend, name, files, settings)
     if "tokenizer.json" not in files and kind == "GPT2Tokenizer":
-        first = [_content(settings["bos_token"])] if settings.get("add_bos_token") else []
-        last = [_content(settings["eos_token"])] if settings.get("add_eos_token") else []
+        first = [spelling(settings["bos_token"])] if settings.get("add_bos_token") else []
+        last = [spelling(settings["eos_token"])] if settings.get("add_eos_token") else []
         _put_around(backend, first, last)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
@@ -93,7 +95,7 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
     if found.size > MAX_VOCAB and not V:
         raise UserError(f"the tokenizer of {name} has ids past {MAX_VOCAB:,}, which no shard holds; give another")
     found.eot = _end_of_text(found, settings, config, has_marker)
-    generation = {} if lenient else _json(files, _GENERATION)  # the file may belong to another model
+    generation = {} if lenient else _json(files, GENERATION)  # the file may belong to another model
     if isinstance(ends := generation.get("eos_token_id"), list) and found.eot in ends:
         found.other_end_ids = ends
     chosen = Tokenizer("gpt2") if _is_gpt2(found) else found
@@ -110,11 +112,11 @@ def files_to_save(tokenizer: HFTokenizer, settings: dict[str, Any], generation: 
     if tokenizer.eot is not None:  # naming it eos_token would make it a special token, and so change the ids
         end = backend.id_to_token(tokenizer.eot)
         settings |= {"eos_token": end} if end in tokenizer.added_tokens else {_OUR_END: tokenizer.eot}
-    starts = [*tokenizer.prefix_ids, backend.token_to_id(_content(settings.get("bos_token") or ""))]
+    starts = [*tokenizer.prefix_ids, backend.token_to_id(spelling(settings.get("bos_token") or ""))]
     starts += [generation.get("bos_token_id")]
     start = next((i for i in starts if isinstance(i, int) and i < tokenizer.usable_size), tokenizer.eot)
     ends = {"bos_token_id": start, "eos_token_id": tokenizer.other_end_ids or tokenizer.eot}
-    documents = {"tokenizer_config.json": settings, _GENERATION: generation | ends}
+    documents = {"tokenizer_config.json": settings, GENERATION: generation | ends}
     files = {file: json.dumps(content, indent=2).encode() for file, content in documents.items()}
     return files | {"tokenizer.json": backend.to_str().encode()}
 
@@ -204,14 +206,14 @@ def _of_class(kind: str, vocab: dict[str, int], merges: list[tuple[str, str]], s
         backend.decoder = decoders.ByteLevel()
         return backend
     settings = _SPECIAL[kind] | settings
-    backend = Backend(models.WordPiece(vocab, unk_token=_content(settings["unk_token"])))
+    backend = Backend(models.WordPiece(vocab, unk_token=spelling(settings["unk_token"])))
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),
         lowercase=settings.get("do_lower_case", True),
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    _put_around(backend, [_content(settings["cls_token"])], [_content(settings["sep_token"])])
+    _put_around(backend, [spelling(settings["cls_token"])], [spelling(settings["sep_token"])])
     return backend
 
 
@@ -259,7 +261,8 @@ def _differences(theirs: dict[str, Any], built: dict[str, Any]) -> Iterator[str]
     )
 
 
-def _content(token: Any) -> str:
+def spelling(token: Any) -> str:
+    """tokenizer_config.json gives a token as a string, or as an object with its options."""
     return token["content"] if isinstance(token, dict) else token
 
 
@@ -270,13 +273,13 @@ def _add_tokens(backend: Any, name: str, files: dict[str, bytes], settings: dict
     def token(spelt: Any, **more: bool) -> Any:
         options = ("single_word", "lstrip", "rstrip", "normalized", "special")
         given = {key: spelt[key] for key in options if key in spelt} if isinstance(spelt, dict) else {}
-        return AddedToken(_content(spelt), **given | more)
+        return AddedToken(spelling(spelt), **given | more)
 
     special = [x for key, x in settings.items() if key.endswith("_token") and isinstance(x, str | dict)]
     for more in map(settings.get, ("additional_special_tokens", "extra_special_tokens")):
         special += more.values() if isinstance(more, dict) else more or []
     older = {} if "added_tokens_decoder" in settings else _json(files, "added_tokens.json")
-    numbered = {i: token(x, special=x in map(_content, special)) for x, i in older.items()}
+    numbered = {i: token(x, special=x in map(spelling, special)) for x, i in older.items()}
     numbered |= {x["id"]: token(x) for x in _json(files, "tokenizer.json").get("added_tokens", [])}
     numbered |= {int(i): token(x) for i, x in settings.get("added_tokens_decoder", {}).items()}
     backend.add_tokens([numbered[i] for i in sorted(numbered)])
@@ -284,7 +287,7 @@ def _add_tokens(backend: Any, name: str, files: dict[str, bytes], settings: dict
         (i, content), fix = wrong[0], "restore the tokenizer's files, or save them again from transformers"
         raise UserError(f"{name} gives its added token {content} the id {i}, which does not fit its vocabulary; {fix}")
     added = {x.content for x in numbered.values()}
-    backend.add_tokens([token(x, special=True) for x in special if _content(x) not in added])
+    backend.add_tokens([token(x, special=True) for x in special if spelling(x) not in added])
 
 
 def _end_of_text(
@@ -293,7 +296,7 @@ def _end_of_text(
     """The id of end-of-text. Many config.json files still have GPT-2's 50256, so the tokenizer's files come first."""
     backend, stated = tokenizer.backend, config.get("eos_token_id")
     stated = stated[0] if isinstance(stated, list) and stated else stated
-    named = [_content(settings["eos_token"])] if settings.get("eos_token") else []
+    named = [spelling(settings["eos_token"])] if settings.get("eos_token") else []
     if named == [END_OF_TEXT] and not has_marker:  # only its class has added it, so no model has been trained on it
         named = []
     ids = [settings.get(_OUR_END)] if named in ([], [END_OF_TEXT]) else []

@@ -110,6 +110,13 @@ class HFTokenizer(Tokenizer):
     def end_ids(self) -> list[int]:
         return [*super().end_ids, *self.suffix_ids[:1], *self.prefix_ids[:1], *self.other_end_ids]
 
+    def markers(self, template: str) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return {x.content: i for i, x in added if x.content.strip() and (x.special or x.content in template)}
+
+    def encode_with_markers(self, text: str) -> list[int]:
+        return self.encode(text).tolist()
+
     def encode_prompt(self, text: str) -> list[int]:
         """An empty prompt becomes end-of-text or, if there is none, a line break as in nanoGPT."""
         return self.prefix_ids + self.encode(text).tolist() or self.end_ids[:1] or [self._model.token_to_id("\n") or 0]

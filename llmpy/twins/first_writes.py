@@ -4,7 +4,7 @@ The store marks each such matrix `_unwritten`, and the matmul twins in fused.py 
 for the shipped step, so it is off outside `writing_first`. docs/speed.md gives the gain.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -47,10 +47,11 @@ def _mark_unwritten(chunk: Chunk, matrices: list[str]) -> None:
 
 
 @contextmanager
-def writing_first(model: Model) -> Iterator[None]:
-    """Around one whole call of train_step."""
+def writing_first(model: Model, batches: Sequence[object] = ()) -> Iterator[None]:
+    """Around one whole call of train_step. Give its batches if they may have masks."""
+    skips_head = any(isinstance(batch, tuple) and not batch[1].any() for batch in batches)
     our_twin = model.k.matmul_backward in (fused.matmul_backward, fused.tiled_matmul_backward)
-    if not (isinstance(store := model.store, FirstWriteStore) and our_twin):
+    if not (isinstance(store := model.store, FirstWriteStore) and our_twin) or skips_head:
         yield
         return
     store.writes_first = True

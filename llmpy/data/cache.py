@@ -1,0 +1,41 @@
+"""The folder in which tokens are kept between runs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock
+
+from dist import UserError
+
+
+def stamps(files: list[Path]) -> list[tuple[str, str, int, int]]:
+    """For a key. The stamps change when a file does."""
+    return [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+def write_once(key: list[Any], write: Callable[[IO[bytes]], Any]) -> tuple[Path, Any]:
+    """The file for this key, and the JSON value that `write` returned for it. One process on a node writes it."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
+    cached = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.bin"
+    partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(cached.with_suffix(".lock")):
+            if not (cached.exists() and about.exists()):
+                try:
+                    with open(partial, "wb") as out, open(about, "w") as facts:
+                        cached.unlink(missing_ok=True)
+                        json.dump(write(out), facts)
+                        for file in out, facts:
+                            file.flush()
+                            os.fsync(file.fileno())
+                    partial.replace(cached)
+                finally:
+                    partial.unlink(missing_ok=True)
+            return cached, json.loads(about.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
