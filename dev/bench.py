@@ -60,7 +60,7 @@ def report(
     print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")
     for name, result in results.items():
         speed = work.tokens / median(result.seconds)
-        share = speed * machine.flops_per_token(work.config, work.T) / ceiling
+        share = speed * machine.flops_per_token(work.config, work.T, 1 / 4 if work.answers else 1) / ceiling
         print(
             f"| {name} | {1000 * median(result.seconds):,.1f} | {speed:,.0f} | {spread(ratios(result, ours))} "
             f"| {share:.0%} | {result.peak_bytes / 1e9:.2f} |"

@@ -279,7 +279,7 @@ GROUPS = {group: [name for name, *_ in rows] for group, rows in _FLAGS.items()}
 
 
 _MOST_USED = ["model", "input_text", "input_bin", "output_dir", "resume", "num_iterations", "batch_size"]
-_MOST_USED += ["sequence_length", "learning_rate", "device", "inference_only", "prompt", "loss_on", "epochs", "chat"]
+_MOST_USED += ["sequence_length", "learning_rate", "device", "inference_only", "prompt"]
 _EXAMPLES = """Train GPT-2, with no autograd. With no flags, it trains a tiny model on Python's own source.
 
 examples:

@@ -127,10 +127,14 @@ def count_parameters(config: Config) -> int:
     return sum(math.prod((config.V, *shape[1:]) if name in padded else shape) for name, shape in shapes)
 
 
-def flops_per_token(config: Config, T: int) -> int:
-    """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T."""
+def flops_per_token(config: Config, T: int, scored: float = 1) -> int:
+    """6 for each parameter, plus 6·L·C·T for causal attention, as llm.c counts. nanoGPT counts 12·L·C·T.
+
+    Only the fraction `scored` of the tokens goes through the head.
+    """
     only_looked_up = 0 if head_name(config) == "wte" else config.V * config.C  # wte, if the head does not use it
-    return 6 * (count_parameters(config) - only_looked_up) + 6 * config.L * config.C * T
+    skipped = round((1 - scored) * config.V * config.C)
+    return 6 * (count_parameters(config) - only_looked_up - skipped) + 6 * config.L * config.C * T
 
 
 def muon_flops(config: Config, layout: Layout) -> int:

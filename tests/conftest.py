@@ -102,3 +102,12 @@ def llamas(tmp_path_factory):
 
     python(f"-m tests.llamas {(folder := tmp_path_factory.mktemp('llamas'))}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """A folder with each model of tests/chat_models.py."""
+    from tests.helpers import python
+
+    python(f"-m tests.chat_models {(folder := tmp_path_factory.mktemp('chat_models'))}")
+    return folder

@@ -39,7 +39,8 @@ class RunLog:
         """`in_tensorboard` is the step up to which TensorBoard's files already hold the metrics."""
         self.settings, self._peak_flops = settings, peak_flops
         self._speaks, self._device = ranks.rank == 0, ranks.device
-        self._config, self._world = config, ranks.world
+        T = settings.sequence_length
+        self._token_flops = [machine.flops_per_token(config, T, scored) / ranks.world for scored in (0, 1)]
         folder = Path(settings.output_dir)
         only_visiting = settings.inference_only and settings.output_dir and run_folder.holds_a_run(folder)
         self._file = folder / run_folder.METRICS if settings.output_dir and self._speaks and not only_visiting else None
@@ -113,10 +114,8 @@ class RunLog:
 
     def step_done(self, r: Record, conversations: tuple[int, int] | None = None) -> None:
         """For a step on `conversations`: how many tokens they have without their padding, and how many are scored."""
-        s, config = self.settings, self._config
-        tokens, scored = conversations or (s.total_batch_size, s.total_batch_size)
-        skipped_head = 6 * config.V * config.C * (tokens - scored)
-        flops = (tokens * machine.flops_per_token(config, s.sequence_length) - skipped_head) / self._world
+        tokens, scored = conversations or (self.settings.total_batch_size, self.settings.total_batch_size)
+        flops = (tokens - scored) * self._token_flops[0] + scored * self._token_flops[1]
         steps, first, skipped = self.settings.num_iterations, not self.recent_ms, not math.isfinite(r.grad_norm)
         speed = 1000 * tokens / r.ms
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}

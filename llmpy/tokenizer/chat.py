@@ -18,7 +18,7 @@ from llmpy.tokenizer.files import CHAT_TEMPLATE, GENERATION, spelling
 
 # For a model that has no template. Each turn ends with end-of-text, which no typed text can produce.
 _DEFAULT = """\
-{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}
+{% for message in messages %}{{ message.role + ':\\n' + message.content }}{{ eos_token }}{% endfor %}
 {% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"""
 _SETTINGS = "tokenizer_config.json"
 _CUT = "\ufdd0"  # Unicode reserves this character for a program's own use. The text is cut there, and then tokenized
@@ -40,7 +40,7 @@ def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) 
         "{% for message in messages %}\n"
         f"{{% if message.role == 'user' %}}{{{{ {before} + message.content + {between} }}}}"
         f"{{% elif message.role == 'assistant' %}}{{{{ '{gap}' if message.content[:1] != ' ' else '' }}}}"
-        f"{{{{ message.content + {after} + eos_token }}}}"
+        f"{{{{ message.content + {after} }}}}{{{{ eos_token }}}}"
         "{% else %}{{ message.content + '\\n\\n' }}{% endif %}\n"
         "{% endfor %}"
     )

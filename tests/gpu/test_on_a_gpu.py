@@ -52,6 +52,15 @@ def test_llamas_gradients_are_the_cpus(dtype, tolerance):
     assert max((found[key] - x).norm() / x.norm() for key, x in expected.items()) < tolerance
 
 
+def test_a_masked_step_is_the_cpus_and_never_syncs():
+    models = build(CONFIG, "--sequence_length 128", device=dist.choose_device("cuda")), build(CONFIG, "--kernels plain")
+    batches = [(random_batch(CONFIG, 3, T), (torch.arange(T) >= 50).repeat(3, 1)) for T in (9, 77, 128)]
+    train_gpt2.train_step(models[0], batches, 0.0)  # compiles the kernels
+    with syncs_forbidden():
+        found, expected = (train_gpt2.train_step(model, batches, 0.0) for model in models)
+    torch.testing.assert_close(found.cpu(), expected, rtol=4e-2, atol=1e-2)
+
+
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
 @pytest.mark.parametrize("T", [77, 128])
 def test_each_operators_lse_is_that_of_kernels_py(T, dtype, tolerance):
