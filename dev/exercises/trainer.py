@@ -116,3 +116,13 @@ def orthogonal(yours: Yours) -> None:
         x = scale * randn(rows, columns)
         U, _, Vh = torch.linalg.svd(x, full_matrices=False)
         same(f"the result for {rows} x {columns} values of about {scale}", yours(x), U @ Vh, within=1e-6)
+
+
+def answer_mask(yours: Yours) -> None:
+    start, end = 1, 0
+    for lengths in [(2, 1)], [(1, 3), (2, 0), (3, 2)], [(0, 2), (4, 1)]:  # of each question and its answer
+        ids, scored = list[int](), list[bool]()
+        for question, answer in lengths:
+            ids += [7] * question + [end, start] + [8] * answer + [end]
+            scored += [False] * (question + 2) + [True] * (answer + 1)
+        same(f"answer_mask({ids}, {start}, {end})", yours(list(ids), start, end), scored[1:])

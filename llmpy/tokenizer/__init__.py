@@ -1,4 +1,4 @@
-"""Text to token ids, and back."""
+"""Text to token ids, and back; and chat templates."""
 
 from llmpy.imports import keep_released_names
 from llmpy.tokenizer.builtin import BYTE_VOCAB, GPT2_FILES, MAX_VOCAB, Tokenizer, gpt2_file, tokenizer_for

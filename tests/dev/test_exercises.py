@@ -39,6 +39,7 @@ MISTAKES = {
     "count_misses": [("held[l % slots] != l", "True"), ("held[l % slots] = l", "held = [*held[1:], l]")],
     "hidden": [(" and busy(compute, a)", ""), ("time < end", "time <= end")],
     "orthogonal": [("range(40)", "range(3)"), ("x / torch.linalg.matrix_norm(x)", "x")],
+    "answer_mask": [("ids[:-1]", "ids[1:]"), ("token in (start, end)", "token == start")],
 }
 
 
