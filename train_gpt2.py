@@ -798,9 +798,10 @@ def masked_loss(model: Model, x: Tensor, targets: Tensor, mask: Tensor, dx: Tens
     """chunked_loss for the targets where mask, (B, T), is true. Other rows skip the head: their loss and dx are 0."""
     rows = model.store.device.upload(mask.flatten().nonzero()[:, 0])  # found on the host, so nothing waits for a GPU
     picked = x[rows]  # a copy. chunked_loss overwrites it with its gradient
-    scores = x.new_zeros(2, len(x), dtype=model.store.wide)
+    picked_targets = targets.reshape(1, -1)[:, rows]
+    scores = x.new_zeros(2, len(x), dtype=model.store.wide)  # each row's loss and hit
     if len(rows) > 0:
-        scores[:, rows] = chunked_loss(model, picked, targets.flatten()[rows], None if dx is None else picked)
+        scores[:, rows] = chunked_loss(model, picked, picked_targets, None if dx is None else picked)
     if dx is not None:
         dx.zero_()
         dx[rows] = picked

@@ -156,15 +156,21 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     return settings
 
 
+def _in_use(settings: Settings, names: list[str]) -> list[str]:
+    """Those of these flags that the user has set to something other than their defaults."""
+    return [name for name in names if name in settings.given and getattr(settings, name) != flags.DEFAULTS[name]]
+
+
 def _check_chat_flags(settings: Settings, world: int) -> None:
-    in_use = {name for name in settings.given if getattr(settings, name) != flags.DEFAULTS[name]}
-    if settings.chat and (wrong := [name for name in _NOT_FOR_A_CHAT if name in in_use]):
+    if settings.chat and (wrong := _in_use(settings, _NOT_FOR_A_CHAT)):
         raise UserError(f"--chat 1 only talks to --model, so it cannot take --{wrong[0]}; use two commands")
+    if settings.chat and settings.output_dir and not settings.given & {"model", "resume"}:
+        raise UserError(f"--chat 1 talks to --model; replace --output_dir with --model {settings.output_dir}")
     if settings.chat and world > 1:
         raise UserError("--chat 1 runs in one process; start it with python, and not with torchrun")
-    if settings.loss_on == "answers" and (wrong := [name for name in _NOT_FOR_ANSWERS if name in in_use]):
+    if settings.loss_on == "answers" and (wrong := _in_use(settings, _NOT_FOR_ANSWERS)):
         raise UserError(f"--{wrong[0]} is for a stream of tokens, and --loss_on answers reads conversations; drop one")
-    if settings.loss_on == "answers" and not (settings.input_text or settings.inference_only):
+    if settings.loss_on == "answers" and not (settings.input_text or settings.inference_only or settings.plan):
         raise UserError("--loss_on answers needs conversations; give a file of them to --input_text")
     if settings.loss_on == "answers" and not hasattr(train_gpt2, "masked_loss"):
         raise UserError("this copy of train_gpt2.py has no masked_loss; for --loss_on answers, use a newer one")
@@ -195,9 +201,8 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
     if settings.input_val_text and settings.input_val_bin:
         raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
     Reading(field=settings.text_field, template=settings.text_template)  # raises if the two flags conflict
-    for name in "text_template", "separator", "end_of_text":
-        in_use = name in settings.given and getattr(settings, name) != flags.DEFAULTS[name]
-        if in_use and not (settings.input_text or settings.input_val_text):
+    for name in _in_use(settings, ["text_template", "separator", "end_of_text"]):
+        if not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")
     if settings.num_samples > 1 and (settings.temperature == 0 or settings.top_k == 1 or settings.top_p == 0):
         fix = "raise --temperature, --top_k or --top_p"

@@ -64,6 +64,7 @@ def build(folder, is_llama, make_tokenizer, settings, marked, transformers):
     for p in model.parameters():
         p.data += 0.2 * torch.randn_like(p)
     model.save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 9.0, "repetition_penalty": 9.0}')
     tokenizer.save(str(folder / "tokenizer.json"))
     tagged = marked.replace("|>>>", "|>{% endgeneration %}").replace(">>", "{% endgeneration %}")
     tagged = tagged.replace("<<", "{% generation %}")

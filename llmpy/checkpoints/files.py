@@ -26,7 +26,7 @@ from llmpy.data import tokenizer_of_shards
 from llmpy.flags import Settings
 from llmpy.formats import check_limits, huggingface, names_in
 from llmpy.settings import check_saved
-from llmpy.tokenizer import BUILT_IN, Tokenizer
+from llmpy.tokenizer import BUILT_IN, GENERATION, Tokenizer
 from train_gpt2 import Config, Fill, Model, MuonLayout
 
 VERSION = 1
@@ -34,7 +34,6 @@ _WITH_MUON_OR_LINEAR = 2  # only such runs get version 2, since a reader of vers
 _NEWEST = 3  # likewise, for a run with --config, with any architecture but gpt2, or with --loss_on answers
 _SOURCE = "source"  # the folder for a copy of edited code
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
-_GENERATION = "generation_config.json"  # transformers' defaults for sampling, which people have reasons to edit
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _TENSOR_FILES = {_WEIGHTS: ["master"], _OPTIMIZER: ["m", "v"]}  # the buffers that each file holds
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
@@ -224,7 +223,7 @@ def _safetensors_header(model: Model, kinds: list[str]) -> bytes:
 def model_files(config: Config, window: int, vocabulary: dict[str, bytes], edits: Edits | None) -> dict[str, bytes]:
     """What transformers needs beside the weights: config.json and the tokenizer's files."""
     documents = {"config.json": huggingface.config_json(config, window, edits)}
-    generation = json.loads(vocabulary.get(_GENERATION, b"{}"))
+    generation = json.loads(vocabulary.get(GENERATION, b"{}"))
     documents["config.json"] |= {key: x for key, x in generation.items() if key in _TOKEN_IDS}
     if "merges.txt" in vocabulary and "tokenizer_config.json" not in vocabulary:
         documents["tokenizer_config.json"] = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": config.maxT}
@@ -271,7 +270,8 @@ class Writer:
         values["optimizer"] = "muon" if isinstance(self._model.store.layouts[0], MuonLayout) else "adamw"
         for name in "input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag":
             values[name] = values[name] and os.path.abspath(values[name])  # resuming may start from another folder
-        crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != _GENERATION}
+        # GENERATION has transformers' defaults for sampling, which people have reasons to edit
+        crc32 = self._crc | {name: zlib.crc32(content) for name, content in vocabulary.items() if name != GENERATION}
         state = {"version": _version(values), **state, "settings": values, "crc32": crc32}
         state = json.loads(json.dumps(state))  # so that the checksum sees what a reader will see
         config, k = self._model.config, self._model.k

@@ -20,8 +20,9 @@ def chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate:
     """--text_template becomes a chat template too, so that the model is later asked in the form that it has learned."""
     if not settings.text_template:
         return ChatTemplate(tokenizer)
-    _, (*before, between, after) = template_parts(settings.text_template)
-    return ChatTemplate(tokenizer, plain_template(tokenizer, "".join(before[:1]), between, after))
+    fields, literals = template_parts(settings.text_template)
+    before_question = literals[0] if len(fields) > 1 else ""
+    return ChatTemplate(tokenizer, plain_template(tokenizer, before_question, *literals[-2:]))
 
 
 def _tokenized(s: Settings, files: Files, template: ChatTemplate, config: Config, version: int) -> dict[str, Tokenized]:
@@ -50,11 +51,12 @@ def _fitting(name: str, source: Tokenized, T: int) -> Conversations:
         warn(note)
     of_all, problems = f"of the {source.records:,} conversations in {name}", []
     if source.without_answer:
-        problems.append(f"{source.without_answer:,} {of_all} have no answer to score, and are left out")
+        problems.append(f"left out, with no answer to score: {source.without_answer:,} {of_all}")
     if too_long := source.records - source.without_answer - found.rows:
-        fix = f"split them, as the model's context is {source.context}"
-        fix = f"raise --sequence_length to {source.longest} to keep more" if source.longest > T else fix
-        problems.append(f"{too_long:,} {of_all} are too long for sequences of {T}, and are left out; {fix}")
+        limit, fix = f"the model's context of {source.context}", "split them to keep them"
+        if source.longest > T:
+            limit, fix = f"sequences of {T}", f"raise --sequence_length to {source.longest} to keep more"
+        problems.append(f"left out, as too long for {limit}: {too_long:,} {of_all}; {fix}")
     if not found.rows:
         raise UserError(". ".join(problems) or f"{name} is empty; give a file with conversations in it")
     for problem in problems:
@@ -81,6 +83,8 @@ def open_conversations(
         return Inputs(None, None, files, {}, None, reading)
     first, *others = (_fitting(name, source, s.sequence_length) for name, source in sources.items())
     origin = "from --text_template" if s.text_template else "the model's own" if template.is_own else "the default"
+    if s.text_template and len(asked := template_parts(s.text_template)[0][:-1]) > 1:
+        origin += f". In a chat, the user's text replaces everything from {{{asked[0]}}} to {{{asked[-1]}}}"
     share = f"{first.n_targets:,} of {first.tokens:,} tokens are scored"
     notes = {"files": describe_use(s, files), "chats": f"{share}, shown below in [[ ]]; the template is {origin}"}
     notes["example"] = _example(first, template.tokenizer)

@@ -47,7 +47,8 @@ def tokenize_conversations(files: list[Path], reading: ChatReading, template: Ch
         digest, characters = hashlib.sha256(), set[str]()
         without_answer = longest = tokens = unknown = 0
         with progress(files) as bar:
-            for where, record in itertools.chain(*(read_records(path, reading, iter, bar) for path in files)):
+            each_file = (read_records(path, reading, lambda records: records, bar) for path in files)
+            for where, record in itertools.chain.from_iterable(each_file):
                 turns = reading.turns(record, where)
                 if not any(turn.scored for turn in turns):
                     without_answer += 1
@@ -59,8 +60,8 @@ def tokenize_conversations(files: list[Path], reading: ChatReading, template: Ch
                     longest, tokens = max(longest, len(ids) - 1), tokens + len(ids)
                     unknown += tokenizer.count_unknown(ids)
                     characters.update(*(turn.content for turn in turns if tokenizer.drops_characters))
-                    if marker := template.typed_marker(turns):
-                        reading.notes.setdefault("marker", f"{where} holds {marker}, which is read as ordinary text")
+                    if problem := template.problem_in(turns):
+                        reading.notes.setdefault(problem, f"{where} {problem}")
         reading.finish()
         if loss := tokenizer.describe_lost_text(characters, unknown, tokens):
             reading.notes["lost"] = f"of the text, {loss}"

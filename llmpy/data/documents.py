@@ -235,6 +235,11 @@ class ChatReading(Reading):
             "fields, give --text_template '{question}\\n{answer}', whose last field is the answer"
         )  # fmt: skip
 
+    def finish(self) -> None:
+        super().finish()
+        if "unread" in self.notes:  # a field such as "train": false may have been meant to leave an answer out
+            self.notes["unread"] += '. Every answer is learned, unless it has "weight": 0'
+
     def turns(self, record: Any, where: str) -> list[Turn]:
         if isinstance(record, list) and not self.template:
             record = {self.names[0]: record}
@@ -243,7 +248,7 @@ class ChatReading(Reading):
         if self.template:  # the chat template adds the text before the first field, and around the last
             *values, answer = self._template_values(record, where)
             question = "".join(literal + value for literal, value in zip(["", *self._literals[1:]], values))
-            turns = [Turn("user", question), Turn("assistant", answer, scored=bool(answer))]
+            turns = [Turn("user", question), Turn("assistant", answer, scored=bool(answer.strip()))]
         else:
             present = [names for names in self.alternatives if record.keys() >= set(names)] or [self.names]
             names = next((names for names in present if record.get(names[0])), present[0])
@@ -255,9 +260,10 @@ class ChatReading(Reading):
     def _turns_in(self, record: dict[str, Any], name: str, where: str) -> list[Turn]:
         value = self._field(record, name, where)
         if name in _PAIR and isinstance(value, str):
-            return [Turn(_PAIR[name], value, scored=name == "completion" and bool(value))]
+            return [Turn(_PAIR[name], value, scored=name == "completion" and bool(value.strip()))]
         if value not in (None, "") and not (isinstance(value, list) and all(isinstance(x, dict) for x in value)):
-            raise UserError(f'{where} has no list of turns in "{name}"; {self.advice}')
+            fix = "put its value in quotes" if name in _PAIR else self.advice
+            raise UserError(f'{where} has no {"text or " * (name in _PAIR)}list of turns in "{name}"; {fix}')
         turns = enumerate(value or [], 1)
         read = [chats.read_turn(turn, f'{where}: turn {i} of "{name}"', self._unread) for i, turn in turns]
         return [turn._replace(scored=False) for turn in read] if name == "prompt" else read

@@ -46,7 +46,7 @@ def _row_batches(val: Rows, rows: int, B: int, ranks: Ranks, pause: Pause) -> It
 
 
 def _totals(model: Model, batches: Iterable["train_gpt2.Batch"], sizes: Tensor | None = None) -> tuple[float, int, int]:
-    """Sums over the scored targets of every rank's batches: of their losses, of 1, and of their `sizes`."""
+    """For the scored targets of every rank's batches: their summed loss, their number, and their summed `sizes`."""
     loss, count, size = 0.0, 0, 0
     for batch in batches:
         loss += train_gpt2.token_losses(model, batch).sum().item()

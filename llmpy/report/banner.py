@@ -122,6 +122,7 @@ def _chosen(settings: Settings, training: bool) -> set[str]:
     applies = {"muon_lr_factor": settings.optimizer == "muon", "offload_dir": settings.offload == "disk"}
     applies |= {"sample_tokens": settings.sample_every + settings.chat > 0}
     applies |= {"cooldown_frac": settings.schedule == "linear"}
+    applies |= dict.fromkeys(["batch_size", "sequence_length"], not settings.chat)
     if not training:
         applies |= dict.fromkeys([*flags.GROUPS["Optimizer"], *_ONLY_FOR_TRAINING], False)
     return {name for name in names if applies.get(name, True)}

@@ -40,7 +40,8 @@ class RunLog:
         self.settings, self._peak_flops = settings, peak_flops
         self._speaks, self._device = ranks.rank == 0, ranks.device
         T = settings.sequence_length
-        self._token_flops = [machine.flops_per_token(config, T, scored) / ranks.world for scored in (0, 1)]
+        self._scored_flops = machine.flops_per_token(config, T) / ranks.world  # for each token of the global batch
+        self._unscored_flops = machine.flops_per_token(config, T, scored=0) / ranks.world
         folder = Path(settings.output_dir)
         only_visiting = settings.inference_only and settings.output_dir and run_folder.holds_a_run(folder)
         self._file = folder / run_folder.METRICS if settings.output_dir and self._speaks and not only_visiting else None
@@ -112,10 +113,10 @@ class RunLog:
             document = {"version": SETTINGS_VERSION, "given": sorted(self.settings.given), "settings": values}
             _write(self._file.with_name(run_folder.SETTINGS), "w", json.dumps(document, indent=2, default=flags.spelt))
 
-    def step_done(self, r: Record, conversations: tuple[int, int] | None = None) -> None:
-        """For a step on `conversations`: how many tokens they have without their padding, and how many are scored."""
-        tokens, scored = conversations or (self.settings.total_batch_size, self.settings.total_batch_size)
-        flops = (tokens - scored) * self._token_flops[0] + scored * self._token_flops[1]
+    def step_done(self, r: Record, counts: tuple[int, int] | None = None) -> None:
+        """For a step on conversations, `counts` has the tokens without the padding, and the scored tokens."""
+        tokens, scored = counts or (self.settings.total_batch_size, self.settings.total_batch_size)
+        flops = (tokens - scored) * self._unscored_flops + scored * self._scored_flops
         steps, first, skipped = self.settings.num_iterations, not self.recent_ms, not math.isfinite(r.grad_norm)
         speed = 1000 * tokens / r.ms
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}

@@ -152,7 +152,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
 
     hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
     notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
-    notes |= {"passes": describe_passes(settings, inputs.train, step, position)} if inputs.train else {}
+    notes |= {"epochs": describe_passes(settings, inputs.train, step, position)} if inputs.train else {}
     job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
     job = replace(job, step=step, position=position, template=template)
     if found:
@@ -196,6 +196,8 @@ def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> 
 def _warn_of_a_misleading_score(settings: Settings, source: Source | None, scoring: bool) -> None:
     if not source:
         return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
+    if source.trained_with("loss_on") == "answers" and settings.loss_on == "all" and not settings.chat:
+        warn("this model has learned a chat template, which is not applied; use --chat 1, or add --loss_on answers")
     if scoring and (trained := trained_positions(source)) < (T := settings.sequence_length):
         warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
     for flag in () if settings.input_val_bin or settings.input_val_text else ("input_text", "input_bin"):

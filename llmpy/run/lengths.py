@@ -30,10 +30,8 @@ def steps_for_epochs(settings: Settings, train: Rows, step: int, position: int) 
 
 
 def describe_passes(settings: Settings, train: Rows, step: int, position: int) -> str:
-    steps = max(settings.num_iterations, step)
     if settings.overfit_single_batch:
-        return f"{steps:,} steps, all on the first batch"
-    passes = (position + (steps - step) * settings.total_batch_size // settings.sequence_length) / train.rows
-    return (
-        f"{steps:,} steps make {f'{passes:,.2f}' if passes >= 0.1 else f'{passes:.2g}'} passes over the training data"
-    )
+        return "no passes over the training data: every step takes its first batch"
+    last = max(settings.num_iterations, step)
+    passes = (position + (last - step) * settings.total_batch_size // settings.sequence_length) / train.rows
+    return f"{passes:{',.2f' if passes >= 0.1 else '.2g'}} passes over the training data, by step {last:,}"

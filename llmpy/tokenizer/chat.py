@@ -21,7 +21,9 @@ _DEFAULT = """\
 {% for message in messages %}{{ message.role + ':\\n' + message.content }}{{ eos_token }}{% endfor %}
 {% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"""
 _SETTINGS = "tokenizer_config.json"
-_CUT = "\ufdd0"  # Unicode reserves this character for a program's own use. The text is cut there, and then tokenized
+# Unicode reserves these two characters for a program's own use.
+_CUT = "\ufdd0"  # the text is cut there, and each piece is tokenized by itself
+_SLOT = "\ufdd1"  # stands for a turn's content, to show where a template puts it
 _FIX = f"give the model another template, in a file {CHAT_TEMPLATE}, or use --text_template"
 
 
@@ -31,16 +33,24 @@ class Turn(NamedTuple):
     scored: bool = False
 
 
+def _shared_length(a: list[int], b: list[int]) -> int:
+    """How many ids the two lists have in common at their start."""
+    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
 def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) -> str:
     """The template that writes: `before`, the question, `between`, the answer, `after`, and end-of-text."""
-    # Most tokenizers join a space to the word that follows it. So a prompt must stop before that space.
-    gap = " " if between.endswith(" ") and tokenizer.name != "bytes" else ""
-    before, between, after = (json.dumps(x, ensure_ascii=False) for x in (before, between.removesuffix(gap), after))
+    # Most tokenizers join a space to the next word, and cut a blank line in two only if a word follows it. So a prompt
+    # stops before that last character, the gap, and the model writes the gap as the start of its answer.
+    has_gap = (between.endswith(" ") or between[-2:] == "\n\n") and tokenizer.name != "bytes"
+    asks, gap = (between[:-1], between[-1]) if has_gap else (between, "")
+    before, asks, after, gap = (json.dumps(x, ensure_ascii=False) for x in (before, asks, after, gap))
+    user = f"{before} + message.content + {asks}"
+    assistant = f"({gap} if message.content[:1] != {gap} else '') + message.content + {after}"
     return (
         "{% for message in messages %}\n"
-        f"{{% if message.role == 'user' %}}{{{{ {before} + message.content + {between} }}}}"
-        f"{{% elif message.role == 'assistant' %}}{{{{ '{gap}' if message.content[:1] != ' ' else '' }}}}"
-        f"{{{{ message.content + {after} }}}}{{{{ eos_token }}}}"
+        "{% if message.role == 'user' %}{{ " + user + " }}"
+        "{% elif message.role == 'assistant' %}{{ " + assistant + " }}{{ eos_token }}"
         "{% else %}{{ message.content + '\\n\\n' }}{% endif %}\n"
         "{% endfor %}"
     )
@@ -62,11 +72,15 @@ class ChatTemplate:
             raise UserError(f"cannot read the chat template of {tokenizer} ({error}); {_FIX}") from error
         self.markers = tokenizer.markers(self.source)
         self._marker = re.compile("|".join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or "(?!)")
-        example = self._render([Turn("user", "Hello"), Turn("assistant", _CUT)], "a question and its answer")
-        if not (stop := self._marker.search(example.partition(_CUT)[2])):
+        example = self._render([Turn("user", _SLOT), Turn("assistant", _SLOT)], "a question and its answer")
+        before_answer, _, after_answer = example.rpartition(_SLOT)
+        stop = self._marker.search(after_answer)
+        if not stop or self.markers[stop[0]] not in self._ids("A" + after_answer):
             fix = _FIX if self.is_own else "give --tokenizer one that has an end-of-text token"
             raise UserError(f"with {tokenizer}, no special token ends an answer, so it would never stop; {fix}")
         self.stop, self.stop_id = stop[0], self.markers[stop[0]]
+        between = before_answer.rpartition(_SLOT)[2]
+        self._text_marker = between if between.strip() and not self._marker.search(between) else ""
 
     def _load(self, source: str) -> None:
         files = self.tokenizer.files
@@ -91,9 +105,16 @@ class ChatTemplate:
         text = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", self.source)
         self._compiled = sandbox.from_string(re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", text))
 
-    def typed_marker(self, turns: Sequence[Turn]) -> str:
-        """The first special token that the text of a turn spells, or ""."""
-        return next((found[0] for turn in turns if (found := self._marker.search(turn.content))), "")
+    def problem_in(self, turns: Sequence[Turn]) -> str:
+        """Says what is odd about the text of these turns, or returns ""."""
+        for turn in turns:
+            if found := self._marker.search(turn.content):
+                return f"holds {found[0]}, which is read as ordinary text"
+            if self._text_marker and self._text_marker in turn.content:
+                return f"holds {self._text_marker!r}, which this template also writes before an answer"
+            if turn.scored and not turn.content.strip():
+                return 'has an empty answer, which teaches the model to say nothing; remove it, or give it "weight": 0'
+        return ""
 
     def _render(self, turns: Sequence[Turn], where: str, asks: bool = False) -> str:
         """A special token that a turn spells is cut after its first character, so that it becomes ordinary text."""
@@ -106,7 +127,11 @@ class ChatTemplate:
             raise UserError(f"the chat template fails on {where}: {error}; correct that, or {_FIX}") from error
 
     def _ids(self, text: str) -> list[int]:
-        return [token for piece in text.split(_CUT) for token in self.tokenizer.encode_with_markers(piece)]
+        first, *others = text.split(_CUT)
+        ids = (encode := self.tokenizer.encode_with_markers)(first)
+        for piece in others:  # after a line break, because some tokenizers add a space at the start of a text
+            ids += encode("\n" + piece)[len(encode("\n")) :]
+        return ids
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """The ids after which the model writes the next answer."""
@@ -118,27 +143,27 @@ class ChatTemplate:
         if len(turns) > 1:
             prompt = self._render(turns[:-1], where, asks=True)
         else:  # a greeting. Few templates can write a prompt without any turn
-            prompt = self._render([Turn("assistant", _CUT)], where).partition(_CUT)[0]
+            prompt = self._render([Turn("assistant", _SLOT)], where).partition(_SLOT)[0]
         end = text.find(self.stop, len(prompt))
         return prompt, text[: end + len(self.stop)] if end >= 0 else ""
 
     def encode(self, turns: Sequence[Turn], limit: int, where: str) -> tuple[list[int], np.ndarray] | None:
         """The ids up to the end of the last scored answer, and which are scored. None if there are over `limit` ids."""
-        *earlier, last = [i for i, turn in enumerate(turns) if turn.scored]
-        last_prompt, whole = self._exchange(turns[: last + 1], where)
-        if len(ids := self._ids(whole)) > limit:
-            return None
-        scored = np.zeros(len(ids), bool)
-        for prompt, text in [*(self._exchange(turns[: i + 1], where) for i in earlier), (last_prompt, whole)]:
-            # An answer starts at the first token that its prompt does not have.
-            before = self._ids(prompt)
-            first = next((i for i, (a, b) in enumerate(zip(before, ids)) if a != b), len(before))
-            if not (text.startswith(prompt) and whole.startswith(text) and text and self.stop_id in ids[first:]):
+        answers = [i for i, turn in enumerate(turns) if turn.scored]
+        ids, scored = list[int](), np.zeros(0, bool)
+        for i in reversed(answers):
+            prompt, text = self._exchange(turns[: i + 1], where)
+            so_far = self._ids(text)
+            if i == answers[-1]:
+                ids, scored = so_far, np.zeros(len(so_far), bool)
+            if len(ids) > limit:
+                return None
+            if not (text.startswith(prompt) and so_far[-1:] == [self.stop_id] and ids[: len(so_far)] == so_far):
                 raise UserError(
-                    f"{where}: the chat template changes the text of a turn when another turn follows, so the answers "
-                    f"cannot be marked; leave the record out, or {_FIX}"
+                    f"{where}: the chat template changes a turn when another turn follows, so the answers cannot be "
+                    f"marked; leave the record out, or {_FIX}"
                 )
-            scored[first : ids.index(self.stop_id, first) + 1] = True
+            scored[_shared_length(self._ids(prompt), so_far) : len(so_far)] = True  # what the prompt does not have
         scored[0] = False  # nothing predicts the first token
         return ids, scored
 
@@ -150,8 +175,10 @@ class ChatTemplate:
     def store(self) -> None:
         """Adds the template and its stop token to the tokenizer's files, and so to every checkpoint and export."""
         files = self.tokenizer.checkpoint_files() | {CHAT_TEMPLATE: self.source.encode()}
-        ends = {"eos_token_id": self.end_ids if len(self.end_ids) > 1 else self.stop_id}
-        documents = {GENERATION: {"do_sample": False} | json.loads(files.get(GENERATION, b"{}")) | ends}
+        # Of transformers' settings for sampling, only the token ids are kept, so that its answer is the greedy one
+        generation = {name: x for name, x in json.loads(files.get(GENERATION, b"{}")).items() if "token_id" in name}
+        ends = self.end_ids if len(self.end_ids) > 1 else self.stop_id
+        documents = {GENERATION: generation | {"eos_token_id": ends, "do_sample": False}}
         if "chat_template" in self._settings:  # llama.cpp would prefer it to the file
             documents[_SETTINGS] = {name: x for name, x in self._settings.items() if name != "chat_template"}
         self.tokenizer.files = files | {name: json.dumps(x, indent=2).encode() for name, x in documents.items()}

@@ -65,7 +65,7 @@ def test_every_kind_of_file_gives_the_same_rows(tmp_path):
 
 
 def test_the_run_says_what_it_leaves_out(tmp_path, capsys):
-    answers = ["b", "b" * 12, "b" * 11, "b" * 200, "", END]
+    answers = ["b", "b" * 12, "b" * 11, "b" * 200, " ", END]
     path = written(tmp_path, [{"prompt": "a", "completion": x} for x in answers] + [{"messages": CHAT[:2]}])
     for _ in "tokenized", "from the cache":
         assert [row.count("b") for row in marked(opened(path, T=30).val)] == [1, 11]
@@ -73,9 +73,22 @@ def test_the_run_says_what_it_leaves_out(tmp_path, capsys):
         assert "2 of the 7 conversations" in warnings and "no answer to score" in warnings
         assert "3 of the 7 conversations" in warnings and "raise --sequence_length to 32" in warnings
         assert f"line 6 holds {END}, which is read as ordinary text" in warnings
-    assert opened(path).val.rows == 4 and "the model's context is 128" in capsys.readouterr().err
-    with pytest.raises(UserError, match="5 of the 7 conversations .* too long for sequences of 8"):
+    assert opened(path).val.rows == 4 and "too long for the model's context of 128: 1 of" in capsys.readouterr().err
+    with pytest.raises(UserError, match="too long for sequences of 8: 5 of the 7 conversations"):
         opened(path, T=8)
+
+
+@pytest.mark.parametrize(
+    "record, options, warning",
+    [
+        ({"messages": [user("a"), assistant(" ")]}, "", "line 1 has an empty answer"),
+        ({"messages": [user("a"), assistant("b", train=False)]}, "", 'Every answer is learned, unless it has "weight"'),
+        ({"q": "a A: b", "a": "c"}, "--text_template '{q} A: {a}'", "holds ' A: ', which this template also writes"),
+    ],
+)
+def test_warnings(record, options, warning, tmp_path, capsys):
+    assert opened(written(tmp_path, [record]), f"--inference_only 1 {options}").val.rows == 1
+    assert warning in capsys.readouterr().err
 
 
 def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
@@ -94,6 +107,7 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
     [
         ([{"text": "a"}], "", 'needs a list of turns in "messages"'),
         ([{"messages": "Hello"}], "", 'line 1 has no list of turns in "messages"'),
+        ([{"prompt": "a", "completion": 3}], "", "put its value in quotes"),
         (["a"], "", "line 1 is not an object"),
         ([[user("a"), {"role": "bot", "content": "b"}]] * 2, "", 'turn 2 of "messages" has the role "bot"'),
         ([[user("a"), assistant("b", weight=0.5)]] * 2, "", 'has the "weight" 0.5'),

@@ -79,6 +79,10 @@ def test_the_prompt_is_the_system_message(talker, monkeypatch, capsys):
 def test_refusals(talker, capsys):
     for flag in "--input_text README.md", "--epochs 1", "--num_samples 2":
         assert "use two commands" in refusal(f"--model {talker} --chat 1 {flag}", capsys)
+    assert f"with --model {talker}" in refusal(f"--output_dir {talker} --chat 1", capsys)
+    assert (
+        run(f"--model {talker} --inference_only 1 --sample_tokens 1") == 0 and "use --chat 1" in capsys.readouterr().err
+    )
     model = llmpy.load(talker, device="cpu")
     for messages, message in ("a", "as a list"), ([], "as a list"), (CHATS[0], "nothing to"), ([{}], "message 1 is"):
         with pytest.raises(llmpy.UserError, match=message):

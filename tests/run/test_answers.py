@@ -111,7 +111,7 @@ def test_the_banner_shows_the_mask_and_the_lengths(unequal, tmp_path, capsys):
     assert "36 conversations, 4 for validation" in " ".join(out.split())
     assert "4 conversations of up to 64 tokens" in out
     assert "example  user:\\nqqqq<|endoftext|>assistant:\\n[[a<|endoftext|>]]\n" in out
-    assert "18 steps make 2.00 passes" in out and "--- sample ---\nuser:\nq" in out
+    assert "2.00 passes over the training data, by step 18" in out and "--- sample ---\nuser:\nq" in out
     speeds, times = metrics(tmp_path / "run", "tokens_per_s"), metrics(tmp_path / "run", "ms")
     chats = [json.loads(line) for line in (tmp_path / "chats.jsonl").read_text().splitlines()]
     targets = sum(len(f"user:\n{q['content']}.assistant:\n{a['content']}") for q, a in chats[:36])
@@ -131,6 +131,7 @@ def test_validation_is_the_score_of_the_held_out_conversations(unequal, tmp_path
 def test_a_plan_follows_the_data(unequal, capsys):
     assert run(f"{unequal} --batch_size 4 --epochs 1 --plan 1") == 0
     assert "4 x 64 tokens" in capsys.readouterr().out
+    assert run(f"{SMALL} --loss_on answers --plan 1") == 0  # with a sequence length, it needs no data
 
 
 def test_a_total_batch_size_rounds_the_sequence_length_up(unequal, tmp_path, capsys):
@@ -150,11 +151,11 @@ def test_without_the_flag_one_line_names_it(chat_models, tmp_path, capsys):
 def test_epochs(tokens, tmp_path, capsys):
     """There are 499 rows, and a step takes 12."""
     expected = train(f"{tokens} --num_iterations 21", tmp_path / "steps")
-    assert "21 steps make 0.51 passes" in capsys.readouterr().out
+    assert "0.51 passes over the training data, by step 21" in capsys.readouterr().out
     assert train(f"{tokens} --epochs 0.5", tmp_path / "epochs") == expected
     shutil.copytree(tmp_path / "epochs", tmp_path / "on")
     assert len(train("--resume 1 --device cpu --epochs 0.6 --total_batch_size 48", tmp_path / "epochs")) == 21 + 8
-    assert "29 steps make 0.60 passes" in capsys.readouterr().out
+    assert "0.60 passes over the training data, by step 29" in capsys.readouterr().out
     assert len(train("--resume 1 --device cpu --num_iterations 23", tmp_path / "on")) == 23
     assert len(train("--resume 1 --device cpu", tmp_path / "on")) == 23
     assert "give one of them" in refusal(f"{tokens} --epochs 1 --num_iterations 9", capsys)

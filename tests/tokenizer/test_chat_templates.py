@@ -1,6 +1,7 @@
 """Chat templates: transformers' ids and masks, typed markers, and templates that cannot be used."""
 
 import pytest
+import tokenizers
 import torch
 
 from dist import UserError
@@ -64,6 +65,35 @@ def test_a_plain_template_leaves_a_space_to_the_answers_first_word(chat_models):
         assert scored_text(template, turns) == ('{{ "Q" }}\'\\Der\nA: Bär.<|endoftext|>', f"{answer}.<|endoftext|>")
         ids, scored = template.encode(turns, 99, "here")
         assert template.prompt(turns[:1]) == ids[: scored.argmax()]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("between, gap", [("\n", ""), ("\n\n", "\n"), (": ", " "), (":\n\n ", " "), (" = ", " ")])
+def test_a_prompt_ends_with_the_tokens_that_training_had_there(between, gap):
+    tokenizer, turns = Tokenizer("gpt2"), [Turn("user", "Why?"), Turn("assistant", "Because", True)]
+    template = ChatTemplate(tokenizer, plain_template(tokenizer, "", between, ""))
+    ids, scored = template.encode(turns, 99, "here")
+    assert ids == [*tokenizer.encode(f"Why?{between}Because"), tokenizer.eot]
+    assert template.prompt(turns[:1]) == ids[: scored.argmax()]
+    assert scored_text(template, turns)[1] == f"{gap}Because<|endoftext|>"
+
+
+def as_sentencepiece(folder, normalized):
+    """It puts a space at the start of a text. With `normalized`, </s> is a token only after a space."""
+    vocab = {x: i for i, x in enumerate(["</s>", "▁", *sorted(set("</s>old here\nusera:istn") - {" "})])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    backend.normalizer, backend.decoder = tokenizers.normalizers.Sequence(steps), tokenizers.decoders.Metaspace()
+    backend.add_special_tokens([tokenizers.AddedToken("</s>", normalized=normalized)])
+    backend.save(str(folder / "tokenizer.json"))
+    return load_tokenizer(str(folder))
+
+
+def test_a_tokenizer_that_adds_a_space(tmp_path):
+    turns = [Turn("user", "here"), Turn("assistant", "old</s>here", True)]
+    assert scored_text(ChatTemplate(as_sentencepiece(tmp_path, False)), turns)[1] == "old</s>here</s>"
+    with pytest.raises(UserError, match="no special token ends an answer"):
+        ChatTemplate(as_sentencepiece(tmp_path, True))
 
 
 @pytest.mark.parametrize(
