@@ -39,6 +39,8 @@ def test_in_float32_a_skipped_head_leaves_no_old_gradient():
     model, reference = pair(dtype="float32")
     for rows_at_a_time in 4, 1, 2:
         check_step(model, reference, rows_at_a_time, 1e-4)
+    with writing_first(model, nothing := [(IDS, MASK & False)]):
+        assert train_gpt2.train_step(model, nothing, lr=0.0).tolist() == [0, 0, 0]
 
 
 def test_on_a_stand_in_gpu():
