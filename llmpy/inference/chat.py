@@ -88,7 +88,9 @@ def converse(
         except UnicodeDecodeError as error:
             raise UserError(f"the input is not {error.encoding} text; convert it, or set PYTHONIOENCODING") from error
         if not line:
-            return print(end="\n" if sys.stdin.isatty() else "", file=sys.stderr)  # ends the line of the last "> "
+            break
         if question := line.lstrip("\ufeff").strip():
             turns.append(Turn("user", question))
             turns.append(Turn("assistant", answer(model, template, turns, count, window, sampling, show)))
+    if sys.stdin.isatty():
+        print(file=sys.stderr)  # ends the line of the last "> "
