@@ -23,7 +23,7 @@ from llmpy.architectures import find_edits
 from llmpy.checkpoints import check_savable
 from llmpy.console import muted, warn
 from llmpy.errors import explained
-from llmpy.flags import DEFAULTS, GROUPS, SAMPLING, Settings, from_keywords, parse
+from llmpy.flags import DEFAULTS, GROUPS, Settings, from_keywords, parse, sampling
 from llmpy.formats import Source, whole_buffer
 from llmpy.host_work import on_every_rank
 from llmpy.memory import MemoryPredictor
@@ -188,12 +188,6 @@ def _tokenizer_and_window(model: Model, count: int, window: int | None) -> tuple
     return tokenizer, window
 
 
-def _sampling(*values: float) -> dict[str, Any]:
-    """The values of the flags in SAMPLING, with the checks that those flags get."""
-    checked = from_keywords(**dict(zip(SAMPLING, values, strict=True)))
-    return {name: getattr(checked, name) for name in SAMPLING}
-
-
 def generate(
     model: Model,
     prompt: str = "",
@@ -211,10 +205,12 @@ def generate(
     if not isinstance(prompt, str):
         raise UserError(f"the prompt is a {type(prompt).__name__}; give text")
     tokenizer, window = _tokenizer_and_window(model, count, window)
-    how = _sampling(temperature, top_k, top_p, repetition_penalty, seed)
+    asked = from_keywords(
+        temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
+    )
     inference.check_sampling(tokenizer, prompt, model.config.V, window, stop_at_end)
     ends_it = tokenizer.end_ids.__contains__ if stop_at_end else None
-    return inference.continue_text(model, tokenizer, prompt, count, window=window, ends_it=ends_it, **how)
+    return inference.continue_text(model, tokenizer, prompt, count, window=window, ends_it=ends_it, **sampling(asked))
 
 
 def chat(
@@ -238,8 +234,11 @@ def chat(
     if turns[-1].role == "assistant":
         raise UserError("the last message is the assistant's, so there is nothing to answer; add a user's message")
     tokenizer, window = _tokenizer_and_window(model, count, window)
-    how = _sampling(temperature, top_k, top_p, repetition_penalty, seed)
-    return inference.answer(model, inference.template_for_chat(tokenizer, model.config.V), turns, count, window, how)
+    asked = from_keywords(
+        temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
+    )
+    template = inference.template_for_chat(tokenizer, model.config.V)
+    return inference.answer(model, template, turns, count, window, sampling(asked))
 
 
 def import_transformers() -> ModuleType:

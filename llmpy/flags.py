@@ -84,7 +84,6 @@ _SLOTS = _checked(int, lambda n: n >= 2, "a whole number, 2 or more")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
 _SWITCH = [0, 1]
-SAMPLING = ["temperature", "top_k", "top_p", "repetition_penalty", "seed"]
 
 
 def _flag(kind: object, default: object, text: str) -> Any:
@@ -260,9 +259,9 @@ class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, Mem
     given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
 
     @property
-    def sampling(self) -> dict[str, Any]:
-        """The keywords that say how each token of a sample is chosen."""
-        return {name: getattr(self, name) for name in SAMPLING}
+    def shuffle_seed(self) -> int | None:
+        """The seed for the order of the training data, or None for the order of the files."""
+        return self.seed if self.shuffle and not self.overfit_single_batch else None
 
     @property
     def for_the_loop(self) -> Schedule:
@@ -362,6 +361,11 @@ def from_keywords(**flags: object) -> argparse.Namespace:
         if not isinstance(value, kinds | dict if name == "config" else kinds):
             raise UserError(f"{name} is a {type(value).__name__}; give one number, text or path, as for --{name}")
     return parse([f"--{name}={spelt(value)}" for name, value in given.items()])
+
+
+def sampling(values: Settings | argparse.Namespace) -> dict[str, Any]:
+    """The keywords that say how each token of a sample is chosen."""
+    return {name: getattr(values, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty", "seed")}
 
 
 def spelt(value: object) -> str:

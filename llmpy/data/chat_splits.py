@@ -45,7 +45,7 @@ def longest_conversation(settings: Settings, template: ChatTemplate, config: Con
 
 
 def _fitting(name: str, source: Tokenized, T: int) -> Conversations:
-    """Says what is left out."""
+    """The conversations that fit sequences of T tokens. Warns of those that are left out."""
     found = Conversations.fitting(source, T)
     for note in source.notes.values():
         warn(note)
@@ -67,7 +67,7 @@ def _fitting(name: str, source: Tokenized, T: int) -> Conversations:
 def _example(conversations: Conversations, tokenizer: Tokenizer) -> str:
     """The first conversation on one line, with the middle of each long part left out."""
     shown = []
-    for scored, ids in replace(conversations, seed=None).runs(0):
+    for scored, ids in conversations.runs(0):
         text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
         text = re.sub(r"^(.{150}).{50,}(.{150})$", r"\1 ... \2", text, flags=re.S).replace("\n", "\\n")
         shown.append(f"[[{text}]]" if scored else text)
@@ -92,7 +92,7 @@ def open_conversations(
         return Inputs(None, first, files, notes, None, reading)
 
     val = others[0] if others else None
-    train = replace(first, seed=s.seed if s.shuffle and not s.overfit_single_batch else None)
+    train = replace(first, seed=s.shuffle_seed)
     if not val and (held := min(first.rows // 10, _MAX_HELD_OUT)):
         train, val = replace(train, rows=first.rows - held), replace(first, first=first.rows - held, rows=held)
         notes["files"] += ". The last conversations are held out for validation"

@@ -81,7 +81,7 @@ def _read(path: Path, dtype: str, start: int, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Conversations:
-    """Like a Dataset. Its rows are `rows` entries of the index, from entry `first` on."""
+    """Gives batches, as a Dataset does. It uses a part of the index: `rows` entries, starting at entry `first`."""
 
     source: Tokenized
     index: Path  # three int64 for each conversation: where its ids start, their number, and how many are scored

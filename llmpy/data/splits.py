@@ -118,8 +118,7 @@ def open_inputs(
             train_shards, val_shards = [Shard(whole.path, 0, rest)], [Shard(whole.path, 2 * rest, held)]
             used += ". The end of the training text is held out for validation"
 
-    seed = settings.seed if settings.shuffle and not settings.overfit_single_batch else None
-    train = Dataset(train_shards, T, V, seed) if train_shards else None
+    train = Dataset(train_shards, T, V, settings.shuffle_seed) if train_shards else None
     if train and train.rows * T < total:
         raise UserError(
             f"{settings.data_name} is too short: its {train.tokens} training tokens make {train.rows} sequences of "

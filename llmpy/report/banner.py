@@ -11,7 +11,7 @@ from dist import Device
 from llmpy import flags, machine
 from llmpy.architectures import changed_statements, describe_fields, edited_defaults, find_edits
 from llmpy.console import warn
-from llmpy.data import Conversations, Dataset, Rows
+from llmpy.data import Conversations, Rows
 from llmpy.flags import Settings
 from train_gpt2 import Config, Model
 
@@ -51,8 +51,20 @@ def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:
     return f"{', '.join(edited)}: run as written.{also} To check the gradients: {shlex.join(check)}"
 
 
-def _size(data: Rows) -> int:
-    return data.rows if isinstance(data, Conversations) else data.tokens
+def _data_and_batch(settings: Settings, train: Rows, val: Rows | None, world: int) -> dict[str, str]:
+    T, n = settings.sequence_length, settings.micro_steps(world)
+    val_rows = settings.val_max_steps * settings.total_batch_size // T  # the most that a validation takes
+    if isinstance(train, Conversations):
+        size, held_out, taken = f"{train.rows:,} conversations", val.rows if val else 0, val_rows
+        shape = f"conversations of up to {T}"
+    else:
+        size, held_out, taken = f"{train.tokens:,} tokens", val.tokens if val else 0, val_rows * T
+        shape = f"x {T}"
+    data = f"{settings.data_name}: {size}, {held_out:,} for validation"
+    if val and val_rows < val.rows:
+        data += f", of which --val_max_steps takes the first {taken:,}"
+    batch = f"{settings.batch_size} {shape} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
+    return {"data": data, "batch": batch}
 
 
 def banner(
@@ -79,18 +91,11 @@ def banner(
     if "classifier" in edited:
         fix = "to compare with another run, score the checkpoint with --inference_only 1 under that run's"
         warn(f"every loss, in validation too, is the edited classifier's; {fix}")
-    T = settings.sequence_length
     if train:
-        n, unit = settings.micro_steps(ranks.world), "tokens" if isinstance(train, Dataset) else "conversations"
-        lines["data"] = f"{settings.data_name}: {_size(train):,} {unit}, {_size(val) if val else 0:,} for validation"
-        if val and (rows := settings.val_max_steps * settings.total_batch_size // T) < val.rows:
-            taken = rows * T if isinstance(val, Dataset) else rows
-            lines["data"] += f", of which --val_max_steps takes the first {taken:,}"
-        shape = f"x {T}" if isinstance(train, Dataset) else f"conversations of up to {T}"
-        lines["batch"] = f"{settings.batch_size} {shape} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
+        lines |= _data_and_batch(settings, train, val, ranks.world)
     if train and settings.optimizer == "muon":
         lr, iteration = settings.learning_rate, sum(machine.muon_flops(config, x) for x in model.store.layouts)
-        passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, T)
+        passes = settings.total_batch_size // ranks.world * machine.flops_per_token(config, settings.sequence_length)
         lines["muon"] = (
             f"updates the blocks' matrices, at a peak rate of {settings.muon_lr_factor * lr:.3g}; "
             f"AdamW updates the rest at {lr:.3g}, which is the lr that each step shows"

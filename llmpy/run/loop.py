@@ -166,7 +166,8 @@ class _Run(train_gpt2.Run):
         require_finite(found["val_loss"], "the loss", 0)
         if text:
             found["tokens_per_document"] = text.count / text.documents
-        elif tokenizer.eot is not None and isinstance(dataset, Dataset):  # only end-of-text shows a shard's documents
+        elif tokenizer.eot is not None and isinstance(dataset, Dataset):
+            # In shards, only the end-of-text tokens show where the documents are
             scored = int(found["tokens"]) + 1
             if documents := dataset.occurrences(tokenizer.eot, scored):
                 found["tokens_per_document"] = scored / documents
@@ -182,7 +183,7 @@ class _Run(train_gpt2.Run):
         how: dict[str, Any] = {"window": job.window, "pause": partial(self._pause, model), "ends_it": ends_it}
         with self._evaluating(model):
             for i in range(s.num_samples):
-                how |= s.sampling | {"seed": (s.seed + i * _SEED_STRIDE) % 2**32}
+                how |= flags.sampling(s) | {"seed": (s.seed + i * _SEED_STRIDE) % 2**32}
                 if prompt := self._question():
                     vocab = min(model.config.V, tokenizer.size)
                     new = inference.next_tokens(model, prompt, s.sample_tokens, vocab=vocab, **how)
@@ -242,7 +243,7 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
         stopped_after = _Run(job, model, log).train(model)
         if settings.chat and job.template:
             limits = settings.sample_tokens, job.window
-            inference.converse(model, job.template, settings.prompt, *limits, settings.sampling)
+            inference.converse(model, job.template, settings.prompt, *limits, flags.sampling(settings))
 
         log.peak_memory(job.memory)
     return job, model, stopped_after

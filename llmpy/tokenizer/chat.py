@@ -13,8 +13,8 @@ import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from dist import UserError
-from llmpy.tokenizer.builtin import END_OF_TEXT, Tokenizer
-from llmpy.tokenizer.files import CHAT_TEMPLATE, GENERATION, spelling
+from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer.files import CHAT_TEMPLATE, GENERATION, GPT2_SPECIAL, spelling
 
 # For a model that has no template. Each turn ends with end-of-text, which no typed text can produce.
 _DEFAULT = """\
@@ -40,8 +40,8 @@ def _shared_length(a: list[int], b: list[int]) -> int:
 
 def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) -> str:
     """The template that writes: `before`, the question, `between`, the answer, `after`, and end-of-text."""
-    # Most tokenizers join a space to the next word, and cut a blank line in two only if a word follows it. So a prompt
-    # stops before that last character, the gap, and the model writes the gap as the start of its answer.
+    # The last character of `between` may be tokenized differently once the answer follows: " Paris" is one token, and
+    # "\n\n" is two tokens before a word. The prompt leaves out that character, the gap, and the model writes it.
     has_gap = (between.endswith(" ") or between[-2:] == "\n\n") and tokenizer.name != "bytes"
     asks, gap = (between[:-1], between[-1]) if has_gap else (between, "")
     before, asks, after, gap = (json.dumps(x, ensure_ascii=False) for x in (before, asks, after, gap))
@@ -91,7 +91,7 @@ class ChatTemplate:
         self.is_own = bool(own and not source)
         self.source = own if self.is_own else "{{ bos_token }}" * bool(self.tokenizer.prefix_ids) + (source or _DEFAULT)
         built_in = type(self.tokenizer) is Tokenizer
-        self.named_tokens = dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT) if built_in else {}
+        self.named_tokens = dict(GPT2_SPECIAL) if built_in else {}
         self.named_tokens |= {
             name: spelling(x)
             for name, x in self._settings.items()

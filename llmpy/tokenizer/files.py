@@ -23,8 +23,9 @@ SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.js
 
 AS_WRITTEN = "PreTrainedTokenizerFast"
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
+GPT2_SPECIAL = dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT)
 _SPECIAL = {  # the classes that we support, and the default special tokens of each
-    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT),
+    "GPT2Tokenizer": GPT2_SPECIAL,
     "BertTokenizer": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
 _LLAMA = "LlamaTokenizer"  # supported only with a tokenizer.json
