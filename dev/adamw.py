@@ -39,8 +39,7 @@ def timed(s: Sizes) -> Timed:
     weights = master.to(s.dtype) if s.dtype != master.dtype else None
     one, zero = torch.ones((), device=s.where), torch.zeros((), device=s.where)
     options = {"t": one, "divisor": one, "skip": zero, "lr": 1e-6, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8}
-    least = 7 * master.nbytes + (0 if weights is None else weights.nbytes)
-    return {"update": (lambda k: k.adamw(master, weights, grad, m, v, n, weight_decay=0.1, **options), least)}
+    return {"update": lambda k: k.adamw(master, weights, grad, m, v, n, weight_decay=0.1, **options)}
 
 
 if __name__ == "__main__":

@@ -79,11 +79,10 @@ VERSIONS = [
 
 def timed(s: Sizes) -> Timed:
     NH, qkv, dout = s.config.NH, s.random(s.B * s.T, 3 * s.config.C), s.random(s.B * s.T, s.config.C)
-    product = dout.numel() * s.T  # FLOPs of one matmul over half of T x T
     saved = cache(lambda k: k.attention_forward(qkv, s.B, NH))  # each version's own, made in the warm-up
     return {
-        "forward": (lambda k: k.attention_forward(qkv, s.B, NH), 2 * product),
-        "backward": (lambda k: k.attention_backward(dout, qkv, *saved(k), s.B, NH), 5 * product),
+        "forward": lambda k: k.attention_forward(qkv, s.B, NH),
+        "backward": lambda k: k.attention_backward(dout, qkv, *saved(k), s.B, NH),
     }
 
 

@@ -27,7 +27,7 @@ VERSIONS = [
 def timed(s: Sizes) -> Timed:
     rows = min(s.B * s.T, 8192 if s.where.type == "cuda" else 256)
     logits, targets = s.random(rows, s.config.Vp), s.tokens(rows)
-    return {"both": (lambda k: k.classifier(logits, targets, s.config.V), 2 * logits.nbytes)}
+    return {"both": lambda k: k.classifier(logits, targets, s.config.V)}
 
 
 if __name__ == "__main__":

@@ -45,7 +45,6 @@ def timed(s: Sizes) -> Timed:
     C, tokens = s.config.C, s.tokens(s.B, s.T)
     wte, wpe, dout = s.random(s.config.Vp, C), s.random(s.T, C), s.random(s.B * s.T, C)
     dwte, dwpe = s.random(s.config.Vp, C, wide=True), s.random(s.T, C, wide=True)
-    least = dout.nbytes + 8 * (dout.numel() + s.T * C)
 
     def backward(k: Kernels) -> None:
         k.encoder_backward(dout, tokens, dwte, dwpe)
@@ -55,9 +54,9 @@ def timed(s: Sizes) -> Timed:
             backward(k)
 
     return {
-        "forward": (lambda k: k.encoder_forward(tokens, wte, wpe), 2 * dout.nbytes + wpe.nbytes),
-        "backward": (backward, least),
-        "backward, in a fixed order": (backward_in_fixed_order, least),
+        "forward": lambda k: k.encoder_forward(tokens, wte, wpe),
+        "backward": backward,
+        "backward, in a fixed order": backward_in_fixed_order,
     }
 
 

@@ -19,10 +19,7 @@ VERSIONS = [
 
 def timed(s: Sizes) -> Timed:
     (x, dout), db = s.random(2, s.B * s.T, 4 * s.config.C), s.random(4 * s.config.C, wide=True)
-    return {
-        "forward": (lambda k: k.gelu_forward(x), 2 * x.nbytes),
-        "backward": (lambda k: k.gelu_backward(dout, x, db), 3 * x.nbytes),
-    }
+    return {"forward": lambda k: k.gelu_forward(x), "backward": lambda k: k.gelu_backward(dout, x, db)}
 
 
 if __name__ == "__main__":

@@ -119,6 +119,7 @@ def _record(probe: Probe) -> list[Call]:
         given = dict(zip(argument_names(function, len(args)), args)) | kwargs
         at = {key: x.data_ptr() for key, x in given.items() if isinstance(x, Tensor)}
         before = {key: x if at.get(key) in weights else copied(x) for key, x in given.items()}  # weights do not change
+        before |= {key: probe.model.k for key, x in given.items() if isinstance(x, Kernels)}  # no longer watched
         call = Call(name, function, before, len(args), {}, {})
         call.weights = {key: weights[address] for key, address in at.items() if address in weights}
         call.gradients = {key: gradients[address] for key, address in at.items() if address in gradients}

@@ -20,7 +20,7 @@ def timed(s: Sizes) -> Timed:
     rows = min(s.B * s.T, 8192 if s.where.type == "cuda" else 512)  # the default --loss_chunk
     x, wte = s.random(rows, s.config.C), s.random(s.config.Vp, s.config.C)
     logits = x.new_empty(rows, s.config.Vp)
-    return {"forward": (lambda k: k.head(x, wte, logits), 2 * rows * wte.numel())}
+    return {"forward": lambda k: k.head(x, wte, logits)}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The bench that every op's file uses: check each version, then time the right ones. python -m dev.lab runs all."""
+"""The bench that every op's file uses: check each version, then time the right ones.
+
+python -m dev.lab runs every op. python -m dev.lab FILE.py runs the ops that the file defines.
+"""
 
 import argparse
 import importlib.util
@@ -7,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -16,21 +19,27 @@ import torch
 from torch import Tensor
 
 import dist
+import kernels
 from dev import bench, contenders
 from dist import Device, UserError
 from kernels import Kernels
 from llmpy import machine, twins
-from llmpy.architectures.edits import STOCK_KERNELS, kernel_digest
+from llmpy.architectures import family, functions_of, key_value_heads, llama, op_of
+from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, kernel_digest
 from llmpy.console import warn
+from llmpy.report.roofline import Work, least_work, measure_limits
 from llmpy.settings import default_dtype
-from llmpy.twins.cases import TOLERANCE, Case, check, disagreement
+from llmpy.twins.cases import LLAMA_OPS, TOLERANCE, Case, check, disagreement
 from train_gpt2 import Config
 
-OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "head", "classifier", "adamw", "muon"]
+OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "head", "classifier", "norm", "adamw", "muon"]
+OPS += LLAMA_OPS
 AWKWARD = [(Config(1, 1, 8, 2), 1, 1), (Config(1, 3, 24, 129), 3, 7), (Config(1, 5, 200, 1001), 1, 131)]  # and B, T
 AWKWARD += [(Config(1, 2, 32, 128), 2, 128)]  # whole tiles: at the other lengths, cuDNN's twin is really flash
+AWKWARD_LLAMAS = [(llama.Config(1, 1, 8, 2, F=1), 1, 1), (llama.Config(1, 6, 48, 129, NKV=2, F=37), 3, 7)]
+AWKWARD_LLAMAS += [(llama.Config(1, 5, 200, 9, NKV=1, F=203), 1, 131), (llama.Config(1, 4, 64, 128, NKV=2), 2, 128)]
 
-Timed = dict[str, tuple[Callable[[Any], object], float]]  # a pass's name -> how to call it on k, and its least work
+Timed = dict[str, Callable[[Any], object]]  # a pass's name -> how to call it on k
 
 
 @dataclass
@@ -68,6 +77,22 @@ class Sizes:
         return contenders.text_like(*shape, V=self.config.V).to(self.where)
 
 
+def plain_kernels() -> Kernels:
+    """Those of kernels.py and llama.py. If you have added one of Llama's ops to kernels.py, yours is taken."""
+    of_llama = llama.Config(1, 1, 2).arch.new_kernels
+    return Kernels(**{name: function for name, function in of_llama.items() if not hasattr(kernels, name)})
+
+
+def _awkward(op: str) -> Sequence[tuple[Config, int, int]]:
+    return AWKWARD_LLAMAS if op in LLAMA_OPS else AWKWARD
+
+
+def _is_edited(op: str) -> bool:
+    spec, stock = plain_kernels(), STOCK_KERNELS | STOCK_LLAMA
+    ops = {op, *twins.GROUPED_PARTS} if op == "grouped_attention" else {op}
+    return any(kernel_digest(spec, name) != stock.get(name) for name in functions_of(spec) if op_of(name) in ops)
+
+
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
@@ -76,7 +101,8 @@ def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
     """Why a version cannot be tried, if it cannot."""
     name, hs = version.functions, sizes.config.C // sizes.config.NH
     if name in ("flash (CPU)", "flash", "cuDNN", "efficient"):
-        can_run = name in twins.attention_operators(device, sizes.dtype, hs, sizes.T)
+        grouped = op == "grouped_attention"  # its checks have fewer key-value heads, whatever the timed size has
+        can_run = name in twins.attention_operators(device, sizes.dtype, hs, sizes.T, grouped)
     elif name == "fused" and (op == "head" or (op == "matmul" and not device.is_cuda)):
         can_run = not device.is_cuda and sizes.dtype.itemsize > 2
     elif op == "matmul" and name in ("fused", "Triton"):
@@ -91,9 +117,9 @@ def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
 
 
 def problem(op: str, k: Any, dtype: torch.dtype, where: torch.device) -> str | None:
-    """k in `dtype`, against kernels.py in float64."""
-    for config, B, T in AWKWARD:
-        expected = Case(config, B, T, torch.float64, torch.device("cpu")).run(op, Kernels())
+    """k in `dtype`, against the plain kernels in float64."""
+    for config, B, T in _awkward(op):
+        expected = Case(config, B, T, torch.float64, torch.device("cpu")).run(op, plain_kernels())
         try:
             found = disagreement(Case(config, B, T, dtype, where).run(op, k), expected, TOLERANCE[dtype], False)
         except Exception as error:  # whatever the version raises
@@ -117,13 +143,6 @@ def _seconds(call: Callable[[], object], device: Device, inputs: Sequence[tuple[
     return mean(before.elapsed_time(after) for before, after in events) / 1000
 
 
-@cache
-def _bandwidth(name: str) -> float:
-    device = dist.choose_device(name)
-    a, b = torch.zeros(2, 1 << 26, device=device.where)
-    return 2 * a.nbytes / min(_seconds(lambda: a.copy_(b), device) for _ in range(4))
-
-
 def _arguments(versions: dict[str, list[Version]], argv: list[str] | None) -> argparse.Namespace:
     """`versions` are those of each op that is to be run."""
     listing = [
@@ -132,14 +151,15 @@ def _arguments(versions: dict[str, list[Version]], argv: list[str] | None) -> ar
     ]
     parser = argparse.ArgumentParser(
         prog=f"python -m dev.{next(iter(versions)) if len(versions) == 1 else 'lab'}",
-        description=f"Checks each version of {', '.join(versions)} against kernels.py, then times the right ones.",
+        description=f"Checks each version of {', '.join(versions)} against the plain one, then times the right ones.",
         epilog="\n".join(listing),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("files", nargs="*", type=Path, help="your own versions, as for --kernels; see dev/my_gelu.py")
     parser.add_argument("--versions", nargs="+", metavar="NAME", help="only these of those below, by name or number")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu or cuda")
-    parser.add_argument("--case", help="the size to time, as MODEL:BxT (default: d12:1x1024, or d12:8x1024 on a GPU)")
+    default = "d12:1x1024, or smollm2:1x1024 for Llama's ops; on a GPU, B is 8"
+    parser.add_argument("--case", help=f"the size to time, as MODEL:BxT (default: {default})")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="the dtype to time (default: the trainer's)")
     parser.add_argument("--rounds", type=int, default=5, help="of timing, whose median is shown (default: 5)")
     args = parser.parse_args(argv)
@@ -158,9 +178,9 @@ def _right_ones(
     op: str, versions: list[Version], args: argparse.Namespace, device: Device, sizes: Sizes
 ) -> tuple[dict[str, Kernels], bool]:
     """The versions to time, by number and name as two cells of the table; and whether any version was wrong."""
-    plain, right, wrong = twins.functions(op, "plain"), {}, False
-    edited = any(kernel_digest(Kernels(), name) != STOCK_KERNELS[name] for name in plain)
-    files = [Version(twins.read_file(path), "Your file.", torch.float32, path.name) for path in args.files]
+    spec, edited = plain_kernels(), _is_edited(op)
+    plain, right, wrong = twins.functions(op, "plain", spec), {}, False
+    files = [Version(twins.read_file(path, spec), "Your file.", torch.float32, path.name) for path in args.files]
     for number, version in enumerate(versions + files, 1):
         functions, ours = version.functions, number <= len(versions)
         about = f"[{version.name}] {version.gain}" if version.name else version.gain
@@ -169,17 +189,17 @@ def _right_ones(
         if isinstance(functions, dict) and not functions.keys() & plain.keys():
             obstacle = f"not tried, as it has no {' or '.join(plain)}"
         elif edited and ours and functions != "plain":
-            obstacle = f"not tried, as it is for the {op} that kernels.py had before your edit"
+            obstacle = f"not tried, as it is for {op} as it was before your edit"
         else:
             obstacle = _obstacle(op, version, device, sizes)
         if obstacle:
             print(f"{number}. {obstacle}. {about}")
             continue
-        functions = twins.read_file(functions) if isinstance(functions, Path) else functions
-        k = Kernels(**twins.functions(op, functions) if isinstance(functions, str) else plain | functions)
+        functions = twins.read_file(functions, spec) if isinstance(functions, Path) else functions
+        k = spec.replace(**twins.functions(op, functions, spec) if isinstance(functions, str) else functions)
         found = problem(op, k, version.dtype or sizes.dtype, device.where)
         if not (found or ours):  # a fault may begin past the lengths that `problem` tries
-            found = check(op, k, Kernels(), Case(sizes.config, sizes.B, sizes.T, sizes.dtype, sizes.where))
+            found = check(op, k, spec, Case(sizes.config, sizes.B, sizes.T, sizes.dtype, sizes.where))
             found = found and f"at the timed size: {found}"
         borrowed = [name for name in plain if getattr(k, name) is plain[name] and functions != "plain"]
         note = f" Its {borrowed[0]} is plain's, so that is not timed." if borrowed else ""
@@ -195,25 +215,44 @@ def _right_ones(
 
 
 def _has_its_own(k: Kernels, op: str, title: str) -> bool:
-    """Whether a pass times a function of this version, and not one that it has borrowed from kernels.py."""
-    plain = twins.functions(op, "plain")
+    """Whether a pass times a function of this version, and not one that it has borrowed from the plain version."""
+    plain = twins.functions(op, "plain", plain_kernels())
     own = [name for name in plain if getattr(k, name) is not plain[name]]
     return len(own) in (0, len(plain)) or title.startswith((own[0].removeprefix(f"{op}_"), "both"))
+
+
+def work_of(call: Callable[[Any], object], k: Kernels) -> Work:
+    """The least work of a pass, which is that of the last kernel to return."""
+    found = []
+
+    def note(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        found.append(least_work(name, *args, **kwargs))
+        return result
+
+    call(twins.watched(k, note))
+    return found[-1]
 
 
 def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args: argparse.Namespace) -> int:
     try:
         device = dist.choose_device(args.device)
-        work = bench.workload(args.case or ("d12:8x1024" if device.is_cuda else "d12:1x1024"), args.device)
+        model, B = "smollm2" if op in LLAMA_OPS else "d12", 8 if device.is_cuda else 1
+        case = bench.workload(args.case or f"{model}:{B}x1024", args.device)
+        config = case.config
+        if op in LLAMA_OPS and family(config) != "llama":
+            config = llama.Config(config.L, config.NH, config.C)
         dtype_name = args.dtype or default_dtype(device)
         dtype = getattr(torch, dtype_name)
-        if op in ("matmul", "attention", "head") and (slow := machine.slow_dtype_warning(device, dtype_name)):
+        multiplies = op in ("matmul", "attention", "grouped_attention", "head")
+        if multiplies and (slow := machine.slow_dtype_warning(device, dtype_name)):
             warn(slow)
-        sizes = Sizes(work.config, work.B, work.T, dtype, device.where)
+        sizes = Sizes(config, case.B, case.T, dtype, device.where)
         machine.reuse_freed_memory()
-        print(f"\n{op} on {device.name}, {dtype}, B={work.B}, T={work.T}, C={work.C}\n")
+        widths = f", NH={config.NH}, NKV={key_value_heads(config)}, F={vars(config)['F']}" if op in LLAMA_OPS else ""
+        print(f"\n{op} on {device.name}, {dtype}, B={case.B}, T={case.T}, C={case.C}{widths}\n")
         try:
-            Case(*AWKWARD[0], torch.float64, torch.device("cpu")).run(op, Kernels())
+            Case(*_awkward(op)[0], torch.float64, torch.device("cpu")).run(op, plain_kernels())
         except (AttributeError, TypeError, ValueError):
             print(f"not tried: your edit changes what {op} takes or returns. To check it: python -m dev.gradcheck")
             return 1
@@ -223,21 +262,22 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
     if not right:
         return int(wrong)
 
-    arithmetic = op in ("matmul", "attention", "head", "muon")
     if op == "muon" and not device.is_cuda:  # a CPU iterates in fp32, whatever the weights' dtype
         dtype = torch.float32
-    ceiling = machine.matmul_ceiling(device.where, dtype) if arithmetic else _bandwidth(args.device)
-    unit = "GFLOP/s" if arithmetic else "GB/s"
-    print(f"\n| Pass | Version | Name | ms | {unit} | Of the measured {ceiling / 1e9:,.0f} {unit} |\n{'|---' * 6}|")
+    limits = measure_limits(device.where, dtype)
+    print(f"\nThe limits, as measured here: {limits}")
+    print(f"\n| Pass | Version | Name | ms | GB/s | GFLOP/s | Limit | Share of the limit |\n{'|---' * 8}|")
     passes = timed(sizes)
     seconds_of = partial(_seconds, device=device, inputs=[(tensor, tensor.clone()) for tensor in sizes._inputs])
-    for title, (call, amount) in passes.items():
+    for title, call in passes.items():
+        work = work_of(call, next(iter(right.values())))
         racing = {label: k for label, k in right.items() if _has_its_own(k, op, title)}
         rounds = [{label: seconds_of(partial(call, k)) for label, k in racing.items()} for _ in range(args.rounds + 1)]
         for label in racing:
             seconds = median(times[label] for times in rounds[1:])  # the first round is the warm-up
-            ms, rate = 1000 * seconds, amount / seconds
-            print(f"| {title} | {label} | {ms:.3f} | {rate / 1e9:,.1f} | {rate / ceiling:.0%} |", flush=True)
+            limit, share = limits.nearest(work, seconds)
+            rates = f"{work.nbytes / seconds / 1e9:,.1f} | {work.flops / seconds / 1e9:,.1f}"
+            print(f"| {title} | {label} | {1000 * seconds:.3f} | {rates} | {limit} | {share:.0%} |", flush=True)
     return int(wrong)
 
 
@@ -248,7 +288,13 @@ def run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], argv:
 def main(argv: list[str] | None = None) -> int:
     modules = {op: importlib.import_module(f"dev.{op}") for op in OPS}
     args = _arguments({op: module.VERSIONS for op, module in modules.items()}, argv)
-    return max(_run(op, module.VERSIONS, module.timed, args) for op, module in modules.items())
+    try:
+        wanted = {op_of(name) for path in args.files for name in twins.read_file(path, plain_kernels())} or {*OPS}
+    except UserError as error:
+        raise SystemExit(f"error: {error}") from None
+    if unknown := sorted(wanted - {*OPS}):
+        raise SystemExit(f"error: the lab has no inputs for {unknown[0]}; the trainer checks it, with --kernels FILE")
+    return max(_run(op, module.VERSIONS, module.timed, args) for op, module in modules.items() if op in wanted)
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def timed(s: Sizes) -> Timed:
     (x, branch, dout), (w, b), (dw, db) = s.random(3, s.B * s.T, C), s.random(2, C), s.random(2, C, wide=True)
     _, _, mean, rstd = kernels.layernorm_forward(x, None, w, b)
     return {
-        "forward": (lambda k: k.layernorm_forward(x, branch, w, b), 4 * x.nbytes),
-        "backward": (lambda k: k.layernorm_backward(dout, branch, x, mean, rstd, w, dw, db), 4 * x.nbytes),
+        "forward": lambda k: k.layernorm_forward(x, branch, w, b),
+        "backward": lambda k: k.layernorm_backward(dout, branch, x, mean, rstd, w, dw, db),
     }
 
 

@@ -42,11 +42,7 @@ def timed(s: Sizes) -> Timed:
     N, C = s.B * s.T, s.config.C
     x, w, b, dout = s.random(N, C), s.random(4 * C, C), s.random(4 * C), s.random(N, 4 * C)
     dw, db = s.random(4 * C, C, wide=True), s.random(4 * C, wide=True)
-    product = 2 * N * C * 4 * C  # FLOPs: a multiplication and an addition for each weight and row
-    return {
-        "forward": (lambda k: k.matmul_forward(x, w, b), product),
-        "backward": (lambda k: k.matmul_backward(dout, x, w, dw, db), 2 * product),
-    }
+    return {"forward": lambda k: k.matmul_forward(x, w, b), "backward": lambda k: k.matmul_backward(dout, x, w, dw, db)}
 
 
 if __name__ == "__main__":

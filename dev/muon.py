@@ -47,9 +47,7 @@ def timed(s: Sizes) -> Timed:
     weights = master.to(s.dtype) if s.dtype != master.dtype else None
     one, zero = torch.ones((), device=s.where), torch.zeros((), device=s.where)
     options = {"divisor": one, "skip": zero, "lr": 1e-6, "beta": 0.95, "weight_decay": 0.1}
-    # As kernels.py does it: in each round, each of six matrices has two products with its long side, and one without.
-    flops = 5 * sum(2 * (2 * C * C * long + C**3) for long in (C, C, C, C, 4 * C, 4 * C))
-    return {"update": (lambda k: k.muon(master, weights, grad, m, shapes, **options), flops)}
+    return {"update": lambda k: k.muon(master, weights, grad, m, shapes, **options)}
 
 
 if __name__ == "__main__":

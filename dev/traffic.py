@@ -1,6 +1,8 @@
 """Calls and bytes of one real step under each kernel set, and the H100 time that they imply: python -m dev.traffic
 
 The step runs on the meta device, so the counts are exact and need no GPU. The time is a model, not a measurement.
+A call is one operator or one Triton kernel, and its bytes are those of its arguments and results. Any work on
+temporaries inside an operator is not counted.
 """
 
 import argparse
@@ -58,27 +60,29 @@ class Counting(TorchDispatchMode):
             seconds = 2 * result.numel() * a.shape[-1] / (MATMUL if a.itemsize == 2 else MATMUL / 2)
         elif "attention" in name:  # two products forward and five backward, each over half of T x T
             seconds = (5 if "backward" in name else 2) * args[0].numel() * args[0].shape[2] / ATTENTION
-        self.count([args, [args[0], args[2], args[3]] if name == "_fused_adamw_" else result], seconds)
+        read = [] if name == "zero_" else args
+        self.count([read, [args[0], args[2], args[3]] if name == "_fused_adamw_" else result], seconds)
         return result
 
 
 def count(work: contenders.Workload, kernels: str) -> Counting:
     device = DescribedGpu((9, 0))
     settings = settle(flags.parse(["--model", "d12", "--kernels", kernels]), work.config, device, 1)
-    model, counting = build_model(work.config, settings, dist.Ranks(device), train_gpt2.Stored(None)), Counting()
+    model = build_model(work.config, settings, dist.Ranks(device), train_gpt2.Stored(None))
     batches = work.batches()
-    with (
-        mock.patch.object(model, "clock", counting),
-        mock.patch("llmpy.twins.triton_kernels._launch", counting.launch),
-        counting,
-    ):
-        train_gpt2.train_step(model, batches, 1e-4)
+    for counting in Counting(), Counting():  # the first step also does one-time work, such as RoPE's tables
+        with (
+            mock.patch.object(model, "clock", counting),
+            mock.patch("llmpy.twins.triton_kernels._launch", counting.launch),
+            counting,
+        ):
+            train_gpt2.train_step(model, batches, 1e-4)
     return counting
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", default="d12:32x1024x2")
+    parser.add_argument("--case", default="d12:32x1024x2", help="as for dev.bench, such as smollm2:16x1024")
     work = bench.workload(parser.parse_args().case, "meta")
     print(
         f"| Kernels | Calls for a block | Calls in a step | GB moved | Modelled ms | Modelled tokens/s |\n{'|---' * 6}|"

@@ -17,16 +17,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dev import triton_attention
+from dev import bench, triton_attention
 from kernels import Kernels
 from llmpy import twins
+from llmpy.architectures import family, functions_of, llama
 from llmpy.settings import PRESETS
 from llmpy.twins import triton_kernels
 from llmpy.twins.cases import Case
 from train_gpt2 import Config
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int8: "i8"}
-_SCALARS = {"_layernorm_backward": 2, "_classifier": 1, "_adamw": 3}  # loads that are of one value by design
+_SCALARS = {"_layernorm_backward": 2, "_rmsnorm_backward": 1, "_classifier": 1, "_adamw": 3}  # one value by design
 _SCALARS |= {"_attention_dq": 2, "_attention_dk_dv": 4}  # lse and expected
 _SHARED = 99 * 1024  # bytes of shared memory that a program can have on every card from sm80 on
 
@@ -34,12 +35,14 @@ _SHARED = 99 * 1024  # bytes of shared memory that a program can have on every c
 def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
     """What the functions really launch at this width: (kernel, its arguments by name, its constants)."""
     case = Case(config, 2, 16, dtype, torch.device("meta"))
-    modules: dict[str, Any] = dict.fromkeys(twins.TRITON_OPS, triton_kernels)
-    if dtype == torch.bfloat16:  # attention's fp32 products are there to be exact, and not to be fast
+    is_llama = family(config) == "llama"
+    ops = [op for op in twins.TRITON_OPS if (op in twins.LLAMA_OPS) == is_llama]
+    modules: dict[str, Any] = dict.fromkeys(ops, triton_kernels)
+    if dtype == torch.bfloat16 and not is_llama:  # attention's fp32 products are there to be exact, and not to be fast
         modules["attention"] = triton_attention
     for op, module in modules.items():
         with mock.patch.object(module, "_launch") as launch, mock.patch.object(triton_kernels, "fused"):
-            case.run(op, Kernels(**{name: getattr(module, name) for name in twins.OPS[op] if hasattr(module, name)}))
+            case.run(op, Kernels(**functions_of(module)))
         for (kernel, _, *args), constants in launch.call_args_list:
             yield kernel, dict(zip(kernel.arg_names, args)), constants
 
@@ -76,8 +79,10 @@ def main() -> int:
     print("| Kernel | C | dtype | sm | Registers | Spilled | Vector loads | Scalar | Shared bytes | Tensor cores |")
     print("|---" * 10 + "|")
     seen, failures = set(), 0
-    for model, dtype in ("d12", torch.bfloat16), ("d48", torch.bfloat16), ("d48", torch.float32):
-        config = Config(*PRESETS[model])
+    d12, d48 = Config(*PRESETS["d12"]), Config(*PRESETS["d48"])
+    smollm2, wide_llama = bench.workload("smollm2:1x1", "meta").config, llama.Config(1, 32, 4096, NKV=8, F=14336)
+    shapes = [(config, torch.bfloat16) for config in (d12, d48, smollm2, wide_llama)]
+    for config, dtype in [*shapes, (d48, torch.float32), (wide_llama, torch.float32)]:
         for kernel, args, constants in launches(config, dtype):
             options = {"num_warps": constants.pop("num_warps")}
             specialised = source(kernel, args, constants)

@@ -96,7 +96,7 @@ def reuse_freed_memory() -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Arithmetic: the FLOPs of a step, and the FLOP/s of a device
+# Speed: the FLOPs of a step, and the FLOP/s and bytes/s of a device
 
 # NVIDIA's dense TFLOP/s with fp32 sums: (bf16 or fp16, TF32, fp32). A pattern must match the whole of the name that
 # the driver gives, since a MIG slice, a virtual GPU and a laptop's chip each add to the name of a faster card.
@@ -204,9 +204,14 @@ def matmul_ceiling(where: torch.device, dtype: torch.dtype, seconds: float = 0.3
         with matmul_precision(precision or torch.get_float32_matmul_precision()):
             return _fastest_matmul(where, dtype, seconds)
     finally:
-        if where.type == "cuda":  # the matrices must not count as the run's memory
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(where)
+        _forget_memory(where)
+
+
+def _forget_memory(where: torch.device) -> None:
+    """A measurement's tensors must not count as the run's memory."""
+    if where.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(where)
 
 
 def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> float:
@@ -221,4 +226,23 @@ def _fastest_matmul(where: torch.device, dtype: torch.dtype, seconds: float) -> 
     while (start := time.perf_counter()) < end or not best:
         next(turns)()[0, 0].item()  # reading the result waits for it
         best = max(best, 2 * n**3 / (time.perf_counter() - start))
+    return best
+
+
+@cache
+def copy_ceiling(where: torch.device) -> float:
+    """Bytes read and written in a second, by the fastest of some copies.
+
+    The tensors are larger than most caches. On a CPU they are small enough to stay below a profiled run's peak memory.
+    """
+    a, b = torch.ones(2, 1 << (26 if where.type == "cuda" else 24), device=where)
+    best, copies = 0.0, 8
+    for _ in range(4):
+        start = time.perf_counter()
+        for _ in range(copies):
+            a.copy_(b)
+        a[0].item()  # reading the result waits for it
+        best = max(best, copies * 2 * a.nbytes / (time.perf_counter() - start))
+    del a, b
+    _forget_memory(where)
     return best

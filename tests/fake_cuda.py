@@ -78,6 +78,7 @@ class Cuda:
         self.host, self.main = Stream(self), Stream(self)
         self.host_waits = 0
         self.calls = []  # the CUDA-only operators that have run
+        self.heads = set()  # the (query heads, key-value heads) that the attention operators have been given
         self.plans = set()  # the shapes that cuDNN has built a plan for, at 0.4 s each
         self.serial_rows = 0  # rows of scatters that add a token's duplicates one after another
         self.atomics = None  # a random.Random, to have atomic adds land in an order of its choosing
@@ -131,7 +132,13 @@ class Cuda:
         return self.name
 
 
+def _for_each_head(q, *shared):
+    """Query head h reads key-value head h // group, as in flash_api.cpp and in scaled_dot_product_attention."""
+    return [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in shared]
+
+
 def _attend(q, k, v):
+    k, v = _for_each_head(q, k, v)
     scores = q.float() @ k.float().mT / math.sqrt(q.shape[-1])
     scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
@@ -146,9 +153,12 @@ def _operators(cuda):
 
     def admit(name, dropout, causal, *tensors):
         cuda.calls.append(name)
-        q = tensors[0]
+        q, k, v, *like_q = tensors
+        cuda.heads.add((q.shape[1], k.shape[1]))
         assert dropout == 0.0 and causal is True
-        assert all(t.dim() == 4 and t.shape == q.shape and t.dtype == q.dtype and t.stride(3) == 1 for t in tensors)
+        assert all(t.dim() == 4 and t.dtype == q.dtype and t.stride(3) == 1 for t in tensors)
+        assert all(t.shape == q.shape for t in like_q) and k.shape == v.shape and k[:, 0].shape == q[:, 0].shape
+        assert k.shape == q.shape if name == "efficient" else q.shape[1] % k.shape[1] == 0
         assert all(stride * q.itemsize % 16 == 0 for t in tensors for stride in t.stride()[:3])
         if name != "efficient":
             assert q.dtype in (torch.bfloat16, torch.float16) and cuda.capability >= (8, 0) and q.shape[3] % 8 == 0
@@ -171,9 +181,11 @@ def _operators(cuda):
         B, NH, T, hs = q.shape
         assert lse.shape == {"flash": (B, NH, T), "cuDNN": (B, NH, T, 1), "efficient": (B, NH, T + -T % 32)}[name]
         lse, scale = lse.flatten(2)[:, :, :T], 1 / math.sqrt(hs)
+        NKV, (k, v) = k.shape[1], _for_each_head(q, k, v)
         p = (q.float() @ k.float().mT * scale - lse[..., None]).exp().tril()
         ds = p * (do.float() @ v.float().mT - (do.float() * o).sum(-1, keepdim=True)) * scale
-        return tuple(_laid_out(g, q.dtype) for g in (ds @ k.float(), ds.mT @ q.float(), p.mT @ do.float()))
+        dk, dv = (g.unflatten(1, (NKV, -1)).sum(2) for g in (ds.mT @ q.float(), p.mT @ do.float()))
+        return tuple(_laid_out(g, q.dtype) for g in (ds @ k.float(), dk, dv))
 
     def flash(q, k, v, dropout=0.0, causal=False, name="flash"):
         o, lse, *rng = forward(name, q, k, v, dropout, causal)

@@ -32,7 +32,10 @@ _OUR_TWINS = ("llmpy.twins.fused", "llmpy.twins.fused_llama", "llmpy.twins.trito
 _FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "head_matrix", "forward", "chunked_loss"}
 _TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - _FORWARD
 _BACKWARD = {name for name in STOCK_STEP if "backward" in name} - {"forward_backward"}
-_WIRING = _FORWARD | _BACKWARD | {"drop_activations", "restore_activations"}  # these call the kernels
+_GIVEN_K = {"grouped_attention_forward", "grouped_attention_backward"}  # kernels that call other kernels
+_WIRING = _FORWARD | _BACKWARD | _GIVEN_K | {"drop_activations", "restore_activations"}  # these call the kernels
+# Llama's block pair as released in a338ae4. Its maths is today's, and checkpoints do not list it among their edits
+_NOT_EDITS = {"1a5710553a15", "ef5d4816bf49"}
 _WEIGHT = "weight "  # the prefix of an edit to the shape table
 _FIELD = "Config."  # the prefix of a field that has been added to Config
 
@@ -125,12 +128,14 @@ def find_edits(config: Config, k: Kernels | None = None) -> Edits:
     if not any("update_with_muon" in found for found in names.values()):
         names.pop("update_with_muon", None)
     mentioned = set[str]().union(*names.values())
+    for name in mentioned & _GIVEN_K:
+        mentioned |= Digest(config.arch.new_kernels.get(name)).names
     called = [
         name for name in functions_of(k) if name in mentioned or (name in STOCK_KERNELS and "getattr" in mentioned)
     ]
     digests = {name: kernel_digest(k, name) for name in called} | {name: one.value for name, one in step.items()}
     stock = STOCK_KERNELS | STOCK_STEP | (STOCK_LLAMA if family(config) == "llama" else {})
-    parts = {name: x for name, x in digests.items() if x != stock.get(name)}
+    parts = {name: x for name, x in digests.items() if x != stock.get(name) and x not in _NOT_EDITS}
     for name, value in (added_members(config) | added_fields(config)).items():
         parts[_FIELD + name] = repr(value) if _literal(repr(value)) == [value] else f"<{Digest(value).value}>"
     return Edits(parts | weights, tuple(called))

@@ -88,8 +88,7 @@ def block_forward(
     s.v = k.matmul_forward(s.ln1, w.vw, None)  # (N, NKV * hs)
     s.q = k.rope_forward(query, B, hs, config.rope_base)  # s.q and s.k are the queries and keys after RoPE
     s.k = k.rope_forward(key, B, hs, config.rope_base)
-    qkv = k.repeat_kv_forward(s.q, s.k, s.v, NH, config.NKV)  # (N, 3C). Not saved, since most of it is copies
-    s.att, s.lse = k.attention_forward(qkv, B, NH)  # (N, C)
+    s.att, s.lse = k.grouped_attention_forward(s.q, s.k, s.v, B, NH, config.NKV, k)  # (N, C)
     attproj = k.matmul_forward(s.att, w.attprojw, None)  # (N, C)
 
     s.ln2, s.x2, s.rrms2 = k.rmsnorm_forward(s.x1, attproj, w.ln2w, config.eps)  # (N, C)
@@ -111,9 +110,7 @@ def block_backward(
     dx2 = k.rmsnorm_backward(dln2, dout, s.x2, s.rrms2, w.ln2w, dw.ln2w)
 
     datt = k.matmul_backward(dx2, s.att, w.attprojw, dw.attprojw, None)
-    qkv = k.repeat_kv_forward(s.q, s.k, s.v, NH, config.NKV)
-    dqkv = k.attention_backward(datt, qkv, s.att, s.lse, B, NH)
-    dq, dk, dv = k.repeat_kv_backward(dqkv, NH, config.NKV)
+    dq, dk, dv = k.grouped_attention_backward(datt, s.q, s.k, s.v, s.att, s.lse, B, NH, config.NKV, k)
     dkey = k.rope_backward(dk, B, hs, config.rope_base)
     dquery = k.rope_backward(dq, B, hs, config.rope_base)
     dln1 = k.matmul_backward(dv, s.ln1, w.vw, dw.vw, None)
@@ -237,7 +234,27 @@ def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Grouped-query attention. Each group of NH / NKV query heads shares one head of keys and values. Once every query head
-# has its own copy of those, the rest is GPT-2's attention
+# has its own copy of those, the rest is GPT-2's attention. The twin of grouped_attention makes no copies
+
+
+def grouped_attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, B: int, NH: int, NKV: int, k: Any
+) -> tuple[Tensor, Tensor]:
+    """query: (N, NH * hs); key, value: (N, NKV * hs). Returns the output and lse, as attention_forward does.
+
+    This op is made of two other ops. It finds them in `k`, so that your version of either one runs here too.
+    """
+    qkv = k.repeat_kv_forward(query, key, value, NH, NKV)
+    return k.attention_forward(qkv, B, NH)
+
+
+def grouped_attention_backward(
+    dout: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, B: int, NH: int, NKV: int, k: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of query, key and value."""
+    qkv = k.repeat_kv_forward(query, key, value, NH, NKV)  # the forward did not save it, since most of it is copies
+    dqkv = k.attention_backward(dout, qkv, out, lse, B, NH)
+    return k.repeat_kv_backward(dqkv, NH, NKV)
 
 
 def repeat_kv_forward(q: Tensor, k: Tensor, v: Tensor, NH: int, NKV: int) -> Tensor:

@@ -34,25 +34,38 @@ class _Cache:
         self._block = 0
         self.length = 0
 
-    def attention_forward(self, qkv: Tensor, B: int, NH: int) -> tuple[Tensor, None]:
-        """Called once by each block in turn: with a whole prompt first, and with one token at a time after that."""
-        T, end = len(qkv), self.length + len(qkv)
-        heads = qkv.view(T, 3, NH, -1).permute(1, 2, 0, 3)
-        kv = self._kv[self._block, :, :, :end]
-        group = NH // kv.shape[1]  # the heads of a group have copies of the same keys and values, and one is kept
-        kv[:, :, self.length :] = heads[1:, ::group]
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, None]:
+        """q: (T, NH, hs); k, v: (T, NKV, hs).
+
+        Called once by each block in turn: with a whole prompt first, and with one token at a time after that.
+        """
+        T, end = len(q), self.length + len(q)
+        keys, values = self._kv[self._block, :, None, :, :end]  # each is (1, NKV, end, hs)
+        keys[0, :, self.length :] = k.transpose(0, 1)
+        values[0, :, self.length :] = v.transpose(0, 1)
         attend = torch.nn.functional.scaled_dot_product_attention
-        out = attend(heads[:1], kv[:1], kv[1:], is_causal=T > 1, enable_gqa=group > 1)
+        out = attend(q.transpose(0, 1)[None], keys, values, is_causal=T > 1, enable_gqa=k.shape != q.shape)
         self._block = (self._block + 1) % len(self._kv)
         if self._block == 0:
             self.length = end
         return out[0].transpose(0, 1).reshape(T, -1).contiguous(), None
+
+    def attention_forward(self, qkv: Tensor, B: int, NH: int) -> tuple[Tensor, None]:
+        q, k, v = qkv.view(len(qkv), 3, NH, -1).unbind(1)
+        group = NH // self._kv.shape[2]  # after repeat_kv, the heads of a group hold copies, and one is kept
+        return self._attend(q, k[:, ::group], v[:, ::group])
+
+    def grouped_attention_forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, None]:
+        hs = self._kv.shape[-1]
+        return self._attend(*(x.unflatten(1, (-1, hs)) for x in (query, key, value)))
 
     def kernels(self, model: Model) -> Kernels:
         """The model's kernels, with those that must know of the earlier positions replaced."""
         k = model.k.replace(attention_forward=self.attention_forward)
         if family(model.config) == "gpt2":
             return k
+        if hasattr(k, "grouped_attention_forward"):
+            k = k.replace(grouped_attention_forward=self.grouped_attention_forward)
         rope = vars(k)["rope_forward"]
         return k.replace(rope_forward=lambda *arguments: rope(*arguments, start=self.length))
 

@@ -4,3 +4,4 @@ from llmpy.report import tensorboard
 from llmpy.report.banner import describe_model
 from llmpy.report.kernel_times import KernelTimes
 from llmpy.report.log import RunLog
+from llmpy.report.roofline import Limits, measure_limits

@@ -23,7 +23,7 @@ from llmpy.data import Conversations, Dataset, Rows
 from llmpy.errors import exit_status, require_finite
 from llmpy.formats import llmc
 from llmpy.memory import hellaswag_tokens
-from llmpy.report import KernelTimes, RunLog
+from llmpy.report import KernelTimes, Limits, RunLog, measure_limits
 from llmpy.run import plan
 from llmpy.run.export import export_command
 from llmpy.run.job import Job, prepare
@@ -42,12 +42,13 @@ class _Interrupted(Exception):
 
 
 class _Run(train_gpt2.Run):
-    def __init__(self, job: Job, model: Model, log: RunLog) -> None:
+    def __init__(self, job: Job, model: Model, log: RunLog, limits: Limits | None) -> None:
         self._job, self._settings, self._ranks, self._log = job, job.settings, model.ranks, log
         self._rows = job.settings.total_batch_size // job.settings.sequence_length  # in one step
         self._step = job.step  # the latest step whose batches were handed out
-        self._edited, self._checked_randomness = bool(find_edits(job.config).parts), False
-        self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device), list[float]()
+        edits = find_edits(job.config)
+        self._edited, self._checked_randomness = bool(edits.parts), False
+        self._kernel_times, self._profiled_ms = KernelTimes(model.ranks.device, limits, edits), list[float]()
         with self._seeded():
             self._keeper = None
             if job.settings.output_dir and job.train:
@@ -223,6 +224,9 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
         cleanup.enter_context(checkpoints.claim(settings, job.step, ranks, reserved=reserved))
         cleanup.enter_context(machine.matmul_precision(machine.precision_for(device, settings.tensorcores)))
         peak = machine.peak_flops(device, settings, settings.peak_tflops) if settings.num_iterations else None
+        limits = None  # measured before the model takes the memory. MPS has no true times to compare with them
+        if settings.profile_steps and device.where.type != "mps":
+            limits = measure_limits(device.where, getattr(torch, settings.dtype))
         had_tensorboard = job.resumed and job.resumed.state["settings"].get("tensorboard")
         log = RunLog(settings, job.config, ranks, peak, job.step if had_tensorboard else 0)
         cleanup.callback(log.close)
@@ -240,10 +244,10 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
             batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
             llmc.export(model, batch, settings.model, job.tokenizer, folder)
 
-        stopped_after = _Run(job, model, log).train(model)
+        stopped_after = _Run(job, model, log, limits).train(model)
         if settings.chat and job.template:
-            limits = settings.sample_tokens, job.window
-            inference.converse(model, job.template, settings.prompt, *limits, flags.sampling(settings))
+            lengths = settings.sample_tokens, job.window
+            inference.converse(model, job.template, settings.prompt, *lengths, flags.sampling(settings))
 
         log.peak_memory(job.memory)
     return job, model, stopped_after

@@ -2,8 +2,9 @@
 
 from llmpy.imports import keep_released_names
 from llmpy.twins import fused
-from llmpy.twins.cases import OPS, Case, check
+from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
 from llmpy.twins.choice import (
+    GROUPED_PARTS,
     TRITON_OPS,
     Functions,
     KernelSet,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dist import fixed_order
 from kernels import Kernels
-from llmpy.architectures import family
+from llmpy.architectures import family, key_value_heads
 from train_gpt2 import Config
 
 # Largest error allowed, as a share of the largest value in the tensor. TF32 products keep only 10 bits, like fp16.
@@ -28,6 +28,7 @@ OPS = {
     "norm": ("sum_of_squares",),
     "adamw": ("adamw",),
 }
+LLAMA_OPS = ("lookup", "rmsnorm", "rope", "grouped_attention", "repeat_kv", "swiglu")  # their Case needs Llama's Config
 
 Results = dict[str, Tensor]
 
@@ -133,12 +134,33 @@ class Case:
         return results
 
     def _rope(self, k: Any) -> Results:
-        x, how = self._random(self.N, self.config.C), (self.B, self.config.C // self.config.NH, 500.0)
-        found = _named("rope_forward", out=k.rope_forward(x, *how), later=k.rope_forward(x, *how, start=5))
-        return found | _named("rope_backward", dx=k.rope_backward(self._random(*x.shape), *how))
+        query, key, _ = self._query_key_value()
+        how, results = (self.B, self.config.C // self.config.NH, 500.0), Results()
+        for kind, x in ("queries", query), ("keys", key):
+            results[f"rope_forward's out, for {kind},"] = k.rope_forward(x, *how)
+            results[f"rope_forward's out, for {kind} with start=5,"] = k.rope_forward(x, *how, start=5)
+            results[f"rope_backward's dx, for {kind},"] = k.rope_backward(self._random(*x.shape), *how)
+        return results
+
+    def _query_key_value(self) -> list[Tensor]:
+        hs, NKV = self.config.C // self.config.NH, key_value_heads(self.config)
+        return [self._random(self.N, heads * hs) for heads in (self.config.NH, NKV, NKV)]
+
+    def _grouped_attention(self, k: Any) -> Results:
+        inputs, how = self._query_key_value(), (self.B, self.config.NH, key_value_heads(self.config), k)
+        out, lse = k.grouped_attention_forward(*inputs, *how)
+        grads = k.grouped_attention_backward(self._random(*out.shape), *inputs, out, lse, *how)
+        joined = torch.cat(grads, dim=1)  # at T = 1, the first two gradients are zero, apart from rounding
+        return {"grouped_attention_forward's out": out, "grouped_attention_backward's result": joined}
+
+    def _repeat_kv(self, k: Any) -> Results:
+        how = self.config.NH, key_value_heads(self.config)
+        qkv = k.repeat_kv_forward(*self._query_key_value(), *how)
+        dq, dk, dv = k.repeat_kv_backward(self._random(self.N, 3 * self.config.C), *how)
+        return _named("repeat_kv_forward", qkv=qkv) | _named("repeat_kv_backward", dq=dq, dk=dk, dv=dv)
 
     def _swiglu(self, k: Any) -> Results:
-        gate, up, dout = (self._random(self.N, 3 * self.config.C) * 2 for _ in range(3))
+        gate, up, dout = (self._random(self.N, vars(self.config)["F"]) * 2 for _ in range(3))
         out, (dgate, dup) = k.swiglu_forward(gate, up), k.swiglu_backward(dout, gate, up)
         return _named("swiglu_forward", out=out) | _named("swiglu_backward", dgate=dgate, dup=dup)
 
@@ -186,20 +208,20 @@ def _named(function: str, **tensors: Tensor) -> Results:
 def disagreement(got: Results, expected: Results, tolerance: float, same_dtype: bool = True) -> str | None:
     """Says what is wrong with `got`, or None if nothing is."""
     for name, want in expected.items():
-        have = got[name]
+        have, home = got[name], "llama.py" if name.startswith(LLAMA_OPS) else "kernels.py"
         if not isinstance(have, Tensor) or have.shape != want.shape or (same_dtype and have.dtype != want.dtype):
             found = f"{have.dtype} {tuple(have.shape)}" if isinstance(have, Tensor) else type(have).__name__
-            return f"{name} is {found}, where kernels.py gives {want.dtype} {tuple(want.shape)}"
+            return f"{name} is {found}, where {home} gives {want.dtype} {tuple(want.shape)}"
         wide = torch.promote_types(want.dtype, torch.float32)
         have, want = have.to(want.device, wide), want.to(wide)
         error = ((have - want).abs_().max() / want.abs().max().clamp(min=1e-30)).item()
         if not error <= tolerance:
-            return f"{name} differs from kernels.py by {error:.2g} of its largest value (allowed: {tolerance:g})"
+            return f"{name} differs from {home} by {error:.2g} of its largest value (allowed: {tolerance:g})"
     return None
 
 
 def tolerance_for(op: str, dtype: torch.dtype, where: torch.device) -> float:
-    multiplies = op in ("matmul", "attention") or op not in OPS
+    multiplies = op in ("matmul", "attention") or op not in (*OPS, "rmsnorm", "rope", "swiglu")
     return TOLERANCE[torch.float16 if multiplies and where.type == "cuda" and dtype == torch.float32 else dtype]
 
 

@@ -17,15 +17,16 @@ import torch
 import kernels
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, op_of
+from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, key_value_heads, op_of
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, SpeedFlags
 from llmpy.twins import fused, fused_llama
-from llmpy.twins.cases import OPS, Case, check
+from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
 from llmpy.twins.probe import Probe, shallow
 from train_gpt2 import Config
 
-TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
+TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw", "rmsnorm", "rope", "swiglu")
+GROUPED_PARTS = {"repeat_kv", "attention"}  # the ops that grouped_attention calls, and that its twins skip
 # With --compile 1. For these ops, a CPU runs the compiled text of kernels.py more slowly than the fused twin.
 _COMPILED_ON_A_CPU = {"gelu": "compiled twin", "adamw": "compiled twin", "classifier": "fused"}
 _MODULES = {"Triton": "llmpy.twins.triton_kernels", "compiled twin": "llmpy.twins.compiled"}  # slow to import
@@ -56,8 +57,10 @@ def _prefers_cudnn(device: Device) -> bool:
         return False
 
 
-def attention_operators(device: Device, dtype: torch.dtype, hs: int, T: int = fused.CUDNN_TILE) -> list[str]:
-    """The fused attention operators that can take this problem, best first."""
+def attention_operators(
+    device: Device, dtype: torch.dtype, hs: int, T: int = fused.CUDNN_TILE, grouped: bool = False
+) -> list[str]:
+    """The fused attention operators that can take this problem, best first. `grouped` means that NKV is below NH."""
     if not device.is_cuda:
         return ["flash (CPU)"]
     half, capability = dtype.itemsize == 2, device.capability
@@ -65,7 +68,7 @@ def attention_operators(device: Device, dtype: torch.dtype, hs: int, T: int = fu
     usable = {
         "cuDNN": flash and hs <= 128 and T % fused.CUDNN_TILE == 0 and _prefers_cudnn(device),
         "flash": flash and hs <= 192,
-        "efficient": dtype != torch.float64 and hs % (8 if half else 4) == 0,
+        "efficient": dtype != torch.float64 and hs % (8 if half else 4) == 0 and not grouped,
     }
     return [name for name in usable if usable[name]]
 
@@ -78,8 +81,13 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
     bare = speed.kernels == "plain" or device.where.type == "mps" or op in edits.ops
     if op in ("encoder", "lookup"):  # a CPU always adds in a fixed order, so there a twin would make the same calls
         return ["fused", "plain"] if device.is_cuda and not bare else ["plain"]
+    hs = config.C // config.NH
     if op == "attention" and speed.flash and not bare:
-        return [*attention_operators(device, dtype, config.C // config.NH, T), "plain"]
+        return [*attention_operators(device, dtype, hs, T), "plain"]
+    if op == "grouped_attention":
+        if bare or not speed.flash or edits.ops & GROUPED_PARTS:
+            return ["plain"]
+        return [*attention_operators(device, dtype, hs, T, key_value_heads(config) < config.NH), "plain"]
     if op == "muon":  # all matmuls, so neither Triton nor the compiler has anything to add
         return ["plain"] if bare else ["fused", "plain"]
     wide_on_a_cpu = not device.is_cuda and dtype.itemsize > 2
@@ -106,7 +114,7 @@ def expected(config: Config, device: Device, speed: SpeedFlags, T: int, edits: E
     """What `choose` picks if every twin passes its check."""
     edits = edits or find_edits(config)
     ops = [*OPS, "muon"] if getattr(speed, "optimizer", "") == "muon" else OPS
-    ops = [*ops, *(op for op in fused_llama.OPS if op in map(op_of, edits.called))]
+    ops = [*ops, *(op for op in LLAMA_OPS if op in map(op_of, edits.called))]
     return {op: _versions(op, config, device, speed, T, edits)[0] for op in ops}
 
 
@@ -114,12 +122,12 @@ def functions(op: str, version: str, spec: object = kernels) -> Functions:
     """One version of one op. What a twin leaves out comes from `spec`, the plain kernels."""
     plain = {name: function for name, function in functions_of(spec).items() if op_of(name) == op}
     if version in fused.ATTENTION:
-        return dict(zip(OPS[op], fused.ATTENTION[version]))
+        return {name: fused.ATTENTION[version][name] for name in plain}
     if version == "compiled":
         return {name: _compiled(function) for name, function in plain.items()}
     if version == "tiled":
         return plain | {"matmul_backward": fused.tiled_matmul_backward}
-    modules = {"plain": spec, "fused": fused_llama if op in fused_llama.OPS else fused}
+    modules = {"plain": spec, "fused": fused_llama if op in LLAMA_OPS else fused}
     module = modules.get(version) or importlib.import_module(_MODULES[version])
     return {name: getattr(module, name, function) for name, function in plain.items()}
 
@@ -161,6 +169,9 @@ def choose(
     if speed.kernels not in KERNEL_CHOICES:
         path = Path(speed.kernels)
         theirs = _checked_file(path, spec, edits, device, Case(config, B, T, dtype, device.where), loss_chunk)
+        if "grouped_attention" in chosen and GROUPED_PARTS & {*map(op_of, theirs)}:
+            found |= functions("grouped_attention", "plain", spec)
+            chosen["grouped_attention"] = shown["grouped_attention"] = "plain"
         for op in dict.fromkeys(map(op_of, theirs)):
             found |= (plain := functions(op, "plain", spec)) | {name: theirs[name] for name in plain if name in theirs}
             chosen[op], displaced = path.name, chosen[op]
@@ -174,6 +185,8 @@ def choose(
                     )
             else:
                 shown[op] = path.name
+    if chosen.get("grouped_attention") in fused.ATTENTION:
+        shown = {op: version for op, version in shown.items() if op not in GROUPED_PARTS}
     found = functions_of(spec) | found
     stands_for = {name: (function, digests[name]) for name, function in found.items()}
     return KernelSet(**found, chosen=chosen, _shown=shown, stands_for=stands_for)
@@ -221,7 +234,8 @@ def read_file(path: Path, spec: object = kernels) -> Functions:
         if theirs and name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             fix = f"did you mean {close[0]}?" if close else f"the kernels are {', '.join(known)}."
-            raise UserError(f"{path} defines {name}, which is not in kernels.py; {fix} Start a helper's name with _")
+            homes = "kernels.py" if known.keys() <= vars(kernels).keys() else "kernels.py or the architecture's file"
+            raise UserError(f"{path} defines {name}, which is not in {homes}; {fix} Start a helper's name with _")
     defined = {name: found[name] for name in known if found.get(name) not in (None, known[name])}
     if not defined:
         raise UserError(f"{path} defines no kernel; define any of {', '.join(known)}")
@@ -237,12 +251,11 @@ def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: 
 
     def refuse(op: str, problem: str) -> UserError:
         names = " or ".join(name for name in theirs if op_of(name) == op)
-        fix = "Correct it; or, to change the maths itself, edit kernels.py"
+        home = "a copy of llama.py" if op in LLAMA_OPS else "kernels.py"
+        fix = f"Correct it; or, to change the maths itself, edit {home}"
         return UserError(f"{names} in {path} is wrong: {problem}. {fix}")
 
-    for op in [
-        op for op in (*OPS, "head", "muon", *fused_llama.OPS) if op in map(op_of, theirs) and op not in edits.ops
-    ]:
+    for op in [op for op in (*OPS, "head", "muon", *LLAMA_OPS) if op in map(op_of, theirs) and op not in edits.ops]:
         for B, T in (2, 17), (1, 1):
             if problem := check(op, spec.replace(**theirs), spec, Case(config, B, T, run.dtype, run.where)):
                 raise refuse(op, problem)

@@ -262,29 +262,59 @@ def muon(
 # Attention. Each operator pads lse differently, and returns extra values that its backward needs. The step gets lse in
 # the form of kernels.py, and the extra values are attached to that tensor, as its attribute `_for_backward`.
 
+_Operators = tuple[Callable[..., Any], Callable[..., Any]]  # a forward and its backward, on (B, heads, T, hs)
 
-def _attention(
-    forward: Callable[..., Any], backward: Callable[..., Any]
-) -> tuple[Callable[..., tuple[Tensor, Tensor]], Callable[..., Tensor]]:
-    """Wraps a pair of operators on (B, NH, T, hs). They read strided views, so q, k and v are never copied."""
 
-    def heads(x: Tensor, B: int, NH: int) -> Tensor:
-        return x.view(B, len(x) // B, NH, -1).transpose(1, 2)
+def _heads(x: Tensor, B: int, count: int) -> Tensor:
+    """(N, count * hs) -> (B, count, T, hs). The operators read such a strided view, if its last stride is 1."""
+    return x.contiguous().view(B, len(x) // B, count, -1).transpose(1, 2)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """(B, count, T, hs) -> (N, count * hs). The operators lay out their results so that this copies nothing."""
+    return x.transpose(1, 2).contiguous().flatten(2).flatten(0, 1)
+
+
+def _attention(usual: _Operators, cudnn: _Operators | None = None) -> dict[str, Callable[..., Any]]:
+    """The twins of attention and of Llama's grouped_attention, by name. `cudnn` gets the calls that suit it."""
+
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        T, operators = q.shape[2], usual
+        if cudnn and T % CUDNN_TILE == 0 and torch.backends.cuda.cudnn_sdp_enabled():
+            operators = cudnn
+        out, padded, *rest = operators[0](q, k, v)
+        lse = padded.flatten(2)[:, :, :T, None]
+        vars(lse)["_for_backward"] = operators[1], padded, *rest
+        return _rows(out), lse
+
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        if "_for_backward" not in vars(lse):  # a copy, or from another kernel: compute the extra values again
+            lse = forward(q, k, v)[1].copy_(lse)
+        operator, *saved = vars(lse)["_for_backward"]
+        B, NH = q.shape[:2]
+        return operator(_heads(dout, B, NH), q, k, v, _heads(out, B, NH), *saved)[:3]
 
     def attention_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
-        out, padded, *rest = forward(*heads(qkv, B, 3 * NH).chunk(3, dim=1))
-        lse = padded.flatten(2)[:, :, : out.shape[2], None]
-        vars(lse)["_for_backward"] = padded, *rest
-        return out.transpose(1, 2).reshape(len(qkv), -1).contiguous(), lse
+        return forward(*_heads(qkv, B, 3 * NH).chunk(3, dim=1))
 
     def attention_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
-        if "_for_backward" not in vars(lse):  # a copy, or from another kernel: compute the extra values again
-            lse = attention_forward(qkv, B, NH)[1].copy_(lse)
-        saved = vars(lse)["_for_backward"]
-        grads = backward(heads(dout, B, NH), *heads(qkv, B, 3 * NH).chunk(3, dim=1), heads(out, B, NH), *saved)
-        return torch.cat([g.transpose(1, 2) for g in grads[:3]], dim=2).reshape(qkv.shape)
+        q, k, v = _heads(qkv, B, 3 * NH).chunk(3, dim=1)
+        return torch.cat([g.transpose(1, 2) for g in backward(dout, q, k, v, out, lse)], dim=2).reshape(qkv.shape)
 
-    return attention_forward, attention_backward
+    def grouped_attention_forward(
+        query: Tensor, key: Tensor, value: Tensor, B: int, NH: int, NKV: int, k: Any
+    ) -> tuple[Tensor, Tensor]:
+        return forward(_heads(query, B, NH), _heads(key, B, NKV), _heads(value, B, NKV))
+
+    def grouped_attention_backward(
+        dout: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor,
+        B: int, NH: int, NKV: int, k: Any,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        grads = backward(dout, _heads(query, B, NH), _heads(key, B, NKV), _heads(value, B, NKV), out, lse)
+        return tuple(map(_rows, grads))
+
+    twins: Any = attention_forward, attention_backward, grouped_attention_forward, grouped_attention_backward
+    return {twin.__name__: twin for twin in twins}
 
 
 # In the calls below 0.0 is the dropout, and the True that follows it means causal.
@@ -310,31 +340,35 @@ def _cpu_flash_backward(do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, 
     return dq, dk, dv
 
 
-_flash = _attention(
+_flash = (
     lambda q, k, v: _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[:8],
     lambda do, q, k, v, o, lse, cq, ck, mq, mk, rng, unused: _aten._scaled_dot_product_flash_attention_backward(
         do, q, k, v, o, lse, cq, ck, mq, mk, 0.0, True, rng, unused
     ),
 )
-_cudnn = _attention(
+_cudnn = (
     lambda q, k, v: _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[:8],
     lambda do, q, k, v, o, lse, cq, ck, mq, mk, seed, offset: _aten._scaled_dot_product_cudnn_attention_backward(
         do, q, k, v, o, lse, seed, offset, None, cq, ck, mq, mk, 0.0, True
     ),
 )
+_efficient = (
+    lambda q, k, v: _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, True),
+    lambda do, q, k, v, o, lse, seed, offset: _aten._scaled_dot_product_efficient_attention_backward(
+        do, q, k, v, None, o, lse, seed, offset, 0.0, [True, True, True, False], True
+    ),
+)
+_cpu_flash = (
+    lambda q, k, v: _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True),
+    _cpu_flash_backward,
+)
 
-
-def _cudnn_or_flash_forward(qkv: Tensor, B: int, NH: int) -> tuple[Tensor, Tensor]:
-    suits = len(qkv) // B % CUDNN_TILE == 0 and torch.backends.cuda.cudnn_sdp_enabled()
-    forward, backward = _cudnn if suits else _flash
-    out, lse = forward(qkv, B, NH)
-    vars(lse)["_backward"] = backward  # the backward of the operator that was chosen here
-    return out, lse
-
-
-def _cudnn_or_flash_backward(dout: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, B: int, NH: int) -> Tensor:
-    return vars(lse).get("_backward", _flash[1])(dout, qkv, out, lse, B, NH)
-
+ATTENTION = {
+    "flash (CPU)": _attention(_cpu_flash),
+    "flash": _attention(_flash),
+    "cuDNN": _attention(_flash, _cudnn),
+    "efficient": _attention(_efficient),
+}
 
 _backends_lock, _backends = threading.Lock(), ExitStack()
 _users = 0  # how many calls are inside without_cudnn
@@ -360,19 +394,3 @@ def without_cudnn() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _backends.close()
-
-
-ATTENTION = {
-    "flash (CPU)": _attention(
-        lambda q, k, v: _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True),
-        _cpu_flash_backward,
-    ),
-    "flash": _flash,
-    "cuDNN": (_cudnn_or_flash_forward, _cudnn_or_flash_backward),
-    "efficient": _attention(
-        lambda q, k, v: _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, True),
-        lambda do, q, k, v, o, lse, seed, offset: _aten._scaled_dot_product_efficient_attention_backward(
-            do, q, k, v, None, o, lse, seed, offset, 0.0, [True, True, True, False], True
-        ),
-    ),
-}

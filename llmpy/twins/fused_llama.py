@@ -7,8 +7,6 @@ from torch import Tensor
 
 from llmpy.twins import fused
 
-OPS = ("lookup", "rmsnorm", "rope", "swiglu")
-
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
@@ -37,7 +35,7 @@ def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Te
 
 
 @lru_cache(2)
-def _cos_sin(start: int, T: int, hs: int, base: float, dtype: torch.dtype, where: torch.device) -> list[Tensor]:
+def cos_sin(start: int, T: int, hs: int, base: float, dtype: torch.dtype, where: torch.device) -> list[Tensor]:
     """Each is (T, 1, hs / 2). All the blocks use the same ones."""
     i, t = (torch.arange(*ends, dtype=_wide(dtype), device=where) for ends in ((0, hs // 2), (start, start + T)))
     angle = t.view(T, 1, 1) * (1 / base ** (2 * i / hs))
@@ -45,7 +43,7 @@ def _cos_sin(start: int, T: int, hs: int, base: float, dtype: torch.dtype, where
 
 
 def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
-    cos, sin = _cos_sin(start, len(x) // B, hs, base, x.dtype, x.device)
+    cos, sin = cos_sin(start, len(x) // B, hs, base, x.dtype, x.device)
     pairs = x.reshape(B, len(x) // B, -1, 2, hs // 2)
     out = (pairs * cos[:, None]).contiguous()
     out[:, :, :, 0].addcmul_(pairs[:, :, :, 1], sin, value=-direction)

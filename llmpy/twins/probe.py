@@ -121,7 +121,8 @@ class Probe:
             ours = as_tuple(result := function(*args, **kwargs))
             if name in problems:
                 return result
-            if name == "attention_forward" and "attention_backward" in others and len(ours) == len(theirs) == 2:
+            has_both = op_of(name) + "_backward" in others
+            if name.endswith("attention_forward") and has_both and len(ours) == len(theirs) == 2:
                 own_lse[id(ours[1])], ours = (ours[1], theirs[1]), ours[:1]
             names = argument_names(function, len(args))
             pairs = {f"result {i}": pair for i, pair in enumerate(zip_longest(ours, theirs), 1)}

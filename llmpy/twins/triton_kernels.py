@@ -1,4 +1,8 @@
-"""Twins of kernels.py in Triton, for the memory-bound work between the matmuls. Each reads its inputs once.
+"""Twins of kernels.py and llama.py in Triton, for the memory-bound work between the matmuls.
+
+A GPU runs many copies of a kernel at once, called programs. Each program finds its part of the work from its
+program_id, loads that part once, and stores the results. Capitals such as X are pointers, and x holds loaded values.
+`at` holds the offsets of a program's values. Its size is a power of two, so the mask `inside` says which values exist.
 
 Values are widened to fp32 as they are loaded. Offsets are 64-bit, since N x Vp passes 2**31 at 42 x 1024 tokens.
 Widths are compile-time constants, which lets loads be 16 bytes wide. Sums down a column go through atomic adds, so
@@ -13,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmpy.twins import fused
+from llmpy.twins import fused, fused_llama
 
 # In the interpreter, these work only to the right of a tensor.
 _EPS = tl.constexpr(1e-5)
@@ -243,3 +247,158 @@ def adamw(master: Tensor, weights: Tensor | None, grad: Tensor, m: Tensor, v: Te
     numbers = [float(o[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")]
     logs = [math.log(max(o[name], 1e-30)) for name in ("beta1", "beta2")]
     _launch(_adamw, (triton.cdiv(n, block),), *tensors, n, n_decay, *numbers, *logs, BLOCK=block, num_warps=4)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Llama's SwiGLU. Each value depends on no other, so the tensors are treated as flat, and a program takes BLOCK values
+
+
+@triton.jit
+def _swiglu_forward(Gate: tl.tensor, Up: tl.tensor, Out: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < n
+    gate = _load(Gate + at, inside)
+    up = _load(Up + at, inside)
+    tl.store(Out + at, gate * tl.sigmoid(gate) * up, mask=inside)
+
+
+def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    out, n, block = up.new_empty(up.shape), up.numel(), 1024
+    _launch(_swiglu_forward, (triton.cdiv(n, block),), _dense(gate), _dense(up), out, n, BLOCK=block, num_warps=4)
+    return out
+
+
+@triton.jit
+def _swiglu_backward(
+    Dout: tl.tensor, Gate: tl.tensor, Up: tl.tensor, Dgate: tl.tensor, Dup: tl.tensor,
+    n: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < n
+    dout = _load(Dout + at, inside)
+    gate = _load(Gate + at, inside)
+    up = _load(Up + at, inside)
+    p = tl.sigmoid(gate)  # computing it again is cheaper than saving it and loading it
+    tl.store(Dgate + at, dout * up * (p + gate * p * (1 - p)), mask=inside)
+    tl.store(Dup + at, dout * gate * p, mask=inside)
+
+
+def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    dgate, dup = up.new_empty(up.shape), up.new_empty(up.shape)
+    n, block = up.numel(), 1024
+    tensors = _dense(dout), _dense(gate), _dense(up), dgate, dup
+    _launch(_swiglu_backward, (triton.cdiv(n, block),), *tensors, n, BLOCK=block, num_warps=4)
+    return dgate, dup
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Llama's RMSNorm, with its residual add. As in LayerNorm, a whole row sits in registers
+
+
+@triton.jit
+def _rmsnorm_forward(
+    X: tl.tensor, Branch: tl.tensor, W: tl.tensor, Out: tl.tensor, Sum: tl.tensor, Rrms: tl.tensor,
+    eps: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    at = row * C + column
+    inside = column < C
+    x = _load(X + at, inside)  # 0 past the end of the row, which adds nothing to the sum of squares
+    if Branch is not None:  # decided when the kernel is compiled
+        stored = (x + _load(Branch + at, inside)).to(Sum.dtype.element_ty)
+        tl.store(Sum + at, stored, mask=inside)
+        x = stored.to(tl.float32)  # the backward pass sees the rounded sum, so take rrms from that
+    rrms = tl.rsqrt(tl.sum(x * x) / C + eps)
+    w = _load(W + column, inside)
+    tl.store(Out + at, x * rrms * w, mask=inside)
+    tl.store(Rrms + row, rrms)
+
+
+def rmsnorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    N, C = x.shape
+    out, rrms = x.new_empty(N, C), x.new_empty(N, 1, dtype=torch.float32)
+    total = None if branch is None else x.new_empty(N, C)
+    _launch(_rmsnorm_forward, (N,), _dense(x), _dense(branch), w, out, total, rrms, float(eps), **_row_shape(C))
+    return out, x if total is None else total, rrms
+
+
+@triton.jit
+def _rmsnorm_backward(
+    Dout: tl.tensor, Dresidual: tl.tensor, X: tl.tensor, Rrms: tl.tensor, W: tl.tensor, Dx: tl.tensor, Dw: tl.tensor,
+    N: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for every ROWS rows. dx needs a sum along each row, and dw needs a sum down each column.
+
+    All programs add to the same Dw, so those adds must be atomic, which is slow. So each program first sums its own
+    rows in registers, and then adds to Dw once.
+    """
+    column = tl.arange(0, BLOCK)
+    w = _load(W + column, column < C)
+    dw = tl.zeros([BLOCK], tl.float32)
+    for i in range(ROWS):
+        row = tl.program_id(0).to(tl.int64) * ROWS + i
+        at = row * C + column
+        inside = (column < C) & (row < N)  # the last program may have fewer rows
+        dout = _load(Dout + at, inside)
+        rrms = _load(Rrms + row, row < N)
+        norm = _load(X + at, inside) * rrms
+        dw += dout * norm
+        dnorm = dout * w
+        dx = rrms * (dnorm - norm * (tl.sum(dnorm * norm) / C))
+        if Dresidual is not None:
+            dx += _load(Dresidual + at, inside)
+        tl.store(Dx + at, dx, mask=inside)
+    tl.atomic_add(Dw + column, dw, mask=column < C, sem="relaxed")  # relaxed: the adds may land in any order
+
+
+def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Tensor, w: Tensor, dw: Tensor) -> Tensor:
+    N, C = x.shape
+    dx, rows = x.new_empty(N, C), 16
+    tensors = _dense(dout), _dense(dresidual), _dense(x), _dense(rrms), w, dx, dw
+    _launch(_rmsnorm_backward, (triton.cdiv(N, rows),), *tensors, N, ROWS=rows, **_row_shape(C))
+    return dx
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Llama's RoPE. Here a row is one head of one token: HALF values of a, and then HALF values of b.
+# The cosines and sines come from small tables, which all heads, sequences and blocks share
+
+
+@triton.jit
+def _rope(
+    X: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Out: tl.tensor, n_rows: tl.tensor, T: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, DIRECTION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for every ROWS rows. Cos and Sin are (T, HALF). A DIRECTION of -1 rotates back, for the backward."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
+    pair = tl.arange(0, BLOCK)[None, :]  # (1, BLOCK). Together they broadcast to a tile, as in PyTorch
+    at = row.to(tl.int64) * (2 * HALF) + pair
+    inside = (row < n_rows) & (pair < HALF)
+    a = _load(X + at, inside)
+    b = _load(X + at + HALF, inside)
+    position = (row // HEADS) % T  # of the row's token, in its own sequence
+    cos = _load(Cos + position * HALF + pair, inside)
+    sin = _load(Sin + position * HALF + pair, inside) * DIRECTION
+    tl.store(Out + at, a * cos - b * sin, mask=inside)
+    tl.store(Out + at + HALF, a * sin + b * cos, mask=inside)
+
+
+def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
+    T, heads = len(x) // B, x.shape[1] // hs
+    cos, sin = fused_llama.cos_sin(start, T, hs, base, torch.float32, x.device)
+    out, n_rows = x.new_empty(x.shape), len(x) * heads
+    block = triton.next_power_of_2(hs // 2)
+    rows = triton.cdiv(1024, block)  # so that a program rotates 1,024 pairs
+    shape = {"HEADS": heads, "HALF": hs // 2, "DIRECTION": direction, "ROWS": rows, "BLOCK": block, "num_warps": 4}
+    _launch(_rope, (triton.cdiv(n_rows, rows),), _dense(x), cos, sin, out, n_rows, T, **shape)
+    return out
+
+
+def rope_forward(x: Tensor, B: int, hs: int, base: float, start: int = 0) -> Tensor:
+    return _rotate(x, B, hs, base, start, 1)
+
+
+def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
+    return _rotate(dout, B, hs, base, 0, -1)

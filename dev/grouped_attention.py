@@ -1,0 +1,27 @@
+"""Llama's attention, with and without copies of the keys and values: python -m dev.grouped_attention"""
+
+from functools import cache
+
+from dev.lab import Sizes, Timed, Version, run
+from llmpy.architectures import key_value_heads
+
+VERSIONS = [
+    Version("plain", "llama.py: a copy of the keys and values for each head, and then the attention of kernels.py."),
+    Version("flash (CPU)", "PyTorch's flash operator: the heads of a group read the same keys and values."),
+    Version("flash", "FlashAttention-2, in the same way. Its backward sums each group's gradients afterwards.", None),
+    Version("cuDNN", "cuDNN, in the same way.", None),
+]
+
+
+def timed(s: Sizes) -> Timed:
+    N, C, NH, NKV = s.B * s.T, s.config.C, s.config.NH, key_value_heads(s.config)
+    (query, dout), (key, value) = s.random(2, N, C), s.random(2, N, C // NH * NKV)
+    saved = cache(lambda k: k.grouped_attention_forward(query, key, value, s.B, NH, NKV, k))  # made in the warm-up
+    return {
+        "forward": lambda k: k.grouped_attention_forward(query, key, value, s.B, NH, NKV, k),
+        "backward": lambda k: k.grouped_attention_backward(dout, query, key, value, *saved(k), s.B, NH, NKV, k),
+    }
+
+
+if __name__ == "__main__":
+    raise SystemExit(run("grouped_attention", VERSIONS, timed))
