@@ -26,6 +26,7 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:2x1024": "1.2x the speed, in 0.85x the memory",
     },
 }
+_GPU_CASES = ["d12:16x1024", "smollm2:16x1024"]
 # The shapes of SmolLM2-135M-Instruct, a Llama, and of distilgpt2. As in the other cases, the weights are random.
 _PUBLISHED = {
     "smollm2": ((30, 9, 576), {"V": 49152, "maxT": 8192, "NKV": 3, "F": 1536, "rope_base": 100000.0}),
@@ -81,7 +82,7 @@ def report(
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: those with a target; on a GPU, d12:16x1024)")
+    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: those with a target for this device)")
     parser.add_argument("--only", nargs="+", help='such as llm.py "llm.py --loss_chunk 0" "autograd reuse"')
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -90,7 +91,7 @@ def main(argv: list[str] | None = None) -> int:
     device = dist.choose_device(args.device)
     dtype = args.dtype or default_dtype(device)
     targets, emulated = _CPU_TARGETS[dtype], machine.slow_dtype_warning(device, dtype)
-    cases = args.cases or (["d12:16x1024"] if device.is_cuda else list(targets))
+    cases = args.cases or (_GPU_CASES if device.is_cuda else list(targets))
     ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2, machine.precision_for(device, 1))
     print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
@@ -98,6 +99,8 @@ def main(argv: list[str] | None = None) -> int:
     for case, work in [(case, workload(case, args.device, dtype)) for case in cases]:
         print(f"\n{case}\n", flush=True)
         rivals = ["transformers"] if work.as_llama or work.answers else RIVALS
+        if work.as_llama and device.is_cuda:
+            rivals = [*rivals, "transformers compiled"]
         names = args.only or ["llm.py", *(name if device.is_cuda else f"{name} reuse" for name in rivals)]
         for_memory = [] if args.only or device.is_cuda else rivals
         results, untimed = race(names, work, args.rounds), race(for_memory, work, 0)

@@ -146,11 +146,15 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
 
     sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]  # our kernels.py would shadow its own
     del sys.modules["kernels"]
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
+    # Compiled, "sdpa" gets a T x T mask and copies of the keys and values, which rules out flash attention.
+    # transformers makes no mask for a name that it does not know, so this is the same function, as it runs eagerly.
+    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
     options = huggingface.naming(work.config).stored_fields(work.config) | {"use_cache": False}
     options |= {} if work.as_llama else {"activation_function": "gelu_pytorch_tanh"}  # the fused form
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options)).to(work.device).train()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options), attn_implementation="causal")
+    model = model.to(work.device).train()
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())

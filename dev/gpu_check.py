@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in under ten minutes and with no network: make gpu-check
 
 Each check is a process of its own, with a time limit. A failure is noted and the rest go on; the report is rewritten
-after each. --toy 1 runs all but the last two races at a small size, on the CPU if there is no GPU.
+after each. --toy 1 runs all but the last three races at a small size, on the CPU if there is no GPU.
 """
 
 import argparse
@@ -43,8 +43,8 @@ def _sequences(memory: float, bf16: bool) -> int:
     return in_bf16 if bf16 else in_bf16 // 2
 
 
-def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) -> list[Check]:
-    """Most valuable first, since the time may run out; but the long compile is last, and gets all that is left.
+def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True, llama_B: int = 2) -> list[Check]:
+    """Most valuable first, since the time may run out; but the long compiles are last, and get all that is left.
 
     The limits are there to end a hang. Any check may be the first to compile its Triton kernels, and has time to.
     """
@@ -60,12 +60,17 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
     torchrun = "-m torch.distributed.run --standalone"
     default_run = f"{torchrun} train_gpt2.py" + (" --num_iterations 10 --sample_tokens 8" if toy else "")
     learnt = r"val loss [0-5]\.\d+ at step 10" if toy else r"val loss (1\.|2\.[0-2])\d+ at step 400"  # a CPU gets 2.03
+    with_a_sample = learnt + r"(?=\n--- sample ---\n)"
+    llama = "--architecture llama --config NKV=2"
+    smollm2 = llama if toy else "--architecture llama --n_layer 30 --n_head 9 --n_embd 576 --config NKV=3,F=1536"
     sampling = f"-m dev.bench_sample --device {device} --case {model}:1x{min(T, 256)}"
     speed, stalled = r"[\d.]+x the speed.*", r"[\d.]+ ms stalled"
     lesson_ranks = {0: 2, 1: 1, 2: 2, 3: 2}.get(gpus, 4)  # the lessons' sizes divide among 1, 2 or 4
     found = [
         Check("Predicted and measured memory", train, 180, "measured peak.*"),
-        Check("The default run, with its sample", default_run, 180, learnt + r"(?=\n--- sample ---\n)"),
+        Check("The default run, with its sample", default_run, 180, with_a_sample),
+        Check("Llama: predicted and measured memory", f"{train} {smollm2}", 180, "measured peak.*"),
+        Check("Llama: the default run, with its sample", f"{default_run} {llama}", 180, with_a_sample),
         Check("GPU tests", f"{tests} 'not never_syncs and not nccl'", 240),
         Check("A step with syncs forbidden", f"{tests} never_syncs", 120),
         Check("Sampling", sampling, 120, r"[\d.]+ ms a token"),
@@ -79,7 +84,7 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
         Check("Offload to disk", f"{train} --offload disk --offload_dir {inside}", 120, stalled),
         Check("Profiler window", f"{train} --profile_steps 4:5 --output_dir {inside}", 120,
               writes=folder / "trace_rank0.json"),
-        Check("Kernel timings", f"-m dev.lab {timing} --case {case}", 240, r"(?=\| update \|)"),
+        Check("Kernel timings", f"-m dev.lab {timing} --case {case}", 240, r"(?=\| update \|(?s:.*)\nswiglu on )"),
         Check("NCCL against a CPU", f"{tests} nccl", 240),
     ]  # fmt: skip
     if gpus > 1:
@@ -88,6 +93,9 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True) 
         found.append(Check("Beside our kernels without Triton", f"{beside} 'llm.py --kernels fused'", 180))
     if not toy:
         found.append(Check("Beside compiled autograd", f"{beside} 'autograd compiled'", TOTAL_SECONDS, speed))
+    if triton and not toy:  # an older card has no flash attention, and the rival would hold all the T x T scores
+        race = f"-m dev.bench {timing} --cases smollm2:{llama_B}x{T} --only llm.py 'transformers compiled'"
+        found.append(Check("Llama: beside compiled transformers", race, TOTAL_SECONDS, speed))
     return found
 
 
@@ -188,10 +196,11 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--output {output} must name a file in a folder that exists")
     title = f"{count} x {cards[0].name}" if cards else "No GPU: a rehearsal on the CPU"
     ampere = all(card.major >= 8 for card in cards)  # or newer: it has bf16, and takes our Triton kernels
-    B = _sequences(min((card.total_memory for card in cards), default=0), bf16=ampere)
+    memory = min((card.total_memory for card in cards), default=0)
+    B, llama_B = _sequences(memory, bf16=ampere), _sequences(memory / 2, bf16=True)  # SmolLM2 needs more than d12
     patience = 60 * args.minutes / TOTAL_SECONDS if args.minutes else 1 if cards else 4
     with tempfile.TemporaryDirectory() as folder:
-        todo = checks(Path(folder), args.toy, count, B, triton=ampere)
+        todo = checks(Path(folder), args.toy, count, B, triton=ampere, llama_B=llama_B)
         for text in args.only or []:
             if not any(text.lower() in check.title.lower() for check in todo):
                 parser.error(f"no check's title holds {text!r}; they are: {'; '.join(check.title for check in todo)}")

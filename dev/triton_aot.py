@@ -36,8 +36,7 @@ def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str
     """What the functions really launch at this width: (kernel, its arguments by name, its constants)."""
     case = Case(config, 2, 16, dtype, torch.device("meta"))
     is_llama = family(config) == "llama"
-    ops = [op for op in twins.TRITON_OPS if (op in twins.LLAMA_OPS) == is_llama]
-    modules: dict[str, Any] = dict.fromkeys(ops, triton_kernels)
+    modules: dict[str, Any] = dict.fromkeys(twins.TRITON_LLAMA_OPS if is_llama else twins.TRITON_OPS, triton_kernels)
     if dtype == torch.bfloat16 and not is_llama:  # attention's fp32 products are there to be exact, and not to be fast
         modules["attention"] = triton_attention
     for op, module in modules.items():

@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from tokenizers import pre_tokenizers
 
 import llmpy
+import train_gpt2
+from llmpy.formats import huggingface
 from tests import published
+from tests.helpers import tensors
 
 TEXT = " " + published.TEXT + " In  1999,\n\n3 </s> Bären"
 BATCH = torch.randint(3, 80, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -54,6 +57,17 @@ def gradients(model):
     loss = F.cross_entropy(model(BATCH[:, :-1]).logits.flatten(0, 1), BATCH[:, 1:].flatten(), reduction="sum")
     loss.backward()
     return {"loss": loss.detach()} | {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
+def worst_error(model, expected):
+    """Of the loss and of each weight's gradient, relative to that tensor's size."""
+    model.store.zero_gradients()
+    loss, _ = train_gpt2.forward_backward(model, BATCH)
+    names, V = huggingface.naming(model.config), model.config.V
+    ours = {names.stored_name(l, name): names.as_stored(name, x, V) for (l, name), x in tensors(model, "grad").items()}
+    ours["loss"] = loss
+    assert ours.keys() == expected.keys()
+    return max(((ours[name] - x).norm() / x.norm()).item() for name, x in expected.items())
 
 
 def build(folder, fields, make_tokenizer, settings, transformers):

@@ -5,6 +5,7 @@ from llmpy.twins import fused
 from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
 from llmpy.twins.choice import (
     GROUPED_PARTS,
+    TRITON_LLAMA_OPS,
     TRITON_OPS,
     Functions,
     KernelSet,

@@ -25,7 +25,8 @@ from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
 from llmpy.twins.probe import Probe, shallow
 from train_gpt2 import Config
 
-TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw", "rmsnorm", "rope", "swiglu")
+TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
+TRITON_LLAMA_OPS = ("rmsnorm", "rope", "swiglu")
 GROUPED_PARTS = {"repeat_kv", "attention"}  # the ops that grouped_attention calls, and that its twins skip
 # With --compile 1. For these ops, a CPU runs the compiled text of kernels.py more slowly than the fused twin.
 _COMPILED_ON_A_CPU = {"gelu": "compiled twin", "adamw": "compiled twin", "classifier": "fused"}
@@ -105,7 +106,7 @@ def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int
         or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2))
     ):
         return ["plain"]
-    if op in TRITON_OPS and speed.kernels != "fused" and device.triton and dtype != torch.float64:
+    if op in TRITON_OPS + TRITON_LLAMA_OPS and speed.kernels != "fused" and device.triton and dtype != torch.float64:
         return ["Triton", "fused", "plain"]
     return ["fused", "plain"]
 

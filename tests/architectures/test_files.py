@@ -100,7 +100,11 @@ def test_the_chapters_qk_norm_from_copy_to_resume(tokens, tmp_path, capsys):
     options = f"{tokens} --architecture {path} --config NKV=1 --num_iterations 8 --checkpoint_every 4"
     train(options, tmp_path / "whole")
     out, err = capsys.readouterr()
-    assert err == "" and "rmsnorm, rope, swiglu; flash" in out and f"dev.gradcheck --architecture {path}" in out
+    assert (
+        err == ""
+        and "rmsnorm, rope, swiglu; plain: lookup; flash" in out
+        and f"dev.gradcheck --architecture {path}" in out
+    )
     cut_short(options, tmp_path / "cut")
     shutil.copytree(tmp_path / "cut", tmp_path / "two")
     path.unlink()
@@ -282,7 +286,11 @@ def test_a_copy_from_a_checkout_runs_with_the_installed_package(wheel, tokens, t
     written(tmp_path, qk_norm())
     for name, edited in ("llama", False), ("mine.py", True):
         output = python(f"-m llmpy {tokens} --num_iterations 1 --architecture {name}", tmp_path, PYTHONPATH=str(wheel))
-        assert "rmsnorm, rope, swiglu; flash" in output and ("edited" in output) == edited and "warning" not in output
+        assert (
+            "rmsnorm, rope, swiglu; plain: lookup; flash" in output
+            and ("edited" in output) == edited
+            and "warning" not in output
+        )
 
 
 def test_the_chapters_short_file_is_a_llama_whose_ops_read_the_config(tokens, tmp_path, capsys):
@@ -293,7 +301,7 @@ def test_the_chapters_short_file_is_a_llama_whose_ops_read_the_config(tokens, tm
     assert train(f"{options}0", tmp_path / "a") != train(f"{options}0.5", tmp_path / "b")
     assert run(f"--architecture {path} --resume 1 --num_iterations 4 --output_dir {tmp_path / 'b'}") == 0
     out, err = capsys.readouterr()
-    assert err == "" and "rmsnorm, rope; flash" in out and f"{path} --config NKV=1,leak=0.5\n" in out
+    assert err == "" and "rmsnorm, rope; plain: lookup; flash" in out and f"{path} --config NKV=1,leak=0.5\n" in out
     assert "edited   swiglu_forward, swiglu_backward, Config.leak: run" in out
 
 

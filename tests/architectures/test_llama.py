@@ -34,7 +34,7 @@ from tests.helpers import (
     train,
     with_transformers,
 )
-from tests.llamas import BATCH, MODELS, TEXT
+from tests.llamas import BATCH, MODELS, TEXT, worst_error
 from train_gpt2 import Stored
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,22 +50,12 @@ def loaded(folder, options="", dtype="float64", device=CPU):
     return build(source.config, options, dtype, device, Stored(source.open_weights()))
 
 
-def worst_error(model, expected):
-    """Of the loss and of each weight's gradient, relative to that tensor's size."""
-    model.store.zero_gradients()
-    loss, _ = train_gpt2.forward_backward(model, BATCH)
-    names, V = huggingface.naming(model.config), model.config.V
-    ours = {names.stored_name(l, name): names.as_stored(name, x, V) for (l, name), x in tensors(model, "grad").items()}
-    ours["loss"] = loss
-    assert ours.keys() == expected.keys()
-    return max(((ours[name] - x).norm() / x.norm()).item() for name, x in expected.items())
-
-
 def test_the_shipped_text_gets_its_twins():
     assert current_llama_digests() == STOCK_LLAMA, "bring the twins into line, then run python -m dev.figures digests"
     model = build(llama.Config(2, 2, 16, 100))
     assert not find_edits(model.config, model.k).parts and model.k.swiglu_backward is fused_llama.swiglu_backward
-    assert "fused: matmul, classifier, norm, adamw, head, rmsnorm, rope, swiglu; flash (CPU): attention" in str(model.k)
+    fused = "fused: matmul, classifier, norm, adamw, head, rmsnorm, rope, swiglu"
+    assert str(model.k) == f"{fused}; plain: lookup; flash (CPU): grouped_attention"
 
 
 @pytest.mark.parametrize("options", ["--kernels plain", "--loss_chunk 7", *(f"--recompute {n}" for n in (1, 2, 3))])
@@ -99,15 +89,16 @@ def test_the_cache_sees_one_token_at_a_time_and_holds_only_the_shared_heads(llam
 
 
 @pytest.mark.parametrize(
-    "capability, dtype, attention", [((8, 0), "bfloat16", "flash"), ((7, 5), "float32", "efficient")]
+    "capability, dtype, attention, shared", [((8, 0), "bfloat16", "flash", 2), ((7, 5), "float32", "efficient", 6)]
 )
-def test_on_a_stand_in_gpu(capability, dtype, attention, llamas):
+def test_on_a_stand_in_gpu(capability, dtype, attention, shared, llamas):
     with fake_cuda.gpu(capability) as gpu:
         model = loaded(llamas / "untied", dtype=None, device=gpu)
         assert model.store.dtype == getattr(torch, dtype) and model.k.chosen["lookup"] == "fused"
         gpu.cuda.calls.clear()
+        gpu.cuda.heads.clear()
         assert worst_error(model, answers(llamas / "untied")["float64"]) < (0.1 if dtype == "bfloat16" else 1e-5)
-        assert gpu.cuda.calls.count(attention) == 4
+        assert gpu.cuda.calls.count(attention) == 4 and gpu.cuda.heads == {(6, shared)}
         assert gpu.cuda.calls.count("addmm into fp32") == (7 * 2 + 1 if dtype == "bfloat16" else 0)
 
 
@@ -174,6 +165,15 @@ def test_the_plan_is_within_five_percent(options, tied, world):
     config = llama.Config(4, 4, 128, 2000, NKV=2, tied=tied)
     options = f"--batch_size 2 --sequence_length 256 --zero_stage {world - 1} {options}"
     prediction, peaks, _ = predicted_and_counted(config, options, CPU, world)
+    assert prediction.peak.total == pytest.approx(max(peaks.values()), rel=0.05)
+
+
+@pytest.mark.parametrize("options", ["", "--recompute 3 --loss_chunk 512"])
+def test_so_is_the_plan_for_a_gpu(options):
+    config = llama.Config(4, 9, 576, 49152, NKV=3)
+    with fake_cuda.gpu((9, 0), "meta") as gpu:
+        options = f"--batch_size 4 --sequence_length 1024 {options}"
+        prediction, peaks, _ = predicted_and_counted(config, options, gpu, 1)
     assert prediction.peak.total == pytest.approx(max(peaks.values()), rel=0.05)
 
 

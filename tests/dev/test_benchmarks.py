@@ -8,7 +8,7 @@ import torch
 
 from dev import bench, contenders, race
 from dev.contenders import Result
-from tests.helpers import Products, metrics, train
+from tests.helpers import Products, metrics, python, train
 
 SECONDS = {"llm.py": 1, "autograd reuse": 1.3, "autograd compiled reuse": 1.1, "transformers reuse": 1.2}
 SECONDS |= {"autograd": 2, "autograd compiled": 3, "transformers": 4}
@@ -71,6 +71,24 @@ def test_all_multiply_in_the_dtype_of_the_race(kind, dtype, monkeypatch):
     with Products() as products:
         step()
     assert set(products.dtypes) == {getattr(torch, dtype)}
+
+
+WATCHING_THE_COMPILER = """
+import functools, torch
+from dev import contenders
+def backend(graph, inputs):
+    for node in graph.graph.nodes:
+        if node.target is torch.nn.functional.scaled_dot_product_attention:
+            print("attention", node.kwargs["attn_mask"], node.kwargs["is_causal"], node.kwargs.get("enable_gqa"))
+    return graph.forward
+torch.compile = functools.partial(torch.compile, backend=backend)
+contenders._transformers(contenders.Workload(1, 4, 32, 2, 16, as_llama={"V": 128, "NKV": 2}), ["compiled"])()
+"""
+
+
+@pytest.mark.slow
+def test_compiled_transformers_can_use_flash_attention_and_copies_no_keys():
+    assert "attention None True True\n" in python(f"-c {shlex.quote(WATCHING_THE_COMPILER)}", fresh=True)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from dev import bench, gpu_check, oracle
 from llmpy.memory.predictor import MemoryPredictor
 from llmpy.memory.tracker import Tracker
 from tests import fake_cuda
-from tests.helpers import finish, settings_for, start
+from tests.helpers import finish, python, settings_for, start
 
 linux = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
@@ -25,8 +25,9 @@ def test_gpu_check_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     status = gpu_check.main(["--toy", "1", "--output", str(tmp_path / "report.md")])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert status == 0 and report.count("| passed |") >= 11, report
+    assert status == 0 and report.count("| passed |") >= 13, report
     assert "| Muon | passed |" in report and re.search(r"\| Lessons \| passed \| \d+ \| \d+ variants", report)
+    assert len(re.findall(r"\| Llama: [^|]* \| passed \|", report)) == 2 and "grouped_attention" in report
     assert re.search(r"\| Sampling \| passed \| \d+ \| [\d.]+ ms a token \|", report)
     assert re.search(r"\| The default run, with its sample \| passed \| \d+ \| val loss [\d.]+ at step 10 \|", report)
 
@@ -146,7 +147,8 @@ def autograds_bytes(work, bf16):
 @pytest.mark.parametrize("gigabytes, major, B", [(15.6, 7, 2), (15.6, 8, 4), (23.5, 8, 8), (34, 7, 4), (42.3, 8, 16)])
 def test_the_races_fit_the_card(gigabytes, major, B, monkeypatch):
     """A T4, a 16 GB GeForce, an L4, a V100 and the smaller A100. The rival gets 1 GB for its context, and 20% more."""
-    races = [shlex.split(c.command) for c in chosen_checks(monkeypatch, ["--only", "beside"], gigabytes, major)]
+    found = chosen_checks(monkeypatch, ["--only", "beside"], gigabytes, major)
+    races = [shlex.split(check.command) for check in found if "Llama" not in check.title]
     assert len(races) == (3 if major >= 8 else 2) and {len(words[words.index("--only") + 1 :]) for words in races} == {
         2
     }
@@ -157,6 +159,41 @@ def test_the_races_fit_the_card(gigabytes, major, B, monkeypatch):
         ours = MemoryPredictor(work.config, gpu, 1)(settings_for(work.config, options, gpu)).needed
     rival = 1e9 + 1.2 * autograds_bytes(work, major >= 8)
     assert ours < rival and ours + rival < gigabytes * 1e9
+
+
+TRANSFORMERS_BYTES = """
+import torch, llmpy
+from torch._subclasses import FakeTensorMode
+from dev import bench
+from llmpy.formats import huggingface
+from llmpy.memory.tracker import Tracker
+library, config = llmpy.import_transformers(), bench.workload("smollm2:1x1", "meta").config
+fields = library.AutoConfig.for_model(**huggingface.naming(config).stored_fields(config))
+with FakeTensorMode():
+    model = library.AutoModelForCausalLM.from_config(fields)
+    for B in 2, 4:
+        with Tracker(torch.device("cpu")) as tracker, torch.autocast("cpu", torch.bfloat16):
+            tracker.mark("step")
+            tokens = torch.zeros(B, 1024).long()
+            model(tokens, labels=tokens).loss.backward()
+        model.zero_grad()
+        print("bytes", tracker.peaks["step"] + 3 * sum(p.nbytes for p in model.parameters()))
+"""
+
+
+@pytest.mark.slow
+def test_llamas_race_fits_the_card(monkeypatch):
+    """Eager transformers, counted on tensors without values, stands in for the compiled one, which needs less."""
+    two, four = map(int, re.findall(r"bytes (\d+)", python(f"-c {shlex.quote(TRANSFORMERS_BYTES)}")))
+    for gigabytes, B in (15.6, 2), (23.5, 2), (42.3, 4), (48, 8), (85, 16):
+        (race,) = chosen_checks(monkeypatch, ["--only", "transformers"], gigabytes, 8)
+        assert race.command.endswith(f"--cases smollm2:{B}x1024 --only llm.py 'transformers compiled'")
+        config = bench.workload(f"smollm2:{B}x1024", "meta").config
+        with fake_cuda.gpu((8, 0), "meta") as gpu:
+            settings = settings_for(config, f"--model d12 --batch_size {B} --sequence_length 1024", gpu)
+            ours = MemoryPredictor(config, gpu, 1)(settings).needed
+        rival = 1e9 + 1.2 * (two + (four - two) * (B - 2) / 2)
+        assert ours < rival and ours + rival < gigabytes * 1e9
 
 
 @pytest.mark.parametrize(

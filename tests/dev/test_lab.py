@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kernels
 from dev import attention, bench, gelu, head, lab, matmul, muon, techniques
+from llmpy.architectures import functions_of, op_of
 from llmpy.tokenizer.builtin import Tokenizer
 from tests.helpers import CONFIG, metrics, python, refusal, train
 
@@ -34,16 +35,16 @@ def test_every_version_in_the_lab_is_right(capsys, monkeypatch):
 def test_the_lab_starts_without_triton():
     code = "import sys; sys.modules['triton'] = None; from dev import lab; sys.exit(lab.main())"
     out = python(f'-c "{code}" {" ".join(SMALL_LAB)} --versions triton', fresh=True)
-    assert out.count("not for this device. [triton]") == 6 and "right." not in out
+    assert out.count("not for this device. [triton]") == 9 and "right." not in out
 
 
 @pytest.mark.parametrize("module", [head, muon])
 def test_the_work_that_is_counted_is_the_flops_of_kernels_py(module):
     sizes = lab.Sizes(CONFIG, 2, 8, torch.float32, torch.device("cpu"))
-    ((call, flops),) = module.timed(sizes).values()
+    (call,) = module.timed(sizes).values()
     with FlopCounterMode(display=False) as counter:
         call(kernels)
-    assert flops == counter.get_total_flops()
+    assert lab.work_of(call, kernels.Kernels()).flops == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("op, module", [("head", head), ("muon", muon)])
@@ -53,6 +54,29 @@ def test_a_file_may_hold_the_head_or_muon(op, module, tmp_path, capsys):
     assert lab.run(op, [], module.timed, [str(tmp_path / "good.py"), str(tmp_path / "idle.py"), *SMALL_LAB]) == 1
     out = capsys.readouterr().out
     assert "2. WRONG" in out and "GFLOP/s" in out and [row.split()[1] for row in timed_rows(out)] == ["good.py"]
+
+
+@pytest.mark.parametrize("name", functions_of(lab.plain_kernels()))
+def test_the_lab_takes_a_file_with_any_kernel_that_the_trainer_takes(name, tmp_path, capsys):
+    start = f"from dev import lab\n_plain = lab.plain_kernels().{name}\n"
+    (tmp_path / "good.py").write_text(f"{start}def {name}(*a, **o): return _plain(*a, **o)")
+    spoilt = "[x * 1.01 if isinstance(x, Tensor) and x.is_floating_point() else x for x in a]"
+    (tmp_path / "bad.py").write_text(
+        f"{start}from torch import Tensor\ndef {name}(*a, **o): return _plain(*{spoilt}, **o)"
+    )
+    assert lab.main([str(tmp_path / "good.py"), str(tmp_path / "bad.py"), *SMALL_LAB, "--versions", "plain"]) == 1
+    out = capsys.readouterr().out
+    assert re.findall(r"^(\w+) on cpu", out, re.M) == [op_of(name)] and re.search(r"WRONG .*\[bad.py\]", out)
+    assert {row.split()[1] for row in timed_rows(out)} == {"plain", "good.py"}
+
+
+def test_a_misspelt_op_and_an_op_that_the_lab_does_not_know(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def rmsnorm_foward(x): return x")
+    with pytest.raises(SystemExit, match="error: .* did you mean rmsnorm_forward?"):
+        lab.main([str(tmp_path / "mine.py"), *SMALL_LAB])
+    monkeypatch.setattr(kernels, "rmsnorm_foward", lambda x: x, raising=False)
+    with pytest.raises(SystemExit, match="error: the lab has no inputs for rmsnorm_foward"):
+        lab.main([str(tmp_path / "mine.py"), *SMALL_LAB])
 
 
 @pytest.mark.parametrize("op", lab.OPS)

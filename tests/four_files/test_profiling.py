@@ -35,11 +35,11 @@ def test_a_window_prints_time_by_kernel_and_no_noise(tokens, tmp_path):
         f"train_gpt2.py {tokens} --num_iterations 4 --profile_steps 3:9 --output_dir {tmp_path}", fresh=True
     )
     table = output[output.index("time by kernel, as the mean of 2 profiled steps") : output.index("  whole profiled")]
-    calls = {name: int(n) for name, n in re.findall(r"^  (\w+) .* (\d+) calls$", table, re.M)}
+    calls = {name: int(n) for name, n in re.findall(r"^  (\w+) .* (\d+) calls ", table, re.M)}
     expected = {"encoder": 1, "layernorm": 5, "matmul": 8, "attention": 2, "gelu": 2}
     expected = {f"{op}_{way}": n for op, n in expected.items() for way in ("forward", "backward")}
     assert calls == expected | {"matmul_backward": 9, "head": 1, "classifier": 1, "sum_of_squares": 3, "adamw": 3}
-    assert sum(map(float, re.findall(r"([\d.]+)%", table))) == pytest.approx(100, abs=1)
+    assert sum(map(float, re.findall(r"ms +([\d.]+)%", table))) == pytest.approx(100, abs=1)
     assert not re.search("cupti|kineto|USDT|warning", output, re.I)
     assert [event["name"] for event in spans(tmp_path / "trace_rank0.json")].count("gelu_backward") == 4
 

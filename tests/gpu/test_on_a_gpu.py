@@ -11,6 +11,7 @@ import train_gpt2
 from dev.contenders import text_like
 from kernels import Kernels
 from llmpy.architectures import llama
+from llmpy.inference import sampling
 from llmpy.twins.cases import TOLERANCE, Case, disagreement
 from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, tensors, train
 from train_gpt2 import Config
@@ -48,10 +49,31 @@ def test_gradients(kernels, dtype, tolerance):
 def test_llamas_gradients_are_the_cpus(dtype, tolerance):
     config, options = llama.Config(2, 4, 256, 1000, NKV=2, tied=False), "--tensorcores 0 --sequence_length 128"
     models = build(config, options, dtype, dist.choose_device("cuda")), build(config, "--kernels plain")
-    for model in models:
-        train_gpt2.forward_backward(model, random_batch(config, 3, 128))
-    found, expected = (tensors(model, "grad") for model in models)
-    assert max((found[key] - x).norm() / x.norm() for key, x in expected.items()) < tolerance
+    for T in 77, 128:  # where there is cuDNN, only the second goes to it
+        for model in models:
+            model.store.zero_gradients()
+            train_gpt2.forward_backward(model, random_batch(config, 3, T))
+        found, expected = (tensors(model, "grad") for model in models)
+        assert max((found[key] - x).norm() / x.norm() for key, x in expected.items()) < tolerance
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
+def test_llamas_kv_cache_gives_the_cpus_logits(dtype, tolerance, monkeypatch):
+    config, logits = llama.Config(2, 4, 256, 1000, NKV=2), []
+    monkeypatch.setattr(sampling, "_pick", lambda row, *_: logits.append(row) or len(logits) % 20)
+    for model in build(config, "--tensorcores 0", dtype, dist.choose_device("cuda")), build(config, "--kernels plain"):
+        sampling.next_tokens(model, [4, 5, 6], 20)
+    found, expected = torch.stack(logits).chunk(2)
+    assert (found - expected).abs().max() < tolerance * expected.abs().max()
+
+
+def test_a_llama_step_never_syncs():
+    config = llama.Config(2, 4, 256, 1000, NKV=2)
+    model = build(config, "--sequence_length 128", device=dist.choose_device("cuda"))
+    train_gpt2.train_step(model, [random_batch(config, 2, 128)], 1e-3)
+    with syncs_forbidden():
+        numbers = train_gpt2.train_step(model, [random_batch(config, 2, 64)], 1e-3)  # a new length needs new tables
+    assert numbers.isfinite().all()
 
 
 def test_a_masked_step_is_the_cpus_and_never_syncs():

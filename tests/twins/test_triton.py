@@ -9,11 +9,14 @@ import torch
 import dist
 import kernels
 from dev import attention, bench, lab, traffic
-from llmpy import twins
+from llmpy import inference, twins
+from llmpy.architectures import default_kernels, llama
+from llmpy.formats import huggingface
 from llmpy.twins.cases import TOLERANCE, Case, check, disagreement
 from tests import fake_cuda
-from tests.helpers import CONFIG, CPU, ROOT, gradient_error, metrics, pair, python, random_batch, slow, train
-from train_gpt2 import Config
+from tests.helpers import CONFIG, CPU, ROOT, build, gradient_error, metrics, pair, python, random_batch, slow, train
+from tests.llamas import BATCH, worst_error
+from train_gpt2 import Config, Stored
 
 triton_kernels = pytest.importorskip("llmpy.twins.triton_kernels", reason="needs Triton")
 triton_attention = pytest.importorskip("dev.triton_attention")
@@ -36,6 +39,44 @@ def test_each_kernel_matches_kernels_py(op, C, V, B, T, dtype, gpu):
     dtype = torch.float16 if (op, dtype) == ("matmul", torch.float32) else dtype  # that twin is for half precision
     twin = kernels.Kernels(**twins.functions(op, "Triton"))
     assert check(op, twin, kernels, Case(Config(1, 1, C, V), B, T, dtype, CPU.where)) is None
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("NH, NKV, C, F, B, T", [(1, 1, 2, 1, 1, 1), (5, 1, 200, 203, 3, 23), (9, 3, 576, 1536, 2, 5)])
+@pytest.mark.parametrize("op", twins.TRITON_LLAMA_OPS)
+def test_each_of_llamas_kernels_matches_llama_py(op, NH, NKV, C, F, B, T, dtype):
+    spec = default_kernels(config := llama.Config(1, NH, C, NKV=NKV, F=F))
+    functions = twins.functions(op, "Triton", spec)
+    assert [function.__module__ for function in functions.values()] == [triton_kernels.__name__] * 2
+    assert check(op, spec.replace(**functions), spec, Case(config, B, T, dtype, CPU.where)) is None
+
+
+@interpreted
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("swiglu_forward", lambda x, y: (x, y)),
+        ("swiglu_backward", lambda x, y: (y, x, y)),
+        ("rmsnorm_forward", lambda x, y: (x, y, y[0].clone(), 0)),
+        ("rope_forward", lambda x, y: (x, 2, 12, 1e5, 8000)),
+        ("rope_backward", lambda x, y: (x, 3, 6, 10)),
+    ],
+)
+def test_llamas_kernels_on_strided_inputs_far_from_zero(name, arguments):
+    x, y = 100 * torch.randn(2, 24, 6, generator=torch.Generator().manual_seed(0)).mT
+    found, expected = (getattr(module, name)(*arguments(x, y)) for module in (triton_kernels, llama))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+@interpreted
+@pytest.mark.parametrize("recompute", [0, 2])
+def test_a_llamas_gradient_and_greedy_tokens_are_those_of_transformers(recompute, gpu, llamas):
+    source, expected = huggingface.Source(str(llamas / "untied")), torch.load(llamas / "untied/answers.pt")
+    model = build(source.config, f"--recompute {recompute}", "float32", gpu, Stored(source.open_weights()))
+    assert {model.k.chosen[op] for op in twins.TRITON_LLAMA_OPS} == {"Triton"}
+    assert worst_error(model, expected["float64"]) < 1e-5
+    assert inference.next_tokens(model, BATCH[0, :5].tolist(), 5, temperature=0) == expected["greedy"][:5]
 
 
 @interpreted
@@ -70,9 +111,22 @@ def test_a_model_trains_through_them_to_the_same_losses(
 
 @interpreted
 @pytest.mark.slow
-def test_the_whole_tuned_path_fine_tunes_validates_and_samples(gpu, shakespeare, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "shape, versions",
+    [
+        ("", "Triton: layernorm, matmul, gelu, classifier, adamw; cuDNN: attention"),
+        (
+            "--architecture llama --config NKV=1",
+            "rmsnorm, rope, swiglu; fused: norm, lookup; plain: head; cuDNN: grouped_attention",
+        ),
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_the_whole_tuned_path_fine_tunes_validates_and_samples(
+    shape, versions, gpu, shakespeare, tmp_path, monkeypatch, capsys
+):
     options = f"--input_text {shakespeare} --batch_size 1 --sequence_length 128 --val_max_steps 1 --sample_tokens 5"
-    shape = "--n_layer 1 --n_head 2 --n_embd 16"
+    shape += " --n_layer 1 --n_head 2 --n_embd 16"
     train(f"{options} {shape} --device cpu --num_iterations 30 --learning_rate 0.02", tmp_path / "base")
     options += f" --model {tmp_path / 'base'} --num_iterations 2 --learning_rate 0.01 --prompt ROMEO: --temperature 0"
     capsys.readouterr()
@@ -84,7 +138,8 @@ def test_the_whole_tuned_path_fine_tunes_validates_and_samples(gpu, shakespeare,
     for key in "loss", "val_loss":
         assert metrics(tmp_path / "tuned", key) == pytest.approx(metrics(tmp_path / "plain", key), abs=2e-2)
     out = capsys.readouterr().out
-    assert text in out and "Triton: layernorm, matmul, gelu, classifier, adamw; cuDNN: attention" in out
+    assert text in out and versions in out
+    assert "Triton: matmul, classifier, adamw, rmsnorm" in out or "llama" not in shape
     assert gpu.cuda.plans == {(2, 2, 128, 128), (1, 2, 128, 128)}  # the start-up check's, and the run's
 
 
@@ -95,6 +150,15 @@ def test_one_that_fails_gives_way_to_the_pytorch_twin(broken, gpu, monkeypatch, 
     chosen = pair(dtype=None, device=gpu)[0].k.chosen
     assert (chosen["gelu"], chosen["layernorm"]) == ("fused", "Triton")
     assert "warning: not using the Triton gelu kernel" in capsys.readouterr().err
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["rmsnorm_backward", "rope_backward", "swiglu_forward"])
+def test_so_does_one_of_llamas(name, gpu, monkeypatch, capsys):
+    monkeypatch.setattr(triton_kernels, name, lambda x, *_: x)
+    chosen, op = build(llama.Config(1, 2, 16, 50), device=gpu).k.chosen, name.split("_")[0]
+    assert [other for other in twins.TRITON_LLAMA_OPS if chosen[other] != "Triton"] == [op] and chosen[op] == "fused"
+    assert f"warning: not using the Triton {op} kernel" in capsys.readouterr().err
 
 
 @interpreted
@@ -178,3 +242,8 @@ def test_a_block_takes_at_most_30_calls():
     counted = {name: traffic.count(bench.workload("d6:4x1024", "meta"), name) for name in ("auto", "fused", "plain")}
     assert 20 < counted["auto"].calls[1] <= 30
     assert counted["auto"].nbytes < counted["fused"].nbytes < counted["plain"].nbytes
+
+
+def test_a_step_of_smollm2_takes_at_most_42_calls_a_block_and_85_gb():
+    counted = traffic.count(bench.workload("smollm2:16x1024", "meta"), "auto")
+    assert 30 < counted.calls[0] == counted.calls[1] <= 42 and 70e9 < counted.nbytes <= 85e9
