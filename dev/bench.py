@@ -39,7 +39,8 @@ def workload(case: str, device: str, dtype: str = "") -> Workload:
     models = {name: (shape, dict[str, float]()) for name, shape in PRESETS.items()} | _PUBLISHED
     match = re.fullmatch(rf"({'|'.join(models)}):(\d+)x(\d+)(?:x(\d+))?(:answers)?", case)
     if not match:
-        raise SystemExit(f"error: {case} is not a case; write MODEL:BxT, such as d12:4x64 or distilgpt2:8x128:answers")
+        fix = f"write MODEL:BxT, such as d12:4x64 or distilgpt2:8x128:answers. MODEL is one of {', '.join(models)}"
+        raise SystemExit(f"error: {case} is not a case; {fix}")
     shape, as_llama = models[match[1]]
     return Workload(*shape, int(match[2]), int(match[3]), device, int(match[4] or 1), dtype, as_llama, bool(match[5]))
 

@@ -2,11 +2,15 @@
 
 from functools import cache
 
-from dev.lab import Sizes, Timed, Version, run
+import dist
+import kernels
+from dev.lab import Sizes, Timed, Version, is_edited, run
+from kernels import Kernels
+from llmpy import twins
 from llmpy.architectures import key_value_heads
 
 VERSIONS = [
-    Version("plain", "llama.py: a copy of the keys and values for each head, and then the attention of kernels.py."),
+    Version("plain", "llama.py: a copy of the keys and values for each head, and then the trainer's attention."),
     Version("flash (CPU)", "PyTorch's flash operator: the heads of a group read the same keys and values."),
     Version("flash", "FlashAttention-2, in the same way. Its backward sums each group's gradients afterwards.", None),
     Version("cuDNN", "cuDNN, in the same way.", None),
@@ -16,10 +20,19 @@ VERSIONS = [
 def timed(s: Sizes) -> Timed:
     N, C, NH, NKV = s.B * s.T, s.config.C, s.config.NH, key_value_heads(s.config)
     (query, dout), (key, value) = s.random(2, N, C), s.random(2, N, C // NH * NKV)
-    saved = cache(lambda k: k.grouped_attention_forward(query, key, value, s.B, NH, NKV, k))  # made in the warm-up
+    operators = twins.attention_operators(dist.choose_device(s.where.type), s.dtype, C // NH, s.T)
+
+    @cache
+    def how(k: Kernels) -> tuple[int, int, int, Kernels]:
+        """The last four arguments. As in the trainer, a version that calls attention gets attention's twin."""
+        if operators and k.attention_forward is kernels.attention_forward and not is_edited("attention"):
+            k = k.replace(**twins.functions("attention", operators[0]))
+        return s.B, NH, NKV, k
+
+    saved = cache(lambda k: k.grouped_attention_forward(query, key, value, *how(k)))  # made in the warm-up
     return {
-        "forward": lambda k: k.grouped_attention_forward(query, key, value, s.B, NH, NKV, k),
-        "backward": lambda k: k.grouped_attention_backward(dout, query, key, value, *saved(k), s.B, NH, NKV, k),
+        "forward": lambda k: k.grouped_attention_forward(query, key, value, *how(k)),
+        "backward": lambda k: k.grouped_attention_backward(dout, query, key, value, *saved(k), *how(k)),
     }
 
 

@@ -29,7 +29,7 @@ from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, kernel_digest
 from llmpy.console import warn
 from llmpy.report.roofline import Work, least_work, measure_limits
 from llmpy.settings import default_dtype
-from llmpy.twins.cases import LLAMA_OPS, TOLERANCE, Case, check, disagreement
+from llmpy.twins.cases import LLAMA_OPS, TOLERANCE, Case, check, disagreement, guarded
 from train_gpt2 import Config
 
 OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "head", "classifier", "norm", "adamw", "muon"]
@@ -87,7 +87,7 @@ def _awkward(op: str) -> Sequence[tuple[Config, int, int]]:
     return AWKWARD_LLAMAS if op in LLAMA_OPS else AWKWARD
 
 
-def _is_edited(op: str) -> bool:
+def is_edited(op: str) -> bool:
     spec, stock = plain_kernels(), STOCK_KERNELS | STOCK_LLAMA
     ops = {op, *twins.GROUPED_PARTS} if op == "grouped_attention" else {op}
     return any(kernel_digest(spec, name) != stock.get(name) for name in functions_of(spec) if op_of(name) in ops)
@@ -121,7 +121,8 @@ def problem(op: str, k: Any, dtype: torch.dtype, where: torch.device) -> str | N
     for config, B, T in _awkward(op):
         expected = Case(config, B, T, torch.float64, torch.device("cpu")).run(op, plain_kernels())
         try:
-            found = disagreement(Case(config, B, T, dtype, where).run(op, k), expected, TOLERANCE[dtype], False)
+            got = Case(config, B, T, dtype, where).run(op, guarded(k, plain_kernels()))
+            found = disagreement(got, expected, TOLERANCE[dtype], False)
         except Exception as error:  # whatever the version raises
             found = f"{type(error).__name__}: {error}"
         if found:
@@ -178,7 +179,7 @@ def _right_ones(
     op: str, versions: list[Version], args: argparse.Namespace, device: Device, sizes: Sizes
 ) -> tuple[dict[str, Kernels], bool]:
     """The versions to time, by number and name as two cells of the table; and whether any version was wrong."""
-    spec, edited = plain_kernels(), _is_edited(op)
+    spec, edited = plain_kernels(), is_edited(op)
     plain, right, wrong = twins.functions(op, "plain", spec), {}, False
     files = [Version(twins.read_file(path, spec), "Your file.", torch.float32, path.name) for path in args.files]
     for number, version in enumerate(versions + files, 1):

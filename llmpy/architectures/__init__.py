@@ -10,6 +10,7 @@ from llmpy.architectures.definitions import (
     key_value_heads,
     tables,
     users_file,
+    with_config,
 )
 from llmpy.architectures.edits import (
     Edits,

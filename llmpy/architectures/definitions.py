@@ -36,7 +36,7 @@ class GivenConfig:
         return self.__wrapped__(*args, **given | kwargs)
 
 
-def _with_config(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
+def with_config(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
     wants_it = inspect.isfunction(function) and "config" in inspect.signature(function).parameters
     return GivenConfig(function, config) if wants_it else function
 
@@ -59,8 +59,8 @@ class FunctionsIn:
             if isinstance(file := vars(cls).get("arch"), FunctionsIn):
                 written |= {name: file.module[name] for name in DEFINITIONS if name in file.module}
                 new_kernels |= file.kernels()
-        arch = SimpleNamespace(**{name: _with_config(written[name], config) for name in DEFINITIONS})
-        arch.new_kernels = {name: _with_config(function, config) for name, function in new_kernels.items()}
+        arch = SimpleNamespace(**{name: with_config(written[name], config) for name in DEFINITIONS})
+        arch.new_kernels = {name: with_config(function, config) for name, function in new_kernels.items()}
         arch.as_written = written
         its_block = getattr(written["restore_activations"], "__globals__", {}).get("block_forward")
         if its_block not in (None, written["block_forward"]):

@@ -3,7 +3,10 @@
 That finds a twin that is wrong on this device. The inputs suit the shipped kernels; for edited ones, see probe.py.
 """
 
+import inspect
 import math
+import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from dist import fixed_order
 from kernels import Kernels
-from llmpy.architectures import family, key_value_heads
+from llmpy.architectures import family, functions_of, key_value_heads
 from train_gpt2 import Config
 
 # Largest error allowed, as a share of the largest value in the tensor. TF32 products keep only 10 bits, like fp16.
@@ -28,7 +31,8 @@ OPS = {
     "norm": ("sum_of_squares",),
     "adamw": ("adamw",),
 }
-LLAMA_OPS = ("lookup", "rmsnorm", "rope", "grouped_attention", "repeat_kv", "swiglu")  # their Case needs Llama's Config
+LLAMA_OPS = ("lookup", "rmsnorm", "rope", "repeat_kv", "grouped_attention", "swiglu")  # their Case needs Llama's Config
+_MAY_CHANGE = {"dout", "dw", "db", "dwte", "dwpe", "lse"}  # the arguments that a forward or a backward may write to
 
 Results = dict[str, Tensor]
 
@@ -150,8 +154,10 @@ class Case:
         inputs, how = self._query_key_value(), (self.B, self.config.NH, key_value_heads(self.config), k)
         out, lse = k.grouped_attention_forward(*inputs, *how)
         grads = k.grouped_attention_backward(self._random(*out.shape), *inputs, out, lse, *how)
-        joined = torch.cat(grads, dim=1)  # at T = 1, the first two gradients are zero, apart from rounding
-        return {"grouped_attention_forward's out": out, "grouped_attention_backward's result": joined}
+        named = dict(zip(("dquery", "dkey", "dvalue"), grads, strict=True))
+        if self.T == 1:  # dquery and dkey are zero apart from rounding, so they need dvalue's size to be judged by
+            named = {"result": torch.cat(grads, dim=1)}
+        return _named("grouped_attention_forward", out=out) | _named("grouped_attention_backward", **named)
 
     def _repeat_kv(self, k: Any) -> Results:
         how = self.config.NH, key_value_heads(self.config)
@@ -208,15 +214,17 @@ def _named(function: str, **tensors: Tensor) -> Results:
 def disagreement(got: Results, expected: Results, tolerance: float, same_dtype: bool = True) -> str | None:
     """Says what is wrong with `got`, or None if nothing is."""
     for name, want in expected.items():
-        have, home = got[name], "llama.py" if name.startswith(LLAMA_OPS) else "kernels.py"
+        have = got[name]
         if not isinstance(have, Tensor) or have.shape != want.shape or (same_dtype and have.dtype != want.dtype):
             found = f"{have.dtype} {tuple(have.shape)}" if isinstance(have, Tensor) else type(have).__name__
-            return f"{name} is {found}, where {home} gives {want.dtype} {tuple(want.shape)}"
+            return f"{name} is {found}, where the plain version gives {want.dtype} {tuple(want.shape)}"
         wide = torch.promote_types(want.dtype, torch.float32)
         have, want = have.to(want.device, wide), want.to(wide)
         error = ((have - want).abs_().max() / want.abs().max().clamp(min=1e-30)).item()
         if not error <= tolerance:
-            return f"{name} differs from {home} by {error:.2g} of its largest value (allowed: {tolerance:g})"
+            problem = f"{name} differs from the plain version's by {error:.2g} times its largest value"
+            hint = "; a kernel must add to that gradient, with +=" if re.search(r"backward's d[wb]", name) else ""
+            return f"{problem} (allowed: {tolerance:g}){hint}"
     return None
 
 
@@ -225,10 +233,27 @@ def tolerance_for(op: str, dtype: torch.dtype, where: torch.device) -> float:
     return TOLERANCE[torch.float16 if multiplies and where.type == "cuda" and dtype == torch.float32 else dtype]
 
 
+def guarded(twin: Kernels, spec: Kernels) -> Kernels:
+    """A copy of `twin` whose forwards and backwards raise if they change a tensor that the step may read again."""
+
+    def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(inspect.signature(getattr(spec, name)).parameters, args))
+        before = {key: x.clone() for key, x in given.items() if isinstance(x, Tensor) and key not in _MAY_CHANGE}
+        result = getattr(twin, name)(*args, **kwargs)
+        for key, x in before.items():
+            if not torch.allclose(given[key], x, rtol=0, atol=0, equal_nan=True):
+                raise ValueError(f"{name} changes its argument {key}, which the step may read again; use a new tensor")
+        return result
+
+    passes = [name for name in functions_of(twin) if name.endswith(("_forward", "_backward"))]
+    return twin.replace(**{name: partial(call, name) for name in passes})
+
+
 def check(op: str, twin: Kernels, spec: Kernels, case: Case) -> str | None:
     """Says why `twin` cannot stand in for `spec` on this op, or None if it can."""
     expected = case.run(op, spec)
     try:
-        return disagreement(case.run(op, twin), expected, tolerance_for(op, case.dtype, case.where))
+        got = case.run(op, guarded(twin, spec))
+        return disagreement(got, expected, tolerance_for(op, case.dtype, case.where))
     except Exception as error:  # whatever a kernel raises, from a typo to a compiler's refusal
         return f"{type(error).__name__}: {str(error).strip()[:600]}"

@@ -17,7 +17,16 @@ import torch
 import kernels
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, default_kernels, find_edits, functions_of, kernel_digest, key_value_heads, op_of
+from llmpy.architectures import (
+    Edits,
+    default_kernels,
+    find_edits,
+    functions_of,
+    kernel_digest,
+    key_value_heads,
+    op_of,
+    with_config,
+)
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, SpeedFlags
 from llmpy.twins import fused, fused_llama
@@ -186,8 +195,8 @@ def choose(
                     )
             else:
                 shown[op] = path.name
-    if chosen.get("grouped_attention") in fused.ATTENTION:
-        shown = {op: version for op, version in shown.items() if op not in GROUPED_PARTS}
+    if chosen.get("grouped_attention") not in (None, "plain", "compiled"):  # a twin, which need not call its parts
+        shown = {op: version for op, version in shown.items() if op not in GROUPED_PARTS or version.endswith(".py")}
     found = functions_of(spec) | found
     stands_for = {name: (function, digests[name]) for name, function in found.items()}
     return KernelSet(**found, chosen=chosen, _shown=shown, stands_for=stands_for)
@@ -233,6 +242,9 @@ def read_file(path: Path, spec: object = kernels) -> Functions:
     for name, value in found.items():
         theirs = inspect.isfunction(value) and value.__module__ == "user_kernels" and not name.startswith("_")
         if theirs and name not in known:
+            if op_of(name) in LLAMA_OPS and op_of(name) not in map(op_of, known):
+                fix = "give --architecture llama, or a --model that is a Llama"
+                raise UserError(f"{path} defines {name}, which only a Llama has; {fix}")
             close = difflib.get_close_matches(name, known, n=1)
             fix = f"did you mean {close[0]}?" if close else f"the kernels are {', '.join(known)}."
             homes = "kernels.py" if known.keys() <= vars(kernels).keys() else "kernels.py or the architecture's file"
@@ -245,16 +257,16 @@ def read_file(path: Path, spec: object = kernels) -> Functions:
 
 def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: Case, loss_chunk: int) -> Functions:
     """The file's functions, checked against kernels.py on small inputs and in a step of the run's own shape."""
-    theirs, config = read_file(path, spec), run.config
+    config = run.config
+    theirs = {name: with_config(function, config) for name, function in read_file(path, spec).items()}
     if unused := [name for name in theirs if name not in edits.called]:
         fix = "use --optimizer muon" if unused[0] == "muon" else "call it in the block"
         raise UserError(f"{path} defines {unused[0]}, which the step never calls; take it out, or {fix}")
 
     def refuse(op: str, problem: str) -> UserError:
-        names = " or ".join(name for name in theirs if op_of(name) == op)
-        home = "a copy of llama.py" if op in LLAMA_OPS else "kernels.py"
+        home = "kernels.py" if op in (*OPS, "head", "muon") else "the architecture's file"
         fix = f"Correct it; or, to change the maths itself, edit {home}"
-        return UserError(f"{names} in {path} is wrong: {problem}. {fix}")
+        return UserError(f"{op} in {path} is wrong: {problem}. {fix}")
 
     for op in [op for op in (*OPS, "head", "muon", *LLAMA_OPS) if op in map(op_of, theirs) and op not in edits.ops]:
         for B, T in (2, 17), (1, 1):

@@ -1,10 +1,12 @@
 """Twins of kernels.py and llama.py in Triton, for the memory-bound work between the matmuls.
 
 A GPU runs many copies of a kernel at once, called programs. Each program finds its part of the work from its
-program_id, loads that part once, and stores the results. Capitals such as X are pointers, and x holds loaded values.
+program_id, loads that part once, and stores the results. A tensor arrives as a pointer to its first value: X is such
+a pointer, and x holds values loaded from it. Triton calls every run-time argument a tl.tensor, even a number such as N.
 `at` holds the offsets of a program's values. Its size is a power of two, so the mask `inside` says which values exist.
 
-Values are widened to fp32 as they are loaded. Offsets are 64-bit, since N x Vp passes 2**31 at 42 x 1024 tokens.
+Values are widened to fp32 as they are loaded, and tl.store rounds them to the dtype of its pointer.
+Offsets are 64-bit, since N x Vp passes 2**31 at 42 x 1024 tokens.
 Widths are compile-time constants, which lets loads be 16 bytes wide. Sums down a column go through atomic adds, so
 their last bits may differ from run to run.
 """
@@ -31,6 +33,7 @@ def _dense(x: Any) -> Any:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """`grid` is the number of programs; triton.cdiv divides and rounds up. A program has 32 x num_warps threads."""
     kernel[grid](*args, **constants)
 
 
@@ -44,6 +47,7 @@ def _load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 def _row_shape(C: int) -> dict[str, int]:
+    """The constants of a kernel whose BLOCK holds one row. A warp of 32 threads takes 256 values, 8 for each thread."""
     block = triton.next_power_of_2(C)
     return {"C": C, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
@@ -297,7 +301,7 @@ def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
 
 @triton.jit
 def _rmsnorm_forward(
-    X: tl.tensor, Branch: tl.tensor, W: tl.tensor, Out: tl.tensor, Sum: tl.tensor, Rrms: tl.tensor,
+    X: tl.tensor, Branch: tl.tensor, W: tl.tensor, Out: tl.tensor, Total: tl.tensor, Rrms: tl.tensor,
     eps: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row."""
@@ -307,9 +311,9 @@ def _rmsnorm_forward(
     inside = column < C
     x = _load(X + at, inside)  # 0 past the end of the row, which adds nothing to the sum of squares
     if Branch is not None:  # decided when the kernel is compiled
-        stored = (x + _load(Branch + at, inside)).to(Sum.dtype.element_ty)
-        tl.store(Sum + at, stored, mask=inside)
-        x = stored.to(tl.float32)  # the backward pass sees the rounded sum, so take rrms from that
+        total = (x + _load(Branch + at, inside)).to(Total.dtype.element_ty)  # the dtype that Total points to
+        tl.store(Total + at, total, mask=inside)
+        x = total.to(tl.float32)  # the backward pass sees the rounded total, so take rrms from that
     rrms = tl.rsqrt(tl.sum(x * x) / C + eps)
     w = _load(W + column, inside)
     tl.store(Out + at, x * rrms * w, mask=inside)
@@ -374,7 +378,7 @@ def _rope(
     """One program for every ROWS rows. Cos and Sin are (T, HALF). A DIRECTION of -1 rotates back, for the backward."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
     pair = tl.arange(0, BLOCK)[None, :]  # (1, BLOCK). Together they broadcast to a tile, as in PyTorch
-    at = row.to(tl.int64) * (2 * HALF) + pair
+    at = row.to(tl.int64) * (2 * HALF) + pair  # row itself stays 32-bit, since a GPU divides those faster
     inside = (row < n_rows) & (pair < HALF)
     a = _load(X + at, inside)
     b = _load(X + at + HALF, inside)

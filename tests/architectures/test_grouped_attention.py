@@ -90,8 +90,31 @@ def test_a_twin_that_pairs_the_wrong_heads_is_refused(tmp_path):
         "    qkv = torch.cat([query, key.repeat(1, NH // NKV), value.repeat(1, NH // NKV)], dim=1)\n"
         "    return kernels.attention_forward(qkv, B, NH)\n"
     )
-    with pytest.raises(UserError, match="grouped_attention_forward's out differs from llama.py"):
+    with pytest.raises(UserError, match="grouped_attention_forward's out differs from the plain version"):
         llmpy.load(**SMALL, architecture="llama", kernels=tmp_path / "mine.py")
+
+
+def test_the_banner_leaves_out_the_parts_that_a_users_twin_may_skip(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from llmpy.twins.fused import ATTENTION as _ALL\n"
+        "grouped_attention_forward = _ALL['flash (CPU)']['grouped_attention_forward']\n"
+        "grouped_attention_backward = _ALL['flash (CPU)']['grouped_attention_backward']\n"
+    )
+    banner = str(llmpy.load(**SMALL, architecture="llama", kernels=tmp_path / "mine.py").k)
+    assert "mine.py: grouped_attention" in banner and "repeat_kv" not in banner and " attention" not in banner
+
+
+def test_a_twin_takes_config_as_the_op_of_an_architectures_file_does(tmp_path):
+    op = (
+        "def swiglu_forward(gate, up, config): return config.F * gate * up\n"
+        "def swiglu_backward(dout, gate, up, config): return config.F * dout * up, config.F * dout * gate\n"
+    )
+    (tmp_path / "arch.py").write_text(f"from llmpy.architectures.llama import Config\n{op}")
+    (tmp_path / "twin.py").write_text(op)
+    how = SMALL | {"architecture": tmp_path / "arch.py"}
+    model = llmpy.load(**how, kernels=tmp_path / "twin.py")
+    assert "twin.py: swiglu" in str(model.k)
+    torch.testing.assert_close(gradient(model), gradient(llmpy.load(**how)))
 
 
 def test_a_copy_of_the_released_llama_py_is_still_the_shipped_model(tmp_path, capsys):

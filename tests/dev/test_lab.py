@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernels
-from dev import attention, bench, gelu, head, lab, matmul, muon, techniques
+from dev import attention, bench, gelu, grouped_attention, head, lab, matmul, muon, techniques
 from llmpy.architectures import functions_of, op_of
 from llmpy.tokenizer.builtin import Tokenizer
 from tests.helpers import CONFIG, metrics, python, refusal, train
@@ -156,8 +156,10 @@ def test_training_with_a_file(tokens, tmp_path, capsys):
 @pytest.mark.parametrize(
     "code, message",
     [
-        ("def gelu_forward(x): return x.relu()", "gelu_forward's out differs from kernels.py by"),
-        ("def gelu_backward(dout, x): return dout", "gelu_backward in"),
+        ("def gelu_forward(x): return x.relu()", "gelu_forward's out differs from the plain version's by"),
+        ("def gelu_backward(dout, x): return dout", "gelu_backward() takes 2 positional arguments"),
+        ("def gelu_forward(x): return x.copy_(x * (1.702 * x).sigmoid())", "gelu_forward changes its argument x"),
+        ("def swiglu_forward(gate, up): return up", "only a Llama has; give --architecture llama"),
         ("def gelu_foward(x): return x", "defines gelu_foward, which is not in kernels.py; did you mean gelu_forward?"),
         ("def gelu_forward(x: return", "SyntaxError"),
         ("x = 1", "defines no kernel"),
@@ -166,6 +168,30 @@ def test_training_with_a_file(tokens, tmp_path, capsys):
 def test_a_wrong_file_is_refused(code, message, tokens, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(code)
     assert message in refusal(f"{tokens} --kernels {tmp_path / 'mine.py'}", capsys)
+
+
+@pytest.mark.parametrize(
+    "name, body, message",
+    [
+        ("rmsnorm_forward", "return _plain(a[0] if a[1] is None else a[0].add_(a[1]), None, *a[2:])", "argument x,"),
+        ("rmsnorm_backward", "dx = _plain(*a); return dx if a[1] is None else a[1].copy_(dx)", "argument dresidual,"),
+        ("rmsnorm_backward", "a[-1].zero_(); return _plain(*a)", "must add to that gradient, with +="),
+        ("swiglu_forward", "return a[0].copy_(_plain(*a))", "swiglu_forward changes its argument gate,"),
+        ("grouped_attention_backward", "dq, dk, dv = _plain(*a); return dq, 2 * dk, dv", "backward's dkey differs"),
+    ],
+)
+def test_the_lab_and_the_trainer_name_the_same_mistake(name, body, message, tokens, tmp_path, capsys):
+    path = tmp_path / "mine.py"
+    path.write_text(f"from dev import lab\n_plain = lab.plain_kernels().{name}\ndef {name}(*a): {body}")
+    assert lab.main([str(path), *SMALL_LAB, "--versions", "plain"]) == 1 and message in capsys.readouterr().out
+    assert message in refusal(f"{tokens} --architecture llama --kernels {path}", capsys)
+
+
+def test_grouped_attention_is_timed_with_the_attention_that_the_trainer_would_give_it():
+    sizes = lab.Sizes(lab.AWKWARD_LLAMAS[1][0], 1, 8, torch.float32, torch.device("cpu"))
+    with torch.profiler.profile() as profile:
+        grouped_attention.timed(sizes)["backward"](lab.plain_kernels())
+    assert sum("flash_attention_for_cpu" in event.name for event in profile.events()) == 2
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
