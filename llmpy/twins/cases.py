@@ -155,7 +155,7 @@ class Case:
         out, lse = k.grouped_attention_forward(*inputs, *how)
         grads = k.grouped_attention_backward(self._random(*out.shape), *inputs, out, lse, *how)
         named = dict(zip(("dquery", "dkey", "dvalue"), grads, strict=True))
-        if self.T == 1:  # dquery and dkey are zero apart from rounding, so they need dvalue's size to be judged by
+        if self.T == 1:  # dquery and dkey are zero apart from rounding, so compare all three as one tensor
             named = {"result": torch.cat(grads, dim=1)}
         return _named("grouped_attention_forward", out=out) | _named("grouped_attention_backward", **named)
 
