@@ -395,11 +395,5 @@ def stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# Not part of the trainer: earlier names, for older programs
-
-Move, Device.move, Device.tidying = Transfer, Device.transfer, Device.cleanup  # type: ignore
-Ranks.together = lambda self, work: importlib.import_module("llmpy.host_work").on_every_rank(self, work)  # type: ignore
-
 # Not part of the trainer: llmpy uses this copy of the file to notice later edits
 __source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""

@@ -882,18 +882,6 @@ def main(argv: list[str] | None = None) -> int:
     return imports.main(argv, trainer=__file__)
 
 
-def __getattr__(name: str) -> object:
-    """Not part of the trainer. For older programs, it finds the names that have moved from this file to llmpy."""
-    if (name == "__all__" or not name.startswith("_")) and importlib.util.find_spec("llmpy") is not None:
-        from llmpy import imports
-
-        return imports.moved_from_trainer(__file__, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-Config.check = lambda self, source: __getattr__("check_limits")(self, source)  # type: ignore  # for older programs
-Layout.share = property(lambda self: self.norm_slice)  # type: ignore  # for older programs
-
 # Not part of the trainer: llmpy uses this copy of the file to notice later edits
 __source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""
 

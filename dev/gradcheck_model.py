@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import train_gpt2
-from dev.gradcheck_cases import SHAPES as SHAPES  # a released name
 from dev.gradcheck_cases import Refused, cases
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
 from kernels import Kernels

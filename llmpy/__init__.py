@@ -18,14 +18,13 @@ if TYPE_CHECKING:
 __all__ = ["load", "train", "generate", "chat", "save", "export", "weight", "gradient", "activations"]
 __all__ += ["import_transformers", "LanguageModel", "Stopped", "UserError"]
 
-imports.install()
-_main, _moved_out_of = imports.main_of_an_old_copy, imports.moved_from_trainer  # e86acbd's train_gpt2.py calls these
-
 
 def __getattr__(name: str) -> object:
     if name in __all__:
         return getattr(importlib.import_module("llmpy.api"), name)
-    if name in imports.FOUR_FILES or (not name.startswith("_") and importlib.util.find_spec(f"llmpy.{name}")):
+    if name in imports.FOUR_FILES and not imports.INSTALLED:
+        return importlib.import_module(name)
+    if not name.startswith("_") and importlib.util.find_spec(f"llmpy.{name}"):
         return importlib.import_module(f"llmpy.{name}")
     raise AttributeError(f"module 'llmpy' has no attribute {name!r}")
 

@@ -91,20 +91,15 @@ def _flag(kind: object, default: object, text: str) -> Any:
     return field(metadata={"flag": (kind, default, text)})
 
 
-def _newer_flag(kind: object, default: object, text: str) -> Any:
-    """A flag that was added after the classes below were released. Programs that build one need not give it."""
-    return field(default=default, kw_only=True, metadata={"flag": (kind, default, text)})
-
-
 # Each flag is a field of one of these classes, with the type that it has once settings.py has filled in the defaults.
 # fmt: off
 @dataclass(frozen=True)
 class ModelFlags:
     model: str = _flag(_path, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
         "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin; nanoGPT's ckpt.pt")
-    architecture: str = _newer_flag(_ARCHITECTURE, None, "gpt2, llama, or a Python file that defines another "
+    architecture: str = _flag(_ARCHITECTURE, None, "gpt2, llama, or a Python file that defines another "
         "(default: that of --model; gpt2 for a preset)")
-    config: str = _newer_flag(_FIELDS, "", "sets fields of the architecture's Config, as in NKV=2,tied=0")
+    config: str = _flag(_FIELDS, "", "sets fields of the architecture's Config, as in NKV=2,tied=0")
     n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
     n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")
     n_embd: int = _flag(_whole(1, LIMITS["C"]), None, "channels of a from-scratch model (default: the preset's)")
@@ -122,10 +117,10 @@ class DataFlags:
     text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
     text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. For --loss_on "
         "answers, the last field is the answer")
-    loss_on: str = _newer_flag(["all", "answers"], "all", "answers: each row is one conversation, written with a chat "
+    loss_on: str = _flag(["all", "answers"], "all", "answers: each row is one conversation, written with a chat "
         "template, and only the assistant's turns are scored")
     separator: str = _flag(str, "", "the text between two documents of one file, which becomes the end-of-text token")
-    end_of_text: int = _newer_flag(_SWITCH, 1, "put the end-of-text token before each document. 0 joins the "
+    end_of_text: int = _flag(_SWITCH, 1, "put the end-of-text token before each document. 0 joins the "
         "documents as they are, for a data set that has a record for each line")
     tokenizer: str = _flag(_path, None, "gpt2, bytes, a tokenizer.json, nanoGPT's meta.pkl, or a folder or a Hugging "
         "Face id that has one (default: the model's own, or the shards'; else bytes for tiny, and gpt2)")
@@ -147,7 +142,7 @@ class StepFlags:
     total_batch_size: int = _flag(_SIZE, None, "tokens in one update, where a conversation counts as T (default: one "
         "micro-batch for each rank)")
     num_iterations: int = _flag(_STEPS, None, "updates in the run (default: 400 for tiny, else 100)")
-    epochs: float | None = _newer_flag(_ABOVE_ZERO, None, "passes over the training data, in place of "
+    epochs: float | None = _flag(_ABOVE_ZERO, None, "passes over the training data, in place of "
         "--num_iterations. It is rounded up to a whole step (default: none)")
 
     def micro_steps(self, world: int) -> int:
@@ -223,10 +218,10 @@ class OutputFlags:
     tensorboard: int = _flag(_SWITCH, 0, "also write the metrics for TensorBoard, in --output_dir")
     resume: int = _flag(_SWITCH, 0, "continue from the newest undamaged checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
-    export: str = _newer_flag(_path, "", "do not train: write --model into this new folder, for transformers and "
+    export: str = _flag(_path, "", "do not train: write --model into this new folder, for transformers and "
         "llama.cpp")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
-    chat: int = _newer_flag(_SWITCH, 0, "do not train: answer each line of the standard input, until the input ends")
+    chat: int = _flag(_SWITCH, 0, "do not train: answer each line of the standard input, until the input ends")
     hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
     peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak TFLOP/s, for the model FLOPs utilization, "
@@ -245,9 +240,9 @@ class OutputFlags:
     stop_at_end: int = _flag(_SWITCH, 0, "end a sample early, at the end-of-text token")
     temperature: float = _flag(_AMOUNT, 0.8, "the sampling temperature; 0 always takes the likeliest token")
     top_k: int = _flag(_COUNT, 40, "sample among this many likeliest tokens; 0 for all")
-    top_p: float = _newer_flag(_FRACTION, 1.0, "after --top_k, sample among the fewest likeliest tokens whose "
+    top_p: float = _flag(_FRACTION, 1.0, "after --top_k, sample among the fewest likeliest tokens whose "
         "probabilities add up to this; 1 for all")
-    repetition_penalty: float = _newer_flag(_ABOVE_ZERO, 1.0, "divides the logit of each token that is already in the "
+    repetition_penalty: float = _flag(_ABOVE_ZERO, 1.0, "divides the logit of each token that is already in the "
         "text, or multiplies it if it is negative; 1 for no penalty")
 # fmt: on
 

@@ -26,7 +26,6 @@ from dist import Device, UserError
 from kernels import Kernels
 from llmpy import machine
 from llmpy.flags import MemoryFlags
-from llmpy.imports import keep_released_names
 from profile_utils import Clock
 from train_gpt2 import Chunk, Layout, Store, Use
 
@@ -338,6 +337,3 @@ class Files:
     def close(self) -> None:
         for file in self._files.values():
             file.close()
-
-
-keep_released_names(__name__)

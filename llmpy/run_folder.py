@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llmpy.imports import keep_released_names
-
 METRICS, SETTINGS = "metrics.jsonl", "run_settings.json"
 _WRITTEN_BY_A_RUN = re.compile(
     r"step_\d{6,}(\.damaged\d*)?|metrics\.jsonl(\.old\d*)?|plan\.json|memory\.png|(trace|memory)_rank\d+\.\w+"
@@ -61,6 +59,3 @@ def best_checkpoint(folder: Path, rows: Iterable[dict[str, Any]], state: dict[st
     scores += [tuple(state["best"])] if state.get("best") else []
     comparable = [(loss, step) for loss, step in scores if step > state.get("comparable_after", 0)]
     return min((x for x in comparable if os.path.lexists(checkpoint_path(str(folder), x[1]))), default=(math.inf, 0))
-
-
-keep_released_names(__name__)

@@ -4,14 +4,12 @@ import os
 from argparse import Namespace
 from typing import Any
 
-import train_gpt2
 from dist import Device, UserError
 from llmpy import flags
 from llmpy.architectures import STOCK_DEFAULTS, family, users_file
 from llmpy.data import Reading
 from llmpy.flags import Settings
 from llmpy.hub import OPENAI_MODELS
-from llmpy.imports import keep_released_names
 from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
 from train_gpt2 import Config, Model
 
@@ -172,8 +170,6 @@ def _check_chat_flags(settings: Settings, world: int) -> None:
         raise UserError(f"--{wrong[0]} is for a stream of tokens, and --loss_on answers reads conversations; drop one")
     if settings.loss_on == "answers" and not (settings.input_text or settings.inference_only or settings.plan):
         raise UserError("--loss_on answers needs conversations; give a file of them to --input_text")
-    if settings.loss_on == "answers" and not hasattr(train_gpt2, "masked_loss"):
-        raise UserError("this copy of train_gpt2.py has no masked_loss; for --loss_on answers, use a newer one")
 
 
 def _check(settings: Settings, config: Config, device: Device, world: int) -> None:
@@ -220,6 +216,3 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         raise UserError("--offload does not work on mps; add --device cpu")
     if settings.dtype == "bfloat16" and device.is_cuda and device.capability < (8, 0):
         raise UserError(f"{device.name} has no bfloat16 arithmetic; use --dtype float32 or float16")
-
-
-keep_released_names(__name__)

@@ -39,10 +39,9 @@ def test_the_page(installed, wheel, tmp_path):
 
 @pytest.mark.parametrize("installed", [False, True])
 def test_the_four_files_are_one_module_each(installed, wheel, tmp_path):
-    code = "import sys, llmpy.dist; from llmpy import kernels, train_gpt2; from llmpy.profile_utils import Clock"
+    code = "import sys, llmpy; from llmpy import kernels, profile_utils, train_gpt2; Clock = profile_utils.Clock"
     code += "; kernels.gelu_forward = abs; m = llmpy.load(n_layer=1, device='cpu', kernels='plain')"
     code += "; assert m.k.gelu_forward is abs and isinstance(m, train_gpt2.Model) and type(m.clock) is Clock"
-    code += "; from llmpy.config import Config; assert Config is train_gpt2.Config"
     code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in llmpy.imports.FOUR_FILES])"
     assert (
         python(f'-c "{code}"', cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT)) == f"{[not installed] * 4}\n"

@@ -79,7 +79,7 @@ def test_the_map_names_everything_in_llmpy_and_fits_one_screen():
 
 def test_imports_go_one_way_and_take_only_exported_names():
     for path in APPLICATION:
-        if (place := place_of(path)) not in ("__init__", "__main__", "_released"):
+        if (place := place_of(path)) not in ("__init__", "__main__"):
             assert upward_imports(place, tree(path)) == [] and list(unexported_names(place, tree(path))) == [], path
 
 

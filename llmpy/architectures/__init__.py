@@ -3,7 +3,6 @@
 from llmpy.architectures import llama
 from llmpy.architectures.defaults import STOCK_DEFAULTS, default_kernels, edited_defaults, empty_model
 from llmpy.architectures.definitions import (
-    arch_of,
     describe_fields,
     family,
     head_name,

@@ -9,7 +9,6 @@ import torch
 import train_gpt2
 from dist import Device, Ranks, UserError
 from kernels import Kernels
-from llmpy.architectures.definitions import arch_of
 from train_gpt2 import Config, Model, Stored
 
 # As shipped. A test compares this record with the four files.
@@ -57,4 +56,4 @@ def empty_model(config: Config, **keywords: Any) -> Model | None:
 
 
 def default_kernels(config: Config) -> Kernels:
-    return model.k if (model := empty_model(config)) else Kernels(**vars(arch_of(config)).get("new_kernels", {}))
+    return model.k if (model := empty_model(config)) else Kernels(**vars(config.arch).get("new_kernels", {}))

@@ -89,19 +89,14 @@ def module_of(config: Config) -> dict[str, Any]:
     return getattr(getattr(type(config), "arch", None), "module", {})
 
 
-def arch_of(config: Config) -> Any:
-    """Like config.arch, which a train_gpt2.py of an earlier release does not have."""
-    return getattr(config, "arch", train_gpt2)
-
-
 def as_written(config: Config) -> dict[str, Any]:
     """The model's functions by name, before any has been given the config."""
-    found = vars(arch_of(config))
+    found = vars(config.arch)
     return found.get("as_written", found)
 
 
 def tables(config: Config) -> list[Shapes]:
-    return arch_of(config).parameter_shapes(config)
+    return config.arch.parameter_shapes(config)
 
 
 def family(config: Config) -> str:

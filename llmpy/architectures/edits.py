@@ -34,8 +34,8 @@ _TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - _FORWARD
 _BACKWARD = {name for name in STOCK_STEP if "backward" in name} - {"forward_backward"}
 _GIVEN_K = {"grouped_attention_forward", "grouped_attention_backward"}  # kernels that call other kernels
 _WIRING = _FORWARD | _BACKWARD | _GIVEN_K | {"drop_activations", "restore_activations"}  # these call the kernels
-# Llama's block pair as released in a338ae4. Its maths is today's, and checkpoints do not list it among their edits
-_NOT_EDITS = {"1a5710553a15", "ef5d4816bf49"}
+# Llama's block pair, and Layout, in the source that a checkpoint of a338ae4 stores. They give today's results
+_NOT_EDITS = {"1a5710553a15", "ef5d4816bf49", "78a02c8f0285"}
 _WEIGHT = "weight "  # the prefix of an edit to the shape table
 _FIELD = "Config."  # the prefix of a field that has been added to Config
 
@@ -148,7 +148,8 @@ def added_fields(config: Config) -> dict[str, Any]:
 
 def added_members(config: Config) -> dict[str, Any]:
     """The properties, methods and constants that a reader has given Config."""
-    known = {"Vp", "outer", "arch", "check", *(x.name for x in dataclasses.fields(config))}
+    known = {"Vp", "outer", "arch", *(x.name for x in dataclasses.fields(config))}
+    known.add("check")  # the train_gpt2.py in the checkpoints of a338ae4 has it, and they do not list it as an edit
     return {name: getattr(type(config), name) for name in dir(type(config)) if name[:2] != "__" and name not in known}
 
 

@@ -53,8 +53,6 @@ def config_class(architecture: str) -> type[Config]:
     """A file is read anew at each call, so the latest edit runs."""
     if architecture == "gpt2":
         return train_gpt2.Config
-    if not hasattr(train_gpt2.Config, "arch"):
-        raise UserError(f"this train_gpt2.py is from before --architecture {architecture} could be used; update it")
     if architecture == "llama":
         return llama.Config
     module = _run(Path(os.path.abspath(architecture)))
@@ -108,6 +106,7 @@ def _importing_from(folder: Path) -> Iterator[list[dict[str, Any]]]:
     hidden |= {name: sys.modules[name] for name in FOUR_FILES if name in sys.modules}  # installed, they are not ours
     before, helpers = set(sys.modules), list[dict[str, Any]]()
     sys.modules.update(_FOUR)
+    sys.modules.update({f"llmpy.{name}": module for name, module in _FOUR.items()})  # as the wheel's llama.py has them
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     caching, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # that cache can miss a quick edit

@@ -44,10 +44,9 @@ def changed_statements(config: Config) -> dict[str, list[str]]:
     """For each shipped file that differs, the names of its functions, classes and constants that differ."""
     found = {}
     for name, module in _in_use(config).items():
-        if name == "llama" or "__source__" in module:  # else it is from an earlier release, and much of it differs
-            now, stock = of_statements(imported_text(module)), STOCK_STATEMENTS[name]
-            if differing := [key for key in now | stock if now.get(key) != stock.get(key)]:
-                found[_file_name(module)] = differing
+        now, stock = of_statements(imported_text(module)), STOCK_STATEMENTS[name]
+        if differing := [key for key in now | stock if now.get(key) != stock.get(key)]:
+            found[_file_name(module)] = differing
     return found
 
 
@@ -75,9 +74,7 @@ def _other_modules(config: Config, edited: list[Digest]) -> list[Module]:
     reached += [module for module in imported if module["__name__"] not in hidden]
     reached += [module for one in edited for module in one.modules]
     files = {module["__file__"]: module for module in reached if module.get("__file__")}
-    has_edits = {module.get("__file__") for one in edited for module in one.modules}
-    ours = {module["__file__"]: module for module in map(vars, _OURS.values())}
-    shipped = [file for file in ours if "__source__" in ours[file] or file not in has_edits]
+    shipped = [module.__file__ for module in _OURS.values()]
     return [
         module
         for file, module in files.items()

@@ -3,6 +3,3 @@
 from llmpy.checkpoints.files import CheckedSource, Checkpoint, Writer, check_savable, examine, model_files
 from llmpy.checkpoints.folder import claim, in_output_dir, reserve, save, starting_point
 from llmpy.checkpoints.keeper import Keeper
-from llmpy.imports import keep_released_names
-
-keep_released_names(__name__)

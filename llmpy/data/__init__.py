@@ -17,6 +17,3 @@ from llmpy.data.shards import (
 )
 from llmpy.data.splits import Inputs, Rows, choose_files, open_inputs, require_fit
 from llmpy.data.text import json_lines, read_file
-from llmpy.imports import keep_released_names
-
-keep_released_names(__name__)

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from llmpy.formats.source import check_limits
 from llmpy.formats.weights import Weights
 from llmpy.hub import is_openais
 from llmpy.settings import PRESETS, PRETRAINED
-from llmpy.tokenizer import BUILT_IN, GPT2_FILES, Tokenizer, tokenizer_of_model
+from llmpy.tokenizer import BUILT_IN, Tokenizer, tokenizer_of_model
 from train_gpt2 import GPT2_VOCAB, Config, Fill
 
 PREFIX = "transformer."  # of the weights' names in model.safetensors
@@ -187,14 +186,6 @@ class Source(source.Source):
         if (found := super().assumed_tokenizer(name)).name in BUILT_IN:
             warn(f"{name} has no tokenizer files, so by its size it is assumed to use --tokenizer {found.name}")
         return found
-
-    def vocabulary(self) -> dict[str, bytes]:
-        """The contents of vocab.json and merges.txt, as far as the model has them."""
-        files = {}
-        with suppress(UserError):
-            for name in GPT2_FILES:
-                files[name] = hub.fetch(self.repo, name).read_bytes()
-        return files
 
     def _weight_files(self) -> list[Path]:
         found, failure = hub.fetch_existing(self.repo, _WEIGHT_FILES, first_only=True)

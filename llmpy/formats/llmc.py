@@ -57,9 +57,6 @@ class Source(source.Source):
                 f"{path} is truncated or damaged: {size} bytes, where {expected} are expected; get it again"
             )
 
-    def vocabulary(self) -> dict[str, bytes]:
-        return {}
-
     def open_weights(self) -> Fill:
         def fill(l: int, tensors: dict[str, Tensor]) -> None:
             for name, tensor in tensors.items():

@@ -41,11 +41,11 @@ def validation_loss(model: Model, val: Rows, tokens: int, B: int, pause: Pause =
     return loss / count
 
 
-def _row_batches(val: Rows, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator["train_gpt2.Batch"]:
+def _row_batches(val: Rows, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator[train_gpt2.Batch]:
     return (val.batch(range(first, min(first + B, rows))) for first in _for_this_rank(range(0, rows, B), ranks, pause))
 
 
-def _totals(model: Model, batches: Iterable["train_gpt2.Batch"], sizes: Tensor | None = None) -> tuple[float, int, int]:
+def _totals(model: Model, batches: Iterable[train_gpt2.Batch], sizes: Tensor | None = None) -> tuple[float, int, int]:
     """For the scored targets of every rank's batches: their summed loss, their number, and their summed `sizes`."""
     loss, count, size = 0.0, 0, 0
     for batch in batches:

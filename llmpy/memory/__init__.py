@@ -1,9 +1,6 @@
 """Predicts the memory that a run needs, and finds settings that fit a budget."""
 
-from llmpy.imports import keep_released_names
 from llmpy.memory.allowance import Examples, hellaswag_tokens
 from llmpy.memory.budget import KNOBS, Candidate, candidates, describe, fit
 from llmpy.memory.predictor import PARTS, MemoryPredictor, Moment, Prediction, bytes_per_step, saved_activations, size
 from llmpy.memory.tracker import Tracker
-
-keep_released_names(__name__)

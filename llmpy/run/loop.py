@@ -108,7 +108,7 @@ class _Run(train_gpt2.Run):
             return self._job.position
         return self._job.position + (step - self._job.step) * self._rows
 
-    def batches(self, step: int) -> Sequence["train_gpt2.Batch"]:
+    def batches(self, step: int) -> Sequence[train_gpt2.Batch]:
         assert self._job.train
         self._step = step
         if console.stdout_pipe_is_closed():
@@ -116,7 +116,7 @@ class _Run(train_gpt2.Run):
         B, rank, world = self._settings.batch_size, self._ranks.rank, self._ranks.world
         return self._job.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
-    def step(self, model: Model, batches: Sequence["train_gpt2.Batch"], lr: float, schedule: Schedule) -> Tensor:
+    def step(self, model: Model, batches: Sequence[train_gpt2.Batch], lr: float, schedule: Schedule) -> Tensor:
         profiled = model.clock.naming
         with (
             self._seeded(self._step, self._ranks.rank),

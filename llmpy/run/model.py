@@ -103,7 +103,7 @@ def starting_weights(source: Source, seed: int, name: str) -> Stored:
 
     def fill(l: int, tensors: dict[str, Tensor]) -> None:
         if tensors.keys() & new:
-            architectures.arch_of(config).initialize(config, seed, l, tensors)
+            config.arch.initialize(config, seed, l, tensors)
         read(l, {name: tensor for name, tensor in tensors.items() if name not in new})
 
     return Stored(fill)

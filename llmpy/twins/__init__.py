@@ -1,6 +1,5 @@
 """Faster versions of the functions in kernels.py, called twins, and the checks on them."""
 
-from llmpy.imports import keep_released_names
 from llmpy.twins import fused
 from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
 from llmpy.twins.choice import (
@@ -19,5 +18,3 @@ from llmpy.twins.choice import (
 from llmpy.twins.first_writes import FirstWriteStore, writing_first
 from llmpy.twins.fused import without_cudnn
 from llmpy.twins.probe import check_wiring, watched
-
-keep_released_names(__name__)

@@ -18,7 +18,7 @@ from torch import Tensor
 import train_gpt2
 from dist import Device, Ranks, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, RngUse, arch_of, default_kernels, functions_of, op_of, seeded
+from llmpy.architectures import Edits, RngUse, default_kernels, functions_of, op_of, seeded
 from llmpy.twins.cases import TOLERANCE, disagreement, tolerance_for
 from train_gpt2 import Config, Stored
 
@@ -66,7 +66,7 @@ class Probe:
 
         def fill(l: int, w: dict[str, Tensor]) -> None:
             """A fresh model's zeros, ones and tiny activations would hide many faults."""
-            arch_of(config).initialize(config, 0, l, w)
+            config.arch.initialize(config, 0, l, w)
             for tensor in w.values():
                 scale = tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.2
                 tensor += scale * torch.randn(tensor.shape, generator=generator)

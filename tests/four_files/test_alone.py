@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import importlib.util
-import json
 import re
 import shutil
 import sys
@@ -36,7 +35,7 @@ def imports(nodes):
 @pytest.mark.parametrize("name", FOUR)
 def test_they_import_torch_the_standard_library_and_each_other(name):
     code = (ROOT / f"{name}.py").read_text(encoding="utf-8")
-    ways_up = ("main", "__getattr__") if name == "train_gpt2" else ()
+    ways_up = ("main",) if name == "train_gpt2" else ()
     body = [node for node in ast.parse(code).body if getattr(node, "name", "") not in ways_up]
     assert set(imports(body)) - sys.stdlib_module_names - set(FOUR) == {"torch"}
     assert not re.search(r"\b(Any|SimpleNamespace)\b", code)
@@ -63,7 +62,6 @@ with dist.join("cpu", 60) as ranks:
     ranks.configure(overlap=True, zero_stage=1)
     assert new_model(Config(1, 1, 8, 20)).ranks.world == 1
     train(new_model(Config(2, 2, 16, 20), 0, ranks), Counting(), Schedule(num_iterations=60, learning_rate=0.01))
-assert not hasattr(t, "build_model")
 if ranks.rank == 0:  # were the other to fail first, torchrun might end this one before it had printed
     t.main([])
 """
@@ -163,16 +161,14 @@ def test_an_installed_llmpy_says_that_it_does_not_use_copies_beside_it(name, whe
     assert "llmpy runs its own four files" in python(f'-c "{code}"', cwd=copy_four(tmp_path), PYTHONPATH=str(wheel))
 
 
-def test_a_run_needs_nothing_from_earlier_releases_and_sets_the_allocator(tokens, tmp_path):
+def test_a_run_sets_the_allocator(tokens, tmp_path):
     code = f"""
-import json, sys, train_gpt2
+import train_gpt2
 from llmpy import machine
 machine.reuse_freed_memory = lambda: print("allocator set")
 train_gpt2.main("{tokens} --num_iterations 2 --offload cpu --sample_every 2 --output_dir {tmp_path}".split())
-print(json.dumps(list(sys.modules)))
 """
     (tmp_path / "run.py").write_text(code)
     output = python(str(tmp_path / "run.py"), PYTHONPATH=str(ROOT))
-    loaded = json.loads(output.splitlines()[-1])
-    assert "llmpy.run.loop" in loaded and "llmpy._released" not in loaded and "allocator set" in output
+    assert "allocator set" in output
     assert metrics(tmp_path) == pytest.approx(train(f"{tokens} --num_iterations 2", tmp_path / "here"))
