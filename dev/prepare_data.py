@@ -10,26 +10,27 @@ import itertools
 import os
 import shlex
 import sys
+import tempfile
 import urllib.request
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
-from tqdm import tqdm
 
 from dist import UserError
 from llmpy import data, hub
 from llmpy.console import safe_printing, warn
-from llmpy.data import text
-from llmpy.data.documents import Reading
-from llmpy.data.files import Files, Given
-from llmpy.data.splits import describe_files, validation_reading
-from llmpy.tokenizer.builtin import BYTE_VOCAB
-from llmpy.tokenizer.huggingface import HFTokenizer
-from llmpy.tokenizer.loading import BESIDE_SHARDS, load_tokenizer
+from llmpy.data import Files, Reading, Shard
+from llmpy.data.documents import Piece, read_pieces
+from llmpy.data.files import splits_in
+from llmpy.data.inputs import without_copies
+from llmpy.data.tokens import tokenize
+from llmpy.report.banner import describe_files
+from llmpy.tokenizer import Tokenizer, load_tokenizer
+from llmpy.tokenizer.loading import BESIDE_SHARDS
 
+MAX_SHARD_TOKENS = 2**31 - 1  # the header's count is an int32
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 FINEWEB = {  # name -> the data set on the hub, and llm.c's name for its shards
@@ -54,10 +55,10 @@ def shakespeare_in(folder: Path, flag: str) -> Path:
     return path
 
 
-def _shakespeare(source: str | None, folder: Path) -> Iterator[text.Piece]:
+def _shakespeare(source: str | None, folder: Path, reading: Reading) -> Iterator[Piece]:
     """As llm.c has it: each paragraph, with the blank line after it, is a document."""
     path = Path(source) if source else shakespeare_in(folder, "--source")
-    *paragraphs, last = "".join(piece for _, piece in text.pieces(path, "utf-8", "text")).split("\n\n")
+    *paragraphs, last = "".join(piece for _, piece in read_pieces(path, reading)).split("\n\n")
     yield from ((True, paragraph + "\n\n") for paragraph in paragraphs)
     yield True, last
 
@@ -103,67 +104,89 @@ def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]
     return counts
 
 
-def _counted(stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, mininterval=1) as bar:
-        for tokens in stream:
-            bar.update(len(tokens))
-            yield tokens
+def _tokens(files: Iterable[Path], tokenizer: Tokenizer, reading: Reading) -> Iterator[np.ndarray]:
+    yield from tokenize((piece for path in files for piece in read_pieces(path, reading)), tokenizer, reading)
+    for note in reading.warnings():
+        warn(note)
+
+
+def _written(tokens: Iterable[np.ndarray], file: IO[bytes]) -> Shard:
+    """Adds the tokens to the end of a file."""
+    start = file.tell()
+    file.writelines(x.data for x in tokens)
+    file.flush()
+    return Shard(Path(file.name), start, (file.tell() - start) // 2)
+
+
+def _divided(args: argparse.Namespace, tokenizer: Tokenizer, scratch: IO[bytes]) -> tuple[Shard, Iterator[np.ndarray]]:
+    """The tokens of a user's files, for validation and for training. They wait in `scratch` until they are counted."""
+    files = data.choose_files(("the input", args.input), ("--input_val_text", args.input_val_text))
+    print("files:", describe_files(files))
+    if data.holds_chats(files.train, Reading(args)):
+        raise UserError(f"{files.train[0]} holds chats, and a shard has no mask for answers; give it to --input_text")
+    if files.val and args.val_tokens:
+        raise UserError(f"{files.val[0]} gives the validation shard; drop --val_tokens")
+    whole = source = _written(_tokens(files.train, tokenizer, Reading(args)), scratch)
+    if files.val:
+        source = _written(_tokens(files.val, tokenizer, Reading(args, for_validation=True)), scratch)
+        held, trained = range(source.count), range(whole.count)
+    else:
+        held = range(min(args.val_tokens or min(whole.count // 10, args.shard_tokens), whole.count))
+        trained = range(held.stop, whole.count)
+    if not (trained and 0 < len(held) <= MAX_SHARD_TOKENS):
+        sizes = f"{len(trained):,} tokens to train on, and {len(held):,} for validation"
+        raise UserError(f"the input gives {sizes}; give other data, or change --val_tokens")
+    kept, copies = without_copies(whole, trained, source, held, tokenizer, args.end_of_text)
+    if copies:
+        print(f"{copies:,} records are left out of validation, as they also occur in training")
+    return _written(kept, scratch), whole.blocks(trained)
+
+
+def _numbered(stem: Path, val_tokens: int, shard_tokens: int) -> Iterator[tuple[Path, int]]:
+    yield from [(Path(f"{stem}_val_000000.bin"), val_tokens)] if val_tokens else []
+    yield from ((Path(f"{stem}_train_{i:06}.bin"), shard_tokens) for i in itertools.count(1))
 
 
 def _prepare(args: argparse.Namespace) -> None:
     known = args.input == "tinyshakespeare" or args.input in FINEWEB
     name = args.input if known else "".join(c for c in Path(args.input).stem if c.isalnum()) or "text"
-    folder = Path(args.output_dir or f"data/{name}")
+    folder, tokenizer = Path(args.output_dir or f"data/{name}"), load_tokenizer(args.tokenizer)
     if old := [*folder.glob("*_train*.bin"), *folder.glob("*_val*.bin")]:
         raise UserError(f"{old[0]} is already there; delete the old shards, or give another --output_dir")
-    reading = Reading(args.encoding, args.text_field, args.text_template, args.separator, end_of_text=args.end_of_text)
-    how = reading  # for the validation files
-    tokenizer = load_tokenizer(args.tokenizer)
-    stream: Iterable[np.ndarray]
-    shards: Any
-    if args.input == "tinyshakespeare":
-        if not args.end_of_text:
-            raise UserError(
-                "tinyshakespeare is written as llm.c writes it; for --end_of_text 0, give its file as INPUT"
-            )
-        stream, name = text.tokenize(_shakespeare(args.source, folder), tokenizer, args.workers), "tiny_shakespeare"
-        shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
-    else:
-        if known:
-            files = data.find_files(args.source, "--source", "**/*") if args.source else _fineweb(FINEWEB[name][0])
-            val_files = data.find_files(args.input_val_text, "--input_val_text", "**/*") if args.input_val_text else []
-            name, val = FINEWEB[name][1], args.shard_tokens
-        else:
-            chosen = Files(Given("the input", args.input), Given("--input_val_text", args.input_val_text))
-            files, val_files = chosen.train, chosen.val
-            for warning in chosen.warnings:
-                warn(warning)
-            print("files:", describe_files(for_training=files, for_validation=val_files, left_out=chosen.left_out))
-            size = sum(path.stat().st_size for path in files)  # for a tenth: English takes some 4 bytes a GPT-2 token
-            val = min(size // (10 if tokenizer.size <= BYTE_VOCAB else 40) + 1, args.shard_tokens)
-        stream = text.TokenStream(files, reading, tokenizer, args.workers)
-        if val_files:  # read twice: first for the size of its shard
-            how = validation_reading(val_files, reading)
-            val = sum(map(len, text.TokenStream(val_files, how, tokenizer, args.workers)))
-            if args.val_tokens or not 0 < val <= data.MAX_SHARD_TOKENS:
-                raise UserError(
-                    f"{val_files[0]} gives the validation shard, with {val:,} tokens; give another, or no --val_tokens"
-                )
-            stream = itertools.chain(text.TokenStream(val_files, replace(how), tokenizer, args.workers), stream)
-        train = ((folder / f"{name}_train_{i:06}.bin", args.shard_tokens) for i in itertools.count(1))
-        shards = itertools.chain([(folder / f"{name}_val_000000.bin", args.val_tokens or val)], train)
+    beside = folder / BESIDE_SHARDS  # so that a run finds the tokenizer, and notices a model that has another
+    if beside.exists() and load_tokenizer(str(beside)).key != tokenizer.key:
+        raise UserError(
+            f"{beside} holds another tokenizer than {args.tokenizer}; move it, or give another --output_dir"
+        )
+    if known and not args.end_of_text:
+        raise UserError(f"{name} is written as llm.c writes it; for --end_of_text 0, give its files as INPUT")
     folder.mkdir(parents=True, exist_ok=True)
-    counts = write_shards(_counted(stream), shards)
-    use = args.tokenizer
-    if isinstance(tokenizer, HFTokenizer):  # so that a run finds it, and notices a model that has another
-        (use := folder / BESIDE_SHARDS).mkdir(exist_ok=True)
-        for file, content in tokenizer.files.items():
-            (use / file).write_bytes(content)
-    for note in dict.fromkeys([*how.notes.values(), *reading.notes.values()]):
-        warn(note)
+    if args.input == "tinyshakespeare":
+        name, reading = "tiny_shakespeare", Reading(args)
+        stream = tokenize(_shakespeare(args.source, folder, reading), tokenizer, reading)
+        shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
+        counts = write_shards(stream, shards)
+    elif known:
+        if args.input_val_text:
+            raise UserError(f"{name} is written as llm.c writes it; for --input_val_text, give its files as INPUT")
+        repo, name = FINEWEB[name]
+        stream = _tokens(Files().find("--source", args.source or "") or _fineweb(repo), tokenizer, Reading(args))
+        counts = write_shards(stream, _numbered(folder / name, args.val_tokens or args.shard_tokens, args.shard_tokens))
+    else:
+        name = "text" if splits_in(name) else name  # only the last part of a shard's name may name a split
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".tokens") as scratch:
+            val, train = _divided(args, tokenizer, scratch)
+            stream = itertools.chain(val.blocks(range(val.count)), train)
+            counts = write_shards(stream, _numbered(folder / name, val.count, args.shard_tokens))
+    if not beside.exists():
+        beside.mkdir()
+        for file, content in tokenizer.checkpoint_files().items():
+            (beside / file).write_bytes(content)
     print(f"wrote {sum(counts.values()):,} tokens in {len(counts)} shards. Train on them with:")
-    patterns = f"--input_bin '{folder / name}_train*' --input_val_bin '{folder / name}_val*'"
-    print(f"--tokenizer {shlex.quote(str(use))} {patterns}")
+    patterns = [f"--input_bin {shlex.quote(f'{folder / name}_train*')}"]
+    if any("_val" in path.name for path in counts):
+        patterns.append(f"--input_val_bin {shlex.quote(f'{folder / name}_val*')}")
+    print(*patterns)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -176,16 +199,15 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--tokenizer", type=os.path.expanduser, default="gpt2", help="as the trainer's (default: gpt2)")
     parser.add_argument("--input_val_text", default="", help="for the validation shard, in place of INPUT's start")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
-    parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else about a tenth)")
+    parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else a tenth)")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--text_field", default="text", help="the field or column that holds a record's text")
     parser.add_argument("--text_template", default="", help="joins several fields, as in '{question}\\n{answer}'")
     parser.add_argument("--separator", default="", help="the text between two documents of one file")
     parser.add_argument("--end_of_text", type=int, choices=[0, 1], default=1, help="0 joins documents as they are")
-    parser.add_argument("--workers", type=int, default=0, help="tokenizing threads (default: one for each core)")
-    args = parser.parse_args(argv)
-    if not all(0 < n <= data.MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):
-        parser.error(f"a shard holds from 1 to {data.MAX_SHARD_TOKENS} tokens; change --shard_tokens or --val_tokens")
+    args = parser.parse_args(argv, argparse.Namespace(loss_on="all"))
+    if not all(0 < n <= MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):
+        parser.error(f"a shard holds from 1 to {MAX_SHARD_TOKENS} tokens; change --shard_tokens or --val_tokens")
     with safe_printing(own_process=argv is None):
         try:
             _prepare(args)

@@ -118,14 +118,14 @@ def _serve(name: str, options: list[str]) -> None:
     if not (train and val):
         raise UserError("a race needs data to validate on; give --input_val_bin, --input_val_text or a longer text")
     if not (isinstance(train, Dataset) and isinstance(val, Dataset)):
-        raise UserError("a race scores every token; drop --loss_on")
+        raise UserError("a race scores every token of a text; give no chats, and drop --loss_on")
     if s.optimizer != ("muon" if name == "muon" else "adamw") or s.num_iterations < _ROUNDS:
         raise UserError(f"{_TITLES[name]} takes no --optimizer, and at least {_ROUNDS} --num_iterations; change that")
     torch.set_float32_matmul_precision(machine.precision_for(ranks.device, s.tensorcores))
     machine.reuse_freed_memory()
     B, rows = s.batch_size, s.total_batch_size // s.sequence_length
-    val_rows = min(val.rows, s.val_max_steps * rows)
-    held_out = [val.batch(range(first, min(first + B, val_rows))) for first in range(0, val_rows, B)]
+    val_rows = s.validation_rows(val.rows)
+    held_out = [val.batch(val_rows[first : first + B]) for first in range(0, len(val_rows), B)]
 
     def new_runner() -> _Runner:
         return (_autograd if name == "autograd" else _ours)(job, build_model(job.config, s, ranks, job.stored))
@@ -148,7 +148,7 @@ def _serve(name: str, options: list[str]) -> None:
         seconds += time.perf_counter() - start
         loss = None
         if round_ in _VALIDATED:
-            loss = sum(summed_loss(batch).item() for batch in held_out) / (val_rows * s.sequence_length)
+            loss = sum(summed_loss(batch).item() for batch in held_out) / (len(val_rows) * s.sequence_length)
         print(json.dumps([done, seconds, loss]), file=answers, flush=True)
 
 

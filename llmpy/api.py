@@ -40,8 +40,8 @@ from llmpy.run import (
     trained_positions,
     write_export,
 )
-from llmpy.settings import ANSWER_TOKENS, settle
-from llmpy.tokenizer import MissingTokenizer, Tokenizer, tokenizer_for
+from llmpy.settings import ANSWER_TOKENS, settle, tokenizer_for
+from llmpy.tokenizer import MissingTokenizer, Tokenizer
 from train_gpt2 import Model, Tensors
 
 # The flags that apply to a model, and not only to a run
@@ -230,7 +230,7 @@ def chat(
         raise UserError(f"the model is a {type(model).__name__}; give a model from llmpy.load or llmpy.train")
     if not (messages and isinstance(messages, list | tuple) and all(isinstance(x, dict) for x in messages)):
         raise UserError('give the messages as a list, such as [{"role": "user", "content": "Hello"}]')
-    turns = [data.read_turn(message, f"message {i}", set()) for i, message in enumerate(messages, 1)]
+    turns = [data.read_turn(message, f"message {i}") for i, message in enumerate(messages, 1)]
     if turns[-1].role == "assistant":
         raise UserError("the last message is the assistant's, so there is nothing to answer; add a user's message")
     tokenizer, window = _tokenizer_and_window(model, count, window)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TextIO
 
 from dist import UserError
@@ -25,6 +26,10 @@ def muted(condition: bool) -> Iterator[None]:
         yield
     finally:
         _muted.reset(before)
+
+
+def first_of(files: list[Path]) -> str:
+    return f"{files[0]} and {len(files) - 1} more" if len(files) > 1 else str(files[0])
 
 
 def encodable(text: str, stream: TextIO | None) -> str:

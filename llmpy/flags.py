@@ -117,10 +117,10 @@ class DataFlags:
     text_field: str = _flag(str, "text", "the field or column that holds a record's text, or its chat")
     text_template: str = _flag(str, "", "joins several fields, as in 'Q: {question}\\nA: {answer}'. For --loss_on "
         "answers, the last field is the answer")
-    loss_on: str = _flag(["all", "answers"], "all", "answers: each row is one conversation, written with a chat "
-        "template, and only the assistant's turns are scored")
+    loss_on: str = _flag(["all", "answers"], None, "answers: only the assistant's turns of a chat are scored, or the "
+        "last field of --text_template (default: answers for chats, else all)")
     separator: str = _flag(str, "", "the text between two documents of one file, which becomes the end-of-text token")
-    end_of_text: int = _flag(_SWITCH, 1, "put the end-of-text token before each document. 0 joins the "
+    end_of_text: int = _flag(_SWITCH, 1, "mark each document with the end-of-text token. 0 joins the "
         "documents as they are, for a data set that has a record for each line")
     tokenizer: str = _flag(_path, None, "gpt2, bytes, a tokenizer.json, nanoGPT's meta.pkl, or a folder or a Hugging "
         "Face id that has one (default: the model's own, or the shards'; else bytes for tiny, and gpt2)")
@@ -137,8 +137,8 @@ class DataFlags:
 @dataclass(frozen=True)
 class StepFlags:
     batch_size: int = _flag(_SIZE, None, "B: sequences in one rank's micro-batch (default: 24 for tiny, else 4)")
-    sequence_length: int = _flag(_SIZE, None, "T: tokens in a sequence (default: 32 for tiny, else 64; with "
-        "--loss_on answers, enough for the longest conversation)")
+    sequence_length: int = _flag(_SIZE, None, "T: tokens in a sequence (default: 32 for tiny, else 64; for chats, "
+        "enough for the longest conversation; for a score, the trained length, up to 2,048)")
     total_batch_size: int = _flag(_SIZE, None, "tokens in one update, where a conversation counts as T (default: one "
         "micro-batch for each rank)")
     num_iterations: int = _flag(_STEPS, None, "updates in the run (default: 400 for tiny, else 100)")
@@ -222,17 +222,17 @@ class OutputFlags:
         "llama.cpp")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
     chat: int = _flag(_SWITCH, 0, "do not train: answer each line of the standard input, until the input ends")
-    hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines file, to score at each validation")
+    hellaswag: str = _flag(_path, "", "HellaSwag's JSON Lines or Parquet file, to score at each validation")
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
     peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "one device's peak TFLOP/s, for the model FLOPs utilization, "
         "MFU (default: from a table, else measured)")
     log_every: int = _flag(_POSITIVE, None, "steps between printed lines (default: a 25th of the run, at most 20)")
     val_loss_every: int = _flag(_COUNT, None, "steps between validations, also run first and last; 0 for none "
         "(default: 250 if there is validation data)")
-    val_max_steps: int = _flag(_POSITIVE, 20, "batches of --total_batch_size tokens in a validation. Unless it is "
-        "given, --inference_only 1 scores all the data")
+    val_max_steps: int = _flag(_POSITIVE, 20, "validate or score on the first batches of the data, of "
+        "--total_batch_size tokens each (default: 20 batches of rows from all over the data; for a score, all of it)")
     sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
-    prompt: str = _flag(str, "", "the text that a sample continues; with --loss_on answers, the question that it "
+    prompt: str = _flag(str, "", "the text that a sample continues; in a run on chats, the question that it "
         "answers; with --chat 1, the system message. For a line break, write $'one\\ntwo' in the shell")
     sample_tokens: int = _flag(_whole(1, 10**9), None, "length of a sample, or the limit on an answer's (default: 256 "
         "bytes or characters, or for --chat 1; else 64 tokens)")
@@ -252,6 +252,12 @@ class Settings(ModelFlags, DataFlags, StepFlags, OptimizerFlags, SpeedFlags, Mem
     """Every flag, with its value. A function that needs only one group of them takes that group's class."""
 
     given: frozenset[str] = field(kw_only=True)  # the names of those that the user set
+    chats: bool = field(kw_only=True)  # whether each row is a conversation
+    spread: bool = field(kw_only=True)  # whether a validation takes rows from all over its data, or the first rows
+
+    def validation_rows(self, available: int) -> list[int]:
+        count = min(self.val_max_steps * self.total_batch_size // self.sequence_length, available)
+        return [(2 * i + 1) * available // (2 * count) if self.spread else i for i in range(count)]
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -343,7 +349,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         raise UserError(
             f"a default that was edited in train_gpt2.py or dist.py does not suit its flag: {error}"
         ) from error
-    asked = argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)))
+    asked = argparse.Namespace(**DEFAULTS | vars(edited) | vars(given), given=set(vars(given)), chats=False)
+    asked.spread = "val_max_steps" not in given
     asked.inference_only |= asked.chat
     return asked
 

@@ -10,8 +10,8 @@ from llmpy.architectures import STOCK_DEFAULTS, family, users_file
 from llmpy.data import Reading
 from llmpy.flags import Settings
 from llmpy.hub import OPENAI_MODELS
-from llmpy.tokenizer import BYTE_VOCAB, Tokenizer, tokenizer_for
-from train_gpt2 import Config, Model
+from llmpy.tokenizer import BYTE_VOCAB, Tokenizer
+from train_gpt2 import GPT2_VOCAB, Config, Model
 
 # (L, NH, C) of the models that start from random weights
 PRESETS = {
@@ -102,6 +102,11 @@ def inherited(asked: Namespace, saved: dict[str, Any], source: str, world: int) 
     return both
 
 
+def tokenizer_for(V: int) -> str:
+    """The name of the tokenizer that a model with a vocabulary of V is taken to use."""
+    return "gpt2" if V >= GPT2_VOCAB else "bytes"
+
+
 def default_dtype(device: Device) -> str:
     return "bfloat16" if device.capability >= (8, 0) else "float32"
 
@@ -124,7 +129,7 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
         default(sample_every=int(bool(draft.prompt) or draft.num_samples > 1 or not scoring))
     default(n_layer=config.L, n_head=config.NH, n_embd=config.C)
     default(architecture=users_file(config) or family(config))
-    default(tokenizer=tokenizer_for(config.V))
+    default(tokenizer=tokenizer_for(config.V), loss_on="answers" if draft.chats else "all")
     default(batch_size=24 if tiny else 4, sequence_length=min(32 if tiny else 64, config.maxT))
     default(total_batch_size=draft.batch_size * draft.sequence_length * world, num_iterations=400 if tiny else 100)
     default(schedule="linear" if draft.optimizer == "muon" else "cosine")
@@ -148,7 +153,9 @@ def settle(asked: Namespace, config: Config, device: Device, world: int) -> Sett
     default(offload_dir=draft.output_dir or ".", val_loss_every=250)
     if draft.memory_budget and "batch_size" not in draft.given:
         draft.batch_size = 1  # divides any batch, until the planner has chosen
-    settings = Settings(**{name: getattr(draft, name) for name in flags.DEFAULTS}, given=frozenset(asked.given))
+    values = {name: getattr(draft, name) for name in flags.DEFAULTS}
+    chats = draft.chats or draft.loss_on == "answers"
+    settings = Settings(**values, given=frozenset(asked.given), chats=chats, spread=draft.spread)
     _check_chat_flags(settings, world)
     _check(settings, config, device, world)
     return settings
@@ -166,8 +173,8 @@ def _check_chat_flags(settings: Settings, world: int) -> None:
         raise UserError(f"--chat 1 talks to --model; replace --output_dir with --model {settings.output_dir}")
     if settings.chat and world > 1:
         raise UserError("--chat 1 runs in one process; start it with python, and not with torchrun")
-    if settings.loss_on == "answers" and (wrong := _in_use(settings, _NOT_FOR_ANSWERS)):
-        raise UserError(f"--{wrong[0]} is for a stream of tokens, and --loss_on answers reads conversations; drop one")
+    if settings.chats and (wrong := _in_use(settings, _NOT_FOR_ANSWERS)):
+        raise UserError(f"--{wrong[0]} is for a stream of tokens, and this run reads conversations; drop it")
     if settings.loss_on == "answers" and not (settings.input_text or settings.inference_only or settings.plan):
         raise UserError("--loss_on answers needs conversations; give a file of them to --input_text")
 
@@ -196,7 +203,7 @@ def _check(settings: Settings, config: Config, device: Device, world: int) -> No
         raise UserError("--input_text and --input_bin both name the training data; give one of them")
     if settings.input_val_text and settings.input_val_bin:
         raise UserError("--input_val_text and --input_val_bin both name the validation data; give one of them")
-    Reading(field=settings.text_field, template=settings.text_template)  # raises if the two flags conflict
+    Reading(settings)  # raises if --text_template is wrong, or conflicts with --text_field
     for name in _in_use(settings, ["text_template", "separator", "end_of_text"]):
         if not (settings.input_text or settings.input_val_text):
             raise UserError(f"--{name} says how to read a file of text; give one to --input_text, or drop the flag")

@@ -12,7 +12,7 @@ import torch
 
 import llmpy
 from tests import published
-from tests.llamas import SENTENCEPIECE, in_float64
+from tests.llamas import in_float64
 
 
 def user(text):
@@ -35,8 +35,8 @@ _CHATML = """{% for m in messages %}
 {%- endfor %}
 {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 _INSTRUCT = (  # in the manner of Llama 2's: it trims, and has no generation prompt
-    "{% for m in messages %}{% if m.role == 'system' %}{% continue %}{% endif %}"
-    "{% if m.role == 'user' %}{{ bos_token + 'Die ' + m.content | trim + ' ist.' }}"
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}{% continue %}{% endif %}"
+    "{% if m.role == 'user' %}{{ bos_token + 'Die ' + m.content | trim + ' ist 21' }}"
     "{% else %}<<{{ ' ' + m.content.strip() + ' ' + eos_token }}>>{% endif %}{% endfor %}"
 )
 _TRAILING_END = _CHATML.replace("assistant\\n' }}{% endif %}", "assistant\\n' }}{% else %}{{ eos_token }}{% endif %}")
@@ -46,10 +46,11 @@ def _chatml_tokens():
     return published.byte_level(("<|endoftext|>", "<|im_start|>", "<|im_end|>"))
 
 
+_AS_WRITTEN = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
 MODELS = {  # whether it is a Llama, its tokenizer, that tokenizer's settings, and its template
     "gpt2": (False, _chatml_tokens, {"eos_token": "<|im_end|>"}, _CHATML),
     "gpt2_with_tags": (False, _chatml_tokens, {}, _TRAILING_END),  # end-of-text is not the token that ends an answer
-    "llama": (True, published.llama_like, SENTENCEPIECE, _INSTRUCT),
+    "llama": (True, published.llama_like, _AS_WRITTEN, _INSTRUCT),
 }
 
 

@@ -24,10 +24,12 @@ import dist
 import train_gpt2
 from dev import oracle
 from dist import Device
-from llmpy import flags, memory, run_folder
+from llmpy import data, flags, memory, run_folder
+from llmpy.data.tokens import tokenize_once
 from llmpy.memory.tracker import Tracker
 from llmpy.run.model import build_model
 from llmpy.settings import settle
+from llmpy.tokenizer import Tokenizer
 from tests import fake_cuda, warm
 from train_gpt2 import Config, Stored
 
@@ -35,6 +37,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
 CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456\n"
+BYTES = Tokenizer("bytes")
 CPU = Device(torch.device("cpu"))
 
 
@@ -147,6 +150,19 @@ def as_table(records, **dialect):
 
 def json_lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def reading(**given):
+    return data.Reading(flags.from_keywords(**given))
+
+
+def text_of(*paths, tokenizer=BYTES, **given):
+    return tokenize_once(list(paths), tokenizer, reading(**given))
+
+
+def tokens_of(*paths, **given):
+    shard = text_of(*paths, **given).shard
+    return shard.read(0, shard.count).tolist()
 
 
 def run(options):

@@ -77,7 +77,6 @@ def build(root, transformers):
     bpe.model.save(str(model("vocab_and_merges", 310)))
     bpe.model.save(str(model("prefix_space", 310, {"add_prefix_space": True})))
     bpe.model.save(str(model("bos", 311, {"add_bos_token": True, "bos_token": "<s>"})))
-    byte_level(add_prefix_space=True).save(str(model("prefix_space_overruled", 310) / "tokenizer.json"))
     bpe.model.save(str(folder := model("older_added_tokens", 312)))
     (folder / "added_tokens.json").write_text('{"<sep>": 310, "</s>": 311}')
     (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "</s>", "lstrip": false}}')

@@ -16,13 +16,13 @@ import torch.distributed as c10d
 import dist
 import train_gpt2
 from llmpy import inference
-from llmpy.data import text
+from llmpy.data import inputs, tokens
 from llmpy.inference import sampling
 from tests import fake_cuda
 from tests.helpers import run, tensors
 
 RANK = int(os.environ["RANK"])
-real_step, real_tokenize, real_scores = train_gpt2.train_step, text.tokenize, inference.HellaSwag.scores
+real_step, real_tokenize, real_scores = train_gpt2.train_step, tokens.tokenize, inference.HellaSwag.scores
 
 
 def step(scenario, model, *args):
@@ -73,9 +73,9 @@ def main(scenario, *runs):
     train_gpt2.train_step = lambda *args: step(scenario, *args)
     with ExitStack() as stack:
         if scenario == "slow":
-            text.tokenize = slow_tokenize
+            tokens.tokenize = slow_tokenize
         if scenario == "panic" and RANK == 1:
-            text.tokenize_once = panic
+            inputs.tokenize_once = panic
         if scenario == "late":
             sampling._pick = signalling_pick
         if scenario == "scores":

@@ -22,7 +22,6 @@ from dist import UserError
 from llmpy import flags, hub, run_folder
 from llmpy.architectures import Edits, find_edits, head_name, source_copy, tables
 from llmpy.console import warn
-from llmpy.data import tokenizer_of_shards
 from llmpy.flags import Settings
 from llmpy.formats import check_limits, huggingface, names_in
 from llmpy.settings import check_saved
@@ -156,10 +155,6 @@ class CheckedSource(huggingface.Source):
 
     def trained_with(self, flag: str) -> str | None:
         return self._recorded("settings", flag)
-
-    def tokenizer(self, name: str) -> Tokenizer | None:
-        """The first release did not save nanoGPT's characters, but they may still be beside the shards."""
-        return super().tokenizer(name) or tokenizer_of_shards([self.trained_with("input_bin") or ""], self.config.V)
 
     def assumed_tokenizer(self, name: str) -> Tokenizer:
         recorded = self.trained_with("tokenizer") or ""

@@ -108,7 +108,7 @@ class Keeper:
         positions = range(0, in_use, math.ceil(in_use / _ROWS))
         batches: Sequence[train_gpt2.Batch]
         if isinstance(train, Conversations):  # whole rows, since the answers come last
-            batches, count = [train.batch([i]) for i in positions], train.count(positions)[1]
+            batches, count = [train.batch([i]) for i in positions], int(train.entries(positions)[:, 2].sum())
         else:
             rows = train.batch(positions)[:, : _LENGTH + 1]
             at_a_time = s.batch_size * s.sequence_length // (rows.shape[1] - 1)  # no more tokens than a micro-batch has

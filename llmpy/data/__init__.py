@@ -1,19 +1,9 @@
-"""Files to records, records to documents, documents to tokens, and tokens to batches."""
+"""Files to records, records to documents or conversations, those to tokens, and tokens to batches."""
 
-from llmpy.data.chat_splits import chat_template, longest_conversation, open_conversations
 from llmpy.data.chats import read_turn
 from llmpy.data.conversations import Conversations
-from llmpy.data.documents import READING_VERSION, Reading
-from llmpy.data.files import find_files, first_of
-from llmpy.data.shards import (
-    HEADER_BYTES,
-    MAX_SHARD_TOKENS,
-    Dataset,
-    Shard,
-    header,
-    open_shard,
-    shard_header,
-    tokenizer_of_shards,
-)
-from llmpy.data.splits import Inputs, Rows, choose_files, open_inputs, require_fit
-from llmpy.data.text import json_lines, read_file
+from llmpy.data.documents import Reading, holds_chats
+from llmpy.data.files import Files, choose_files
+from llmpy.data.inputs import Inputs, Rows, open_conversations, open_tokens
+from llmpy.data.records import PLAIN_TEXT, kind_of, read_records
+from llmpy.data.shards import HEADER_BYTES, Dataset, Shard, header, open_shard, shard_header

@@ -1,4 +1,4 @@
-"""Reads the turns of a chat. The names of the fields that are not read go into `unread`."""
+"""Turns a record into the turns of a conversation."""
 
 import ast
 import json
@@ -6,82 +6,72 @@ import re
 from typing import Any
 
 from dist import UserError
+from llmpy.data.documents import PAIR, Reading, is_turns, value_at
 from llmpy.tokenizer import Turn
 
-FIELDS = ["messages", "conversations"]
-BESIDE_TURNS = ["tools", "functions", "system_prompt"]  # parts of a chat that a warning names, as they are not read
-_TURNS = [("role", "content"), ("from", "value")]  # OpenAI's names, and ShareGPT's
 _ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
-_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-# The datasets library writes a list as numpy prints it, with no comma between two objects
+# The datasets library writes a list into a table as numpy prints it, with no comma between two objects
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\}\s+\{""")
 
 
-def is_inside(text: str) -> bool:
-    """Whether a string is a list of turns that has been written out, as it must be in a table's cell."""
-    return bool(_LIST_OF_OBJECTS.match(text)) and any(
-        all(re.search(rf"['\"]{name}['\"]\s*:", text) for name in names) for names in _TURNS
-    )
-
-
-def parse(text: str) -> list[dict[str, Any]] | None:
-    """The list of objects that a string holds, as JSON or as the Python source that pandas writes. Else None."""
-    if not _LIST_OF_OBJECTS.match(text):
-        return None
-    try:
-        found = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+def _parsed(value: Any) -> Any:
+    """A table's cell holds a list as JSON, or as the Python source that pandas writes. This runs no code."""
+    if not (isinstance(value, str) and re.match(r"\s*\[\s*\{", value)):
+        return value
+    for parse in json.loads, lambda text: ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or "}, {", text.strip())):
         try:
-            found = ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or "}, {", text.strip()))  # this runs no code
+            return parse(value)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return None
-    return found if isinstance(found, list) and all(isinstance(x, dict) for x in found) else None
+            pass
+    return value
 
 
-def is_plain(turn: dict[str, Any]) -> bool:
-    return any(turn.keys() == set(names) for names in _TURNS) and all(isinstance(x, str) for x in turn.values())
-
-
-def filled(record: dict[str, Any]) -> set[str]:
-    """The fields that hold something. In Parquet, every turn has the fields of every other, as nulls."""
-    return {str(name) for name, value in record.items() if value not in (None, "", [], {})}
-
-
-def text_of(content: Any, unread: set[str]) -> str | None:
-    """A turn's content is a string, or a list of blocks that each have a "text". None if it is anything else."""
+def _text_of(content: Any) -> Any:
+    """A turn's content is a string, or a list of blocks that each have a "text"."""
     if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        unread.update(*(filled(block) - {"type", "text"} for block in content))
         return "".join(block["text"] for block in content)
-    return content if isinstance(content, str) else None
+    return content
 
 
-def role_and_text(turn: dict[str, Any], where: str, unread: set[str]) -> tuple[str, str]:
-    names = next(((a, b) for a, b in _TURNS if a in turn and b in turn), _TURNS[0])
-    role, content = turn.get(names[0]), text_of(turn.get(names[1]), unread)
-    if not isinstance(role, str) or content is None or turn.get("tool_calls") or turn.get("function_call"):
+def read_turn(turn: Any, where: str) -> Turn:
+    """It is marked as scored, unless it is empty or its weight is 0."""
+    turn = turn if isinstance(turn, dict) else {}
+    role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
+    if not (isinstance(role, str) and isinstance(content, str)) or turn.get("tool_calls") or turn.get("function_call"):
         raise UserError(
-            f'{where} is not just a "role" and its text in "content" (its fields are {", ".join(map(str, turn))}); '
+            f'{where} is not just a "role" and its text in "content" (its fields are {list(turn)}); '
             'write tool calls and the like into "content", or leave the record out'
         )
-    unread.update(filled(turn) - set(names) - ({"weight"} if turn.get("weight") == 1 else set()))
-    return role, content
-
-
-def read_turn(turn: dict[str, Any], where: str, unread: set[str]) -> Turn:
-    """For a chat template. An assistant's turn is scored, unless its weight is 0."""
-    role, content = role_and_text({name: x for name, x in turn.items() if name != "weight"}, where, unread)
-    if role not in _ROLES:
+    if role.lower() not in _ROLES:
         raise UserError(f'{where} has the role "{role}"; use one of {", ".join(_ROLES)}')
     if (weight := turn.get("weight")) not in (None, 0, 1):
         raise UserError(f'{where} has the "weight" {weight!r}; use the number 1 to learn an answer, or 0 not to')
-    return Turn(_ROLES[role], content, _ROLES[role] == "assistant" and weight != 0)
+    return Turn(_ROLES[role.lower()], content, weight != 0 and bool(content.strip()))
 
 
-def unread_warning(unread: set[str]) -> str:
-    warning = "these fields of the chats are not read: " + ", ".join(f'"{name}"' for name in sorted(unread))
-    if unread - {"weight"}:
-        warning += '. To train on the text of a field, write it into "content"'
-    if "weight" in unread:
-        warning += '. A turn with "weight": 0 is learned like any other, unless you add --loss_on answers'
-    return warning
+def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> list[Turn]:
+    if reading.names:  # the chat template adds the text before the first field, and around the last
+        *values, answer = (reading.text_of(record, name, where) for name in reading.names)
+        question = "".join(literal + value for literal, value in zip(["", *reading.literals[1:]], values))
+        return [Turn("user", question), Turn("assistant", answer, bool(answer.strip()))]
+    turns, unread = [], {name for name in ("tools", "functions") if record.get(name)}
+    for system in filter(None, map(record.get, ("system", "system_prompt"))):
+        text = _text_of(_parsed(system))
+        turn = read_turn({"role": "system", "content": text if isinstance(text, str) else system}, f"{where}: system")
+        turns = [turn._replace(scored=reading.scores_all)]
+    for name in reading.fields_in(record):
+        value = value_at(record, name)
+        if name in PAIR and isinstance(value, str) and not is_turns(value):
+            value = [{"role": "user" if name == "prompt" else "assistant", "content": value}]
+        if not isinstance(value := _parsed(value), list | None):
+            fix = "if it is cut short, correct it there. Give chats and other records to separate runs"
+            raise UserError(f'{where} has no list of turns in "{name}"; {fix}')
+        for i, given in enumerate(value or [], 1):
+            turn = read_turn(given, f'{where}: turn {i} of "{name}"')
+            is_answer = turn.role == "assistant" and name != "prompt"
+            turns.append(turn._replace(scored=turn.scored and (is_answer or reading.scores_all)))
+            unread |= {key for key, x in given.items() if x not in (None, "", [], {})}
+    for name in unread - {"role", "content", "from", "value", "weight"}:
+        reading.notes.setdefault(name, f'the field "{name}" of a chat is not read, as in {where}')
+    return turns[1:] if len(turns) > 1 and turns[0] == turns[1] else turns  # some give the system turn in both ways

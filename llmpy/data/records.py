@@ -1,223 +1,228 @@
 """Reads CSV, TSV, JSON, Parquet and Arrow files, one record at a time. Each comes with its location, for messages."""
 
+import codecs
 import csv
+import gzip
+import io
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from dist import UserError
-from llmpy.data import chats
-from llmpy.data.decoding import import_pyarrow, look_at, no_nuls
-from llmpy.data.documents import Reading
+from llmpy.hub import refuse_lfs_pointer
 
-PlacedRecord = tuple[str, Any]
+Records = Iterator[tuple[str, Any]]
+Wanted = list[list[str]]  # the sets of columns that may hold the text, best first
 
-MAX_RECORD = 1 << 28  # characters of JSON
-MAX_CELL = 1 << 24  # characters
-_BLOCK = 1 << 16
-_ROWS_AT_A_TIME = 32  # of Parquet and Arrow. They are few, because a row may be a whole book
-_ABOVE_HEADER = 20  # the lines in which a header is looked for
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of the others unquoted
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+MAX_RECORD, MAX_CELL, BLOCK = 1 << 28, 1 << 24, 1 << 16  # characters
+PLAIN_TEXT = "plain text"
+BESIDE_TURNS = ["system", "system_prompt", "tools", "functions"]  # the other columns that belong to a chat
+_KINDS = dict.fromkeys([".csv", ".tsv", ".tab"], "table") | dict.fromkeys([".jsonl", ".ndjson", ".json"], "JSON")
+_KINDS |= {".parquet": "Parquet"} | dict.fromkeys([".arrow", ".feather", ".ipc"], "Arrow")
+_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
+_BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_DELIMITERS = "\t,;|\x1f"  # the last is for a single column, whose cells may hold any of the others unquoted
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]+")
 
 
-def json_values(file: IO[str], path: Path) -> Iterator[PlacedRecord]:
+def _pyarrow(path: Path) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError(f"reading {path} needs pyarrow; run pip install pyarrow") from error
+    return pyarrow
+
+
+@contextmanager
+def opened(path: Path, encoding: str) -> Iterator[IO[str]]:
+    """The file as text, whether it is compressed or not. A byte-order mark overrules `encoding`."""
+    refuse_lfs_pointer(path)
+    try:
+        with open(path, "rb") as raw:
+            binary: Any = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            if raw.peek().startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+                binary = io.BufferedReader(_pyarrow(path).CompressedInputStream(raw, "zstd"))
+            encoding = next((name for mark, name in _BOMS.items() if binary.peek(4).startswith(mark)), encoding)
+            if "\0" in binary.peek(4).decode(encoding, "ignore"):  # binary data often passes for UTF-8
+                raise UnicodeError("it holds NUL characters")
+            yield io.TextIOWrapper(binary, encoding)
+    except LookupError as error:
+        raise UserError(f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16-le") from error
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). If it is text, name its encoding with "
+            "--encoding, such as cp1252 or utf-16-le. Otherwise unpack an archive, save a spreadsheet as CSV, give "
+            "token shards to --input_bin, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
+        ) from error
+    except (EOFError, zlib.error, OSError) as error:
+        raise UserError(f"cannot read {path} ({error}); if it is cut off or damaged, download it again") from error
+
+
+def kind_of(path: Path, encoding: str, wanted: Wanted) -> str:
+    """By the end of its name. A spreadsheet also saves a table with tabs as .txt."""
+    ending = Path(re.sub(r"(\.gz|\.zstd?)?(\?.*)?$", "", path.name.lower(), count=1)).suffix
+    if ending == ".txt":
+        with opened(path, encoding) as file:
+            line = file.readline(BLOCK)
+        if "\t" in line and any(len(_places(_cells(line, "\t"), names)) == len(names) for names in wanted):
+            return "table"
+    return _KINDS.get(ending, PLAIN_TEXT)
+
+
+def read_records(path: Path, encoding: str, wanted: Wanted) -> Records:
+    """A file whose name does not say what it holds is read as JSON."""
+    kind, columns = kind_of(path, encoding, wanted), [*itertools.chain(*wanted), *BESIDE_TURNS]
+    if kind in ("Parquet", "Arrow"):
+        return _columnar_rows(path, kind, columns)
+    return _table_rows(path, encoding, wanted, columns) if kind == "table" else _json_values(path, encoding)
+
+
+def _json_values(path: Path, encoding: str) -> Records:
     """The items of an array, or else values that follow one another, however they are spread over lines."""
-    decoder, text, at, line = json.JSONDecoder(strict=False), "", 0, 1
-    in_array = False
-
-    def read_on() -> bool:
-        nonlocal text, at
-        if len(text) - at >= MAX_RECORD:
-            raise UserError(f"{path}, line {line} begins a record over the limit of {MAX_RECORD} characters; split it")
-        more = no_nuls(file.read(max(_BLOCK, min(len(text) - at, MAX_RECORD - len(text) + at))))
-        text, at = text[at:] + more, 0
-        return bool(more)
-
-    while at < len(text) or read_on():
-        if gap := _BETWEEN_VALUES.match(text, at).end() - at:  # type: ignore[union-attr]
-            end = at + gap
-        elif text[at] == ("]" if in_array else "["):
-            end, in_array = at + 1, not in_array
-        else:
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                wrong = line + text.count("\n", at, error.pos)
-                cut_short = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
-                if cut_short and read_on():
-                    continue
-                raise UserError(f"{path}, line {wrong} is not JSON ({error.msg}); correct it there") from error
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{path}, line {line} is not JSON ({error}); correct it there") from error
-            yield f"{path}, line {line}", value
-        line, at = line + text.count("\n", at, end), end
+    with opened(path, encoding) as file:
+        decoder, text, at, line, in_array = json.JSONDecoder(strict=False), file.read(BLOCK), 0, 1, False
+        has_a_list_a_line = bool(re.match(r"\s*\[.*\]\s*\n\s*\[", text))  # each is a chat
+        while at < len(text):
+            if gap := _BETWEEN_VALUES.match(text, at):
+                end = gap.end()
+            elif text[at] == ("]" if in_array else "[") and not has_a_list_a_line:
+                end, in_array = at + 1, not in_array
+            else:
+                try:
+                    value, end = decoder.raw_decode(text, at)
+                except (ValueError, RecursionError) as error:
+                    if len(text) - at >= MAX_RECORD:
+                        raise UserError(f"{path}, line {line} is over {MAX_RECORD:,} characters; split it") from error
+                    reason, place = getattr(error, "msg", str(error)), getattr(error, "pos", at)
+                    is_cut_short = place > len(text) - 16 or reason.startswith("Unterminated")
+                    if is_cut_short and (more := file.read(max(BLOCK, len(text) - at))):
+                        text, at = text[at:] + more, 0
+                        continue
+                    line += text.count("\n", at, place)
+                    raise UserError(f"{path}, line {line} is not JSON ({reason}); correct it there") from error
+                yield f"{path}, line {line}", value
+            line, at = line + text.count("\n", at, end), end
+            if at == len(text):
+                text, at = file.read(BLOCK), 0
     if in_array:
         raise UserError(f"{path} ends before its array is closed with ]; download or save it again")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """The cells of a header line, stripped so that they can be compared with names."""
-    row = next(csv.reader([line.lstrip("\ufeff")[:_BLOCK]], delimiter=delimiter, skipinitialspace=True), [])
+    row = next(csv.reader([line[:BLOCK]], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in row]
 
 
-def _places(header: list[str], name: str) -> list[int]:
-    exact = [i for i, cell in enumerate(header) if cell == name]
-    return exact or [i for i, cell in enumerate(header) if cell.casefold() == name.casefold()]
+def _places(header: list[str], names: list[str]) -> dict[str, int]:
+    """The columns that have these names. Case matters only if two columns differ in nothing else."""
+    folded = [cell.casefold() for cell in header]
+    found = [name for name in names if name.casefold() in folded]
+    return {name: header.index(name) if name in header else folded.index(name.casefold()) for name in found}
 
 
-def delimiter_of(line: str, names: list[str]) -> str | None:
-    """The delimiter, if this line is a header with these columns."""
-    for delimiter in _NO_DELIMITER + _DELIMITERS:
-        if all(name and _places(_cells(line, delimiter), name) for name in names):
-            return delimiter
-    return None
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with opened(path, encoding) as file:
+        for line in iter(lambda: file.readline(MAX_CELL), ""):
+            if len(line) == MAX_CELL:
+                raise UserError(f"{path} has a line over {MAX_CELL:,} characters; save it as JSON Lines")
+            yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    for line in iter(lambda: file.readline(MAX_CELL), ""):
-        if len(line) == MAX_CELL:
-            raise UserError(f"{path} has a line over the limit of {MAX_CELL} characters; save it as JSON Lines")
-        yield no_nuls(line).rstrip("\x1a")
+def _has_no_quoting(lines: Iterator[str], width: int) -> bool:
+    """Many tables with tabs have none. Then every line is a whole row, and some cell is not validly quoted."""
+    has_a_stray_quote = False
+    for cells in (line.rstrip("\n").split("\t") for line in lines if line.strip()):
+        if len(cells) < width or "".join(cells[width:]).strip():
+            return False
+        has_a_stray_quote |= any(x[:1] == '"' and not re.fullmatch(r'"[^"]*(""[^"]*)*"', x) for x in cells)
+    return has_a_stray_quote
 
 
-def table_rows(file: IO[str], path: Path, reading: Reading) -> Iterator[PlacedRecord]:
-    """The header is the first line that has the wanted columns. That line also decides the delimiter."""
-    lines = _lines(file, path)
-    top = list(itertools.islice(lines, _ABOVE_HEADER))
-    for names, at in itertools.product(reading.alternatives, range(len(top))):
-        if delimiter := delimiter_of(top[at], names):
+def _table_rows(path: Path, encoding: str, wanted: Wanted, columns: list[str]) -> Records:
+    """The header is the first of 20 lines that has the wanted columns. That line also decides the delimiter."""
+    top = list(itertools.islice(_lines(path, encoding), 20))
+    for names, at, delimiter in itertools.product(wanted, range(len(top)), _DELIMITERS):
+        header = _cells(top[at], delimiter)
+        if len(_places(header, names)) == len(names) and (len(header) > 1 or delimiter == _DELIMITERS[-1]):
             break
     else:
-        if not "".join(top).strip():
-            return
-        raise UserError(_no_header(top, path, reading))
-    if delimiter == _NO_DELIMITER and "\t" in top[at]:  # pandas gives its column of row numbers no name
-        delimiter = delimiter if reading.keeps_misreading(str(path), "reads whole lines as the text") else "\t"
-    header = _cells(top[at], delimiter)
-    columns = f"its columns are {', '.join(filter(None, header))}"
-    if twice := [name for name in names if len(_places(header, name)) > 1]:
-        raise UserError(f'{path} has more than one column "{twice[0]}" ({columns}); rename all but one')
-    if titles := [x.strip() for x in top[:at] if x.strip(_DELIMITERS + '" \n\ufeff') and "sep=" not in x[:6]]:
-        reading.notes.setdefault("title", f"{path}: the text above the header is skipped: {titles[0][:60]}")
-    places = {name: found[0] for name in [*names, "system", *chats.BESIDE_TURNS] if (found := _places(header, name))}
-    width = max(i for i, cell in enumerate(header) if cell) + 1
+        if start := "".join(top[:2]).strip()[:300]:
+            fix = "name a column with --text_field or --text_template, or add a header if there is none"
+            raise UserError(f"{path} has no header with the columns {wanted[0]}. It begins {start!r}; {fix}")
+        return
+    if any(header.count(name) > 1 for name in names):
+        raise UserError(f"{path} has more than one column of the same name, in {header}; rename all but one")
+    places, width = _places(header, columns), max(i for i, cell in enumerate(header) if cell) + 1
     how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[at], "strict": True}
-    quoting = (
-        _Quoting(path, reading, at + 1, width if reading.version > 2 else len(header)) if delimiter == "\t" else None
-    )
-    if quoting and quoting.absent:
+    if delimiter == "\t" and _has_no_quoting(itertools.islice(_lines(path, encoding), at + 1, None), width):
         how["quoting"] = csv.QUOTE_NONE
-        reading.notes.setdefault("quotes", f'{path} has a row on each line, so a " in it is treated as text')
-    hint = quoting.hint if quoting else ""
-    rows = csv.reader(itertools.chain(top[at + 1 :], lines), **how)
-    fix = f'put a cell that holds a {delimiter!r} or a line break in quotes, and write each " inside it as ""'
-    fix = fix.replace(f"a {_NO_DELIMITER!r} or ", "")
-    while True:
-        where = f"{path}, line {at + rows.line_num + 2}"
-        limit = csv.field_size_limit(MAX_CELL)  # this limit is global, so it is restored below
-        try:
-            row = next(rows, None)
-        except csv.Error as error:
-            raise UserError(f"{where} is not a row of a table ({error}; {columns}); {fix}{hint}") from error
-        finally:
-            csv.field_size_limit(limit)
-        if row is None:
-            break
-        if not any(cell.strip() for cell in row) or [cell.strip().lstrip("\ufeff") for cell in row] == header:
-            continue  # a header is repeated where files have been joined
-        if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
-            raise UserError(
-                f"{where} has {len(row)} cell{'s' * (len(row) > 1)}, and the header has {len(header)} ({columns}); "
-                f"{fix}; or delete the line, if it is no record{hint}"
-            )
-        if quoting:
-            quoting.count(row, where)
-        yield where, {name: reading.cell(row[i], where) if name in names else row[i] for name, i in places.items()}
-    if quoting:
-        quoting.refuse_merged_rows()
-
-
-class _Quoting:
-    """Many tables with tabs use no quoting. If one is read with quoting, two quotes merge all the rows between them."""
-
-    def __init__(self, path: Path, reading: Reading, skipped: int, width: int) -> None:
-        self._reading, self._width = reading, width
-        self.hint = ""  # names the first line that is not a complete row
-        self._excess = 0  # inside quotes, each line that looks like a row adds 1, and each other line subtracts 1
-        self._first = ""  # where the first quote with such lines opens
-        self.absent = look_at(path, reading.encoding, lambda file: self._never_quotes(_lines(file, path), skipped))
-
-    def _never_quotes(self, lines: Iterator[str], skipped: int) -> bool:
-        """True if every line is a complete row, and some cell is not validly quoted."""
-        stray = False
-        for number, line in itertools.islice(enumerate(lines, 1), skipped, None):
-            if not line.strip():
-                continue
-            cells = line.rstrip("\n").split("\t")
-            extra = cells[self._width :]
-            if len(cells) < self._width or "".join(extra).strip() or (extra and self._reading.version < 3):
-                self.hint = f". If quotes are just text in this file, give line {number} exactly {self._width} cells"
-                return False
-            if '"' in line:
-                stray |= any(x[:1] == '"' and (x[1:][-1:] != '"' or '"' in x[1:-1].replace('""', "")) for x in cells)
-        return stray
-
-    def _looks_like_a_row(self, line: str) -> bool:
-        return line.count("\t") >= self._width - 1 and "\t" in line.lstrip("\t")  # but indented code does not
-
-    def count(self, row: list[str], where: str) -> None:
-        lines = list(filter(str.strip, "\t".join(row).split("\n")))
-        if len(lines) > 1:
-            excess = sum(1 if self._looks_like_a_row(line) else -1 for line in lines)
-            self._excess += excess
-            self._first = self._first or (where if excess > 0 else "")
-
-    def refuse_merged_rows(self) -> None:
-        if self._excess > 0 and not self._reading.keeps_misreading(self._first, "reads several lines as one row"):
-            raise UserError(
-                f"{self._first} opens a quote, and the lines inside it look like rows of their own{self.hint}. "
-                "If those lines are really one cell, save the table with commas, or as JSON Lines"
-            )
-
-
-def _no_header(lines: list[str], path: Path, reading: Reading) -> str:
-    rows = [[cell for cell in _cells(line, d) if cell] for line in lines if "sep=" not in line[:6] for d in _DELIMITERS]
-    header = next((row for row in rows if len(row) > 1), None) or next(filter(None, rows), [])
-    missing = next((name for name in reading.names if not _places(header, name)), reading.names[0])
-    return (
-        f'{path} has no column "{missing}" (its columns are {", ".join(cell[:40] for cell in header[:40])}); '
-        f"{reading.advice}. If it has no header, add a first line with the columns' names"
-    )
-
-
-def _batches(pyarrow: Any, path: Path, reading: Reading) -> Iterator[tuple[list[str], Any]]:
-    """The names of all the columns, and a few rows of the columns that are needed."""
-    with pyarrow.OSFile(str(path)) as raw:
-        if path.suffix.lower() == ".parquet":
-            file = pyarrow.parquet.ParquetFile(raw, buffer_size=_BLOCK, pre_buffer=False)  # a page at a time
-            names = file.schema_arrow.names
-            for group in range(file.num_row_groups):
-                how = {"columns": reading.columns(names) or names[:1], "use_threads": False}
-                yield from ((names, batch) for batch in file.iter_batches(_ROWS_AT_A_TIME, [group], **how))
-            return
-        raw.seek(8 if raw.read(6) == b"ARROW1" else 0)  # Arrow's file format is this mark, a stream, and an index
-        for batch in pyarrow.ipc.open_stream(raw):
-            names = batch.schema.names
-            batch = batch.select(reading.columns(names) or names[:1])
-            yield from ((names, batch.slice(i, _ROWS_AT_A_TIME)) for i in range(0, len(batch), _ROWS_AT_A_TIME))
-
-
-def columnar_rows(path: Path, reading: Reading) -> Iterator[PlacedRecord]:
-    pyarrow, number = import_pyarrow(path), itertools.count(1)
+    limit = csv.field_size_limit(MAX_CELL)  # this limit is global, so it is restored below
+    rows = csv.reader(itertools.islice(_lines(path, encoding), at + 1, None), **how)
+    line, has_quoted_lines = at + 2, False
     try:
-        for names, batch in _batches(pyarrow, path, reading):
-            unread = dict.fromkeys(names)  # so that a message can list them
-            yield from ((f"{path}, row {next(number)}", unread | row) for row in batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a valid {path.suffix[1:].title()} file ({error}); download it again") from error
+        for row in rows:
+            if "".join(row).strip() and [cell.strip() for cell in row] != header:  # joined files repeat their header
+                if len(row) < width or "".join(row[len(header) :]).strip():
+                    raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
+                tabs = [x.strip().count("\t") for x in "\t".join(row).split("\n") if delimiter == "\t" and x]
+                if tabs[1:] and not has_quoted_lines and all(tabs) and tabs[0] == tabs[-1] == width - 1:
+                    raise csv.Error("it opens a quote, and the lines inside look like rows of their own")
+                has_quoted_lines |= len(tabs) > 1
+                yield f"{path}, line {line}", {name: row[i] for name, i in places.items()}
+            line = at + rows.line_num + 2
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line} is not a row of the table ({error}). Give each row one cell for each column. Put a "
+            'cell that holds the delimiter, a line break or a " in quotes, and write each " inside it as ""'
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _batches(pyarrow: Any, raw: Any, kind: str, columns: list[str]) -> Iterator[Any]:
+    """A few rows at a time, of the wanted columns. If there are none of those, a message will list the others."""
+    if kind == "Parquet":
+        file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK, pre_buffer=False)  # a page at a time
+        used = [name for name in file.schema_arrow.names if name in columns] or None
+        for group in range(file.num_row_groups):
+            unpacked = file.metadata.row_group(group).total_byte_size
+            may_have_a_huge_cell = unpacked > 100 * raw.size()  # ordinary text does not compress so well
+            if may_have_a_huge_cell and unpacked > MAX_RECORD:
+                raise OverflowError(f"a row group of {unpacked:,} bytes, once it is unpacked")
+            yield from file.iter_batches(1 if may_have_a_huge_cell else 32, [group], used, use_threads=False)
+        return
+    is_a_file = raw.read(6) == b"ARROW1"
+    raw.seek(0)
+    reader = pyarrow.ipc.open_file(raw) if is_a_file else pyarrow.ipc.open_stream(raw)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_a_file else reader:
+        batch = batch.select([name for name in batch.schema.names if name in columns] or batch.schema.names)
+        yield from (batch.slice(first, 32) for first in range(0, len(batch), 32))
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """The datasets library stores an object whose keys vary in Arrow's JSON type, which pyarrow returns as a string."""
+    if isinstance(value, str) and len(value) > MAX_RECORD:
+        raise OverflowError(f"a text of {len(value):,} characters")
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+    return json.loads(value) if value and getattr(kind, "extension_name", "") == "arrow.json" else value
+
+
+def _columnar_rows(path: Path, kind: str, columns: list[str]) -> Records:
+    refuse_lfs_pointer(path)
+    pyarrow, number = _pyarrow(path), itertools.count(1)
+    try:
+        with pyarrow.OSFile(str(path)) as raw:
+            for batch in _batches(pyarrow, raw, kind, [*columns, *(name.split(".")[0] for name in columns)]):
+                yield from ((f"{path}, row {next(number)}", _decoded(row, batch.schema)) for row in batch.to_pylist())
+    except OverflowError as error:
+        raise UserError(f"{path} has {error}, over the limit of {MAX_RECORD:,}; split it") from error
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path} is not a valid {kind} file ({error}); download it again") from error

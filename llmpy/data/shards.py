@@ -6,37 +6,23 @@ that a checkpoint must keep. Rows are read when needed: memory does not grow wit
 """
 
 import bisect
-import copy
 import hashlib
 import itertools
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist import UserError
-from llmpy.console import warn
-from llmpy.data.files import find_files
 from llmpy.hub import refuse_lfs_pointer
-from llmpy.tokenizer import Tokenizer, tokenizer_beside
-from train_gpt2 import GPT2_VOCAB
+from llmpy.tokenizer import MAX_VOCAB
 
 HEADER_BYTES = 1024  # llm.c's files begin with 256 little-endian int32
-MAX_SHARD_TOKENS = 2**31 - 1  # the header's count is an int32
-_TOKENS_MAGIC = 20240520
-_OTHER_MAGICS = {
-    20240801: "a Llama-3 shard of uint32 tokens",
-    20240326: "an llm.c model (which goes to --model)",
-    20240327: "an llm.c debug state",
-    20240328: "an llm.c tokenizer",
-}
-_SIGNATURES = {b"PK\x03\x04": "a zip", b"\x1f\x8b\x08": "a gzip", b"PAR1": "a Parquet"}
-_MAKE_SHARDS = "make GPT-2 shards with python -m dev.prepare_data, or give text to --input_text"
+_MAGIC = 20240520
+_OTHER_MAGICS = {20240801: "a Llama-3 shard of uint32 tokens", 20240326: "an llm.c model (which goes to --model)"}
 _BLOCK, _READ_WHOLE = 1 << 16, 1 << 25  # tokens
 
 
@@ -45,113 +31,64 @@ def header(*fields: int) -> bytes:
 
 
 def shard_header(count: int) -> bytes:
-    return header(_TOKENS_MAGIC, 1, count)
+    return header(_MAGIC, 1, count)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """`count` tokens, from byte `offset` of a file."""
+    """`count` numbers, from byte `offset` of a file."""
 
     path: Path
     offset: int
     count: int
     dtype: str = "<u2"
 
-    def read(self, start: int, count: int, V: int) -> np.ndarray:
-        """Returns uint16, whatever dtype the file has."""
+    def read(self, start: int, count: int, V: int = MAX_VOCAB) -> np.ndarray:
+        """Each number must be below V."""
         width = np.dtype(self.dtype).itemsize
         try:
             with open(self.path, "rb", buffering=0) as file:
                 file.seek(self.offset + width * start)
-                raw = file.read(width * count)
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}; put the file back and resume") from error
-        if len(raw) < width * count:
-            raise UserError(f"{self.path} has been cut short since the run began; put the whole file back and resume")
-        tokens = np.frombuffer(raw, self.dtype)
-        if count and tokens.dtype.kind == "i" and tokens.min() < 0:
-            raise UserError(f"{self.path} holds {tokens.min()}, which is no token id; give tokens without padding")
-        if count and tokens.max() >= V:
-            fix = (
-                "for GPT-2 tokens use --tokenizer gpt2, and a model that large"
-                if V < GPT2_VOCAB and tokens.max() < GPT2_VOCAB
-                else _MAKE_SHARDS
-            )
-            fix += "; for another vocabulary, give --tokenizer the one that made them"
-            raise UserError(f"{self.path} holds token id {tokens.max()}, beyond the vocabulary of {V}; {fix}")
-        return tokens.astype("<u2", copy=False)
+                tokens = np.frombuffer(file.read(width * count), self.dtype, count)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self.path} is gone or cut short ({error}); put the file back, and resume") from error
+        if len(wrong := tokens[(tokens < 0) | (tokens >= V)]):
+            fix = "give --tokenizer the one that made the file, as in --tokenizer gpt2, and a model that large"
+            raise UserError(f"{self.path} holds token id {wrong[0]}, beyond the vocabulary of {V}; {fix}")
+        return tokens
+
+    def blocks(self, part: range) -> Iterator[np.ndarray]:
+        return (self.read(start, min(_BLOCK, part.stop - start)) for start in part[::_BLOCK])
 
 
 def open_shard(path: Path) -> Shard:
     """An llm.c shard, a .npy file, or nanoGPT's bare uint16. No GPT-2 token id can be mistaken for a magic number."""
     refuse_lfs_pointer(path)
     try:
-        size = path.stat().st_size
         with open(path, "rb") as file:
-            start = file.read(4096)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}; give a token file that you may read") from error
-    if start.startswith(b"\x93NUMPY"):
-        return _open_npy(path)
+            start, size = file.read(4096), path.stat().st_size
+        array = np.load(path, mmap_mode="r") if start.startswith(b"\x93NUMPY") else None  # never loads a pickle
+    except Exception as error:  # numpy raises many kinds
+        raise UserError(f"cannot read {path} as numbers ({error}); download or make it again") from error
     magic, version, count = np.frombuffer(start[:12].ljust(12, b"\0"), "<i4").tolist()
-    if magic == _TOKENS_MAGIC:
-        if size >= HEADER_BYTES and version != 1:
-            raise UserError(f"{path} is a token shard of version {version}, and only 1 is known; {_MAKE_SHARDS}")
-        if count < 0 or size != HEADER_BYTES + 2 * count:
-            raise UserError(
-                f"{path} is truncated or damaged: its header promises {count} tokens ({HEADER_BYTES + 2 * count} "
-                f"bytes) and the file has {size} bytes; download or make it again"
-            )
-        return Shard(path, HEADER_BYTES, count)
-    if what := _OTHER_MAGICS.get(magic) or _not_tokens(start, size):
-        raise UserError(f"{path} is {what}, not a file of uint16 tokens; {_MAKE_SHARDS}")
-    return Shard(path, 0, size // 2)
-
-
-def _open_npy(path: Path) -> Shard:
-    try:
-        array = np.load(path, mmap_mode="r")  # reads only the header, and never a pickle
-    except (ValueError, OSError, EOFError, OverflowError, SyntaxError, TokenError) as error:
-        raise UserError(f"{path} is not a valid .npy file of numbers ({error}); download or make it again") from error
-    if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise UserError(
-            f"{path} holds {array.dtype} of shape {array.shape}, and not one row of token ids; save them with "
-            "np.save(path, tokens.reshape(-1).astype(np.uint16))"
-        )
-    return Shard(path, array.offset, len(array), array.dtype.str)
-
-
-def _not_tokens(start: bytes, size: int) -> str | None:
-    """A bare file has no header to check, so look for signs that it is something else."""
-    if size == 0:
-        return "empty"
-    for signature, kind in _SIGNATURES.items():
-        if start.startswith(signature):
-            return f"{kind} file"
-    # The high byte of any id below 2304 is a control character, and such ids are everywhere in real tokens.
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or min(start) >= 9:
-        return "text"
-    if size % 2:
-        return "truncated (an odd number of bytes)"
-    if len(start) >= 64 and not np.frombuffer(start, "<u2")[1::2].any():
-        return "made of zeros or of 32- or 64-bit integers"
-    return None
-
-
-def tokenizer_of_shards(patterns: list[str], V: int | None) -> Tokenizer | None:
-    """The tokenizer that was left beside the shards that these patterns match, if any."""
-    found: dict[Path, Tokenizer | None] = {}
-    for pattern in filter(None, patterns):
-        with suppress(UserError):  # a wrong pattern is reported when the data is opened; a plan needs no data
-            folders = dict.fromkeys(path.parent for path in find_files(pattern, ""))
-            found |= {folder: tokenizer_beside(folder, V) for folder in folders if folder not in found}
-    first = next(filter(None, found.values()), None)
-    for folder, other in found.items():
-        if first and not other:
-            warn(f"the shards in {folder} do not say whose tokens they hold, and are assumed to be from {first}")
-        elif first and other and other.key != first.key:
-            raise UserError(f"some shards were made with {first}, and some with {other}; make them all with one")
-    return first
+    if array is not None:
+        if array.dtype.kind in "iu" and array.ndim == 1:
+            return Shard(path, array.offset, len(array), array.dtype.str)
+        what = f"an array of {array.dtype}, of shape {array.shape}"
+    elif magic == _MAGIC:
+        if version == 1 and size == HEADER_BYTES + 2 * count >= HEADER_BYTES:
+            return Shard(path, HEADER_BYTES, count)
+        what = f"truncated or damaged (it has {size} bytes, and promises {count} tokens in version {version})"
+    elif magic in _OTHER_MAGICS or size == 0:
+        what = _OTHER_MAGICS.get(magic, "empty")
+    elif start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08", b"PAR1", b"\xff\xfe", b"\xfe\xff")) or min(start) >= 9:
+        what = "text or an archive"  # in real tokens, the high byte of any id below 2304 is a control character
+    elif size % 2 or (size >= 64 and not np.frombuffer(start, "<u2")[1::2].any()):
+        what = "cut short, or made of zeros or of 32- or 64-bit integers"
+    else:
+        return Shard(path, 0, size // 2)
+    fix = "make shards with python -m dev.prepare_data, or give text to --input_text"
+    raise UserError(f"{path} is {what}, and not one row of uint16 token ids; {fix}")
 
 
 class Dataset:
@@ -169,7 +106,7 @@ class Dataset:
             digest.update(b"%d:" % shard.count)
             starts = range(0, shard.count, _BLOCK)
             for start in starts if self.tokens <= _READ_WHOLE else [*starts[:1], *starts[-1:]]:
-                digest.update(shard.read(start, min(_BLOCK, shard.count - start), V).tobytes())
+                digest.update(shard.read(start, min(_BLOCK, shard.count - start), V).astype("<u2").tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
     def batch(self, positions: Iterable[int]) -> Tensor:
@@ -178,29 +115,8 @@ class Dataset:
         for position in positions:
             row = row_at(position, self.rows, self.seed)
             i = bisect.bisect_right(self._first_row, row) - 1
-            rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V))
-        return torch.from_numpy(np.stack(rows).astype(np.int64))
-
-    def tails(self) -> list[Tensor]:
-        """The ends of the shards, too short to be rows. Each is a batch of one."""
-        starts = [(end - first) * self.T for first, end in itertools.pairwise(self._first_row)]
-        tails = [shard.read(start, shard.count - start, self.V) for shard, start in zip(self.shards, starts)]
-        return [torch.from_numpy(tail.astype(np.int64))[None] for tail in tails if len(tail) > 1]
-
-    def occurrences(self, token: int, limit: int) -> int:
-        """How often a token comes in the first `limit` tokens."""
-        found = 0
-        for shard in self.shards:
-            end, limit = min(shard.count, limit), limit - shard.count
-            blocks = (shard.read(start, min(_BLOCK, end - start), self.V) for start in range(0, end, _BLOCK))
-            found += sum(int((block == token).sum()) for block in blocks)
-        return found
-
-    def first_batch(self, B: int) -> Tensor:
-        """The start of the data, unshuffled."""
-        unshuffled = copy.copy(self)
-        unshuffled.seed = None
-        return unshuffled.batch(range(B))
+            rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V).astype(np.int64))
+        return torch.from_numpy(np.stack(rows))
 
     def micro_batches(self, position: int, count: int, B: int, rank: int = 0, world: int = 1) -> list[Tensor]:
         """This rank's share of `count` rows from `position` on. Ranks take turns, B rows at a time."""
@@ -209,23 +125,18 @@ class Dataset:
 
 
 def row_at(position: int, rows: int, seed: int | None) -> int:
-    """The row that comes at a position, counted from the start of the first epoch. Without a seed, in file order."""
-    epoch, row = divmod(position, rows)
-    return row if seed is None else _permute(row, rows, f"{seed}:{epoch}")
+    """The row that comes at a position, counted from the start of the first epoch. Without a seed, in file order.
 
-
-def _permute(i: int, n: int, key: str) -> int:
-    """Element i of a shuffle of range(n), with no table: a Feistel cipher, applied until it lands below n.
-
-    Checkpoints store only a position in this order, so it must never change.
+    The shuffle needs no table: it is a Feistel cipher, applied until it lands on a row. It must never change.
     """
-    bits = max(1, ((n - 1).bit_length() + 1) // 2)
+    epoch, row = divmod(position, rows)
+    bits = max(1, ((rows - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
-    while True:
-        left, right = i >> bits, i & mask
+    while seed is not None:
+        left, right = row >> bits, row & mask
         for round_ in range(4):
-            noise = hashlib.blake2b(f"{key}:{round_}:{right}".encode(), digest_size=8).digest()
+            noise = hashlib.blake2b(f"{seed}:{epoch}:{round_}:{right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
-        i = left << bits | right
-        if i < n:
-            return i
+        if (row := left << bits | right) < rows:
+            break
+    return row

@@ -5,8 +5,9 @@ from typing import Protocol
 from dist import UserError
 from llmpy.architectures import family
 from llmpy.flags import LIMITS
-from llmpy.tokenizer import Tokenizer, tokenizer_by_size
-from train_gpt2 import Config, Fill
+from llmpy.settings import tokenizer_for
+from llmpy.tokenizer import BYTE_VOCAB, MissingTokenizer, Tokenizer
+from train_gpt2 import GPT2_VOCAB, Config, Fill
 
 
 class Source(Protocol):
@@ -27,7 +28,12 @@ class Source(Protocol):
 
     def assumed_tokenizer(self, name: str) -> Tokenizer:
         """For a model that has no tokenizer files."""
-        return tokenizer_by_size(name, self.config.V)
+        if (V := self.config.V) == BYTE_VOCAB or GPT2_VOCAB <= V <= Config(1, 1, 1).Vp:
+            return Tokenizer(tokenizer_for(V))
+        return MissingTokenizer(
+            f"{name} has {V:,} tokens, and no tokenizer files to say what they are; "
+            "give --tokenizer a tokenizer.json, or nanoGPT's meta.pkl"
+        )
 
     def source_copy(self) -> str:
         """The folder with a copy of the edited code that made it, or ""."""

@@ -7,16 +7,15 @@ from typing import Any
 from dist import UserError
 from llmpy import console
 from llmpy.console import warn
-from llmpy.data import require_fit
 from llmpy.inference.sampling import next_tokens, whole_characters
 from llmpy.tokenizer import ChatTemplate, Tokenizer, Turn
 from train_gpt2 import Model
 
 
 def template_for_chat(tokenizer: Tokenizer, V: int) -> ChatTemplate:
-    require_fit(tokenizer, V)
+    tokenizer.require_fit(V)
     if not (template := ChatTemplate(tokenizer)).is_own:
-        warn("this model has no chat template, so it may not answer well; train it with --loss_on answers first")
+        warn("this model has no chat template, so it may not answer well; train it on chats first")
     return template
 
 

@@ -172,8 +172,8 @@ def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_
     check_prompt(tokens.tolist(), V, window)
     if stop_at_end and not tokenizer.end_ids:
         raise UserError(f"{tokenizer} has no end-of-text token to stop at; drop --stop_at_end")
-    if lost := tokenizer.describe_lost_text(set(prompt), tokenizer.count_unknown(tokens), len(tokens)):
-        warn(f"of the prompt, {lost}")
+    if lost := tokenizer.lost_in(prompt, tokens.tolist()):
+        warn(f"the prompt {lost}")
 
 
 def continue_text(

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +13,8 @@ from tqdm import tqdm
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import data, hub
-from llmpy.data import Conversations, Rows
+from llmpy import data
+from llmpy.data import Conversations, Dataset, Rows
 from llmpy.tokenizer import Tokenizer
 from llmpy.twins import without_cudnn
 from train_gpt2 import Config, Model
@@ -34,15 +33,14 @@ def _for_this_rank(batches: Sequence[_T], ranks: Ranks, pause: Pause) -> Iterato
         yield from batches[first + ranks.rank : first + ranks.rank + 1]
 
 
-def validation_loss(model: Model, val: Rows, tokens: int, B: int, pause: Pause = no_pause) -> float:
-    """The mean loss over the complete rows in the first `tokens` tokens, computed B rows at a time."""
-    rows = min(val.rows, tokens // val.T)
+def validation_loss(model: Model, val: Rows, rows: Sequence[int], B: int, pause: Pause = no_pause) -> float:
+    """The mean loss over these rows, computed B rows at a time."""
     loss, count, _ = _totals(model, _row_batches(val, rows, B, model.ranks, pause))
     return loss / count
 
 
-def _row_batches(val: Rows, rows: int, B: int, ranks: Ranks, pause: Pause) -> Iterator[train_gpt2.Batch]:
-    return (val.batch(range(first, min(first + B, rows))) for first in _for_this_rank(range(0, rows, B), ranks, pause))
+def _row_batches(val: Rows, rows: Sequence[int], B: int, ranks: Ranks, pause: Pause) -> Iterator[train_gpt2.Batch]:
+    return (val.batch(rows[first : first + B]) for first in _for_this_rank(range(0, len(rows), B), ranks, pause))
 
 
 def _totals(model: Model, batches: Iterable[train_gpt2.Batch], sizes: Tensor | None = None) -> tuple[float, int, int]:
@@ -57,19 +55,25 @@ def _totals(model: Model, batches: Iterable[train_gpt2.Batch], sizes: Tensor | N
     return sum(losses), sum(counts), sum(all_sizes)
 
 
+def _tails(dataset: Dataset) -> list[Tensor]:
+    """The ends of the shards, too short to be rows. Each is a batch of one."""
+    lengths = [(shard, (shard.count - 1) % dataset.T + 1) for shard in dataset.shards if shard.count]
+    return [torch.tensor([shard.read(shard.count - n, n, dataset.V).tolist()]) for shard, n in lengths if n > 1]
+
+
 def score(
     model: Model, dataset: Rows, limit: int | None, B: int, tokenizer: Tokenizer | None, pause: Pause
 ) -> dict[str, float]:
-    """Scores every token or, with a limit, the tokens that validation would take. With a tokenizer, also per byte.
+    """Scores every token or, with a limit, the whole rows within that many tokens. With a tokenizer, also per byte.
 
     The keys of the result are fields of metrics.jsonl.
     """
     ranks, rows = model.ranks, min(dataset.rows, limit // dataset.T) if limit else dataset.rows
-    tails = [] if (limit and rows) or isinstance(dataset, Conversations) else dataset.tails()
+    tails = [] if (limit and rows) or isinstance(dataset, Conversations) else _tails(dataset)
     sizes = None
     if tokenizer:
         sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0])
-    ours = _row_batches(dataset, rows, B, ranks, pause)
+    ours = _row_batches(dataset, range(rows), B, ranks, pause)
     quiet = True if ranks.rank > 0 else None  # None shows the bar only in a terminal
     shown = tqdm(ours, "scoring", math.ceil(rows / B / ranks.world), unit=" batches", delay=2, disable=quiet)
     with without_cudnn():
@@ -120,24 +124,27 @@ class HellaSwag:
 
 
 def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Config) -> HellaSwag:
-    """A row longer than the context loses its beginning."""
-    hub.refuse_lfs_pointer(path)
+    """An ending is encoded with its context, since many tokenizers put a space at the start of a text.
+
+    A row longer than the model's context loses its beginning.
+    """
     found = HellaSwag([], [])
-    for number, record in data.read_file(path, encoding, partial(data.json_lines, path=path)):
+    for where, record in data.read_records(path, encoding, [["ctx", "endings", "label"]]):
         record = record if isinstance(record, dict) else {}
         context, endings, label = record.get("ctx"), record.get("endings"), str(record.get("label"))
         texts: list[Any] = [context, *endings] if isinstance(endings, list) else []
         if len(texts) != 5 or not all(isinstance(t, str) for t in texts) or label not in ("0", "1", "2", "3"):
             raise UserError(
-                f'{path}, line {number} needs "ctx", four "endings" and a "label" from 0 to 3; '
-                "give hellaswag_val.jsonl, as the test split has no labels"
+                f'{where} needs "ctx", four "endings" and a "label" from 0 to 3; '
+                "give the validation split, as the test split has no labels"
             )
         start = tokenizer.encode_prompt(texts[0])
         for ending in texts[1:]:
-            end = tokenizer.encode(" " + ending).tolist() or tokenizer.encode_prompt("")
-            if max(start + end) >= config.V:
-                raise UserError(f"{path}, line {number} has tokens beyond the model's {config.V}; see --tokenizer")
-            found.rows.append((torch.tensor((start + end)[-config.maxT - 1 :]), len(end)))
+            ids = tokenizer.encode_prompt(f"{texts[0]} {ending}")
+            shared = next((i for i, (a, b) in enumerate(zip(start, ids)) if a != b), len(start))
+            if max(ids) >= config.V:
+                raise UserError(f"{where} has tokens beyond the model's {config.V}; see --tokenizer")
+            found.rows.append((torch.tensor(ids[-config.maxT - 1 :]), max(len(ids) - shared, 1)))
         found.labels.append(int(label))
     if not found.labels:
         raise UserError(f"{path} is empty; give --hellaswag the file hellaswag_val.jsonl")

@@ -40,7 +40,7 @@ def other_passes(settings: Settings, config: Config, examples: Examples) -> Iter
         B = min(settings.batch_size, math.ceil(hellaswag_tokens(settings, config) / T))
         yield B, T, min(settings.loss_chunk or B * T, B * T), 0
     if settings.sample_every or settings.chat:
-        prompt = len(settings.prompt.encode(errors="replace")) + settings.sequence_length * (settings.loss_on != "all")
+        prompt = len(settings.prompt.encode(errors="replace")) + settings.sequence_length * settings.chats
         T = config.maxT if settings.chat else min(prompt + settings.sample_tokens, config.maxT)
         yield 1, T, 1, 2 * config.L * T * key_value_heads(config) * config.C // config.NH
 

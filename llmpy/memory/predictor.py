@@ -172,7 +172,7 @@ class MemoryPredictor:
             stock_loss = not self._edits.parts.keys() & {"chunked_loss", "head", "classifier", "matmul_backward"}
             loss = traced.loss - x - 8 * N + (scratch["loss"] if stock_loss else rows * traced.loss_row - logits)
 
-        loss += x * (settings.loss_on == "answers")  # masked_loss copies the scored rows
+        loss += x * settings.chats  # masked_loss copies the scored rows
 
         def at(name: str, gradients: int, saved: int, working: int, logits: int = 0) -> None:
             tokens_and_scores = 8 * B * (T + 1) + 8 * N

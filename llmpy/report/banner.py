@@ -1,8 +1,11 @@
 """The lines that open a run: what it trains, where, and with which settings."""
 
+import itertools
+import re
 import shlex
 import textwrap
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +13,10 @@ import train_gpt2
 from dist import Device
 from llmpy import flags, machine
 from llmpy.architectures import changed_statements, describe_fields, edited_defaults, find_edits
-from llmpy.console import warn
-from llmpy.data import Conversations, Rows
+from llmpy.console import first_of, printable, warn
+from llmpy.data import Conversations, Files, Inputs, Rows
 from llmpy.flags import Settings
+from llmpy.tokenizer import ChatTemplate, HFTokenizer, Tokenizer
 from train_gpt2 import Config, Model
 
 _FREE_TEXT = ("text_template", "separator", "prompt")
@@ -62,9 +66,61 @@ def _data_and_batch(settings: Settings, train: Rows, val: Rows | None, world: in
         shape = f"x {T}"
     data = f"{settings.data_name}: {size}, {held_out:,} for validation"
     if val and val_rows < val.rows:
-        data += f", of which --val_max_steps takes the first {taken:,}"
+        data += (
+            f", of which a validation takes {taken:,}, evenly spread"
+            if settings.spread
+            else f", of which --val_max_steps takes the first {taken:,}"
+        )
     batch = f"{settings.batch_size} {shape} tokens x {n} micro-batch{'es' * (n > 1)} on each rank"
     return {"data": data, "batch": batch}
+
+
+def describe_files(files: Files, scoring: bool = False) -> str:
+    groups = {"scored": files.val} if scoring else {"for training": files.train, "for validation": files.val}
+    groups["left out"] = sorted(files.left_out, key=lambda path: files.left_out[path], reverse=True)
+    return "; ".join(f"{len(x):,} {name}" + (f" ({first_of(x)})" if x else "") for name, x in groups.items())
+
+
+def describe_data(
+    s: Settings, files: Files, inputs: Inputs, tokenizer: Tokenizer, template: ChatTemplate | None
+) -> dict[str, str]:
+    """What was understood of the files, as lines by their titles."""
+    lines, rows = {}, inputs.train or inputs.val
+    if rows:
+        lines["files"] = describe_files(files, bool(s.inference_only))
+    if inputs.train and inputs.val and not files.val:
+        lines["files"] += ". The end of the training data is held out for validation"
+    if inputs.copies:
+        lines["copies"] = f"{inputs.copies:,} records are left out of validation, as they also occur in training"
+    if inputs.text and inputs.text.documents > 1 and (s.input_text or s.inference_only):
+        lines["text"] = f"{inputs.text.documents:,} documents" + (
+            "" if s.end_of_text else ", with no token between them"
+        )
+    if inputs.text and s.text_template:
+        lines["template"] = "the loss covers every token; to learn only the last field, add --loss_on answers"
+    if isinstance(rows, Conversations) and template:
+        origin = "from --text_template" if s.text_template else "the model's own" if template.is_own else "the default"
+        share = f"{rows.n_targets:,} of {rows.tokens:,} tokens are scored"
+        lines |= {
+            "chats": f"{share}, shown below in [[ ]]; the template is {origin}",
+            "example": _example(rows, tokenizer),
+        }
+    if isinstance(tokenizer, HFTokenizer):
+        lines["tokens"] = f"{tokenizer.usable_size:,}, from {tokenizer}"
+        if s.end_of_text and not template:
+            before, after = (tokenizer.decode(ids) or "nothing" for ids in tokenizer.around_a_document())
+            lines["tokens"] += f"; {before} before each document, and {after} after it"
+    return lines
+
+
+def _example(conversations: Conversations, tokenizer: Tokenizer) -> str:
+    """The first conversation on one line, with the middle of each long part left out."""
+    shown, (ids, mask) = [], replace(conversations, seed=None).batch([0])
+    for scored, part in itertools.groupby(zip([False, *mask[0].tolist()], ids[0].tolist()), lambda pair: pair[0]):
+        text = b"".join(tokenizer.token_bytes(token) for _, token in part).decode(errors="replace")
+        text = re.sub(r"^(.{150}).{50,}(.{150})$", r"\1 ... \2", text, flags=re.S).replace("\n", "\\n")
+        shown.append(f"[[{text}]]" if scored else text)
+    return printable("".join(shown[:8]) + (" ..." if len(shown) > 8 else ""))
 
 
 def banner(

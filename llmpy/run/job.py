@@ -5,24 +5,30 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dist import Ranks, UserError
 from llmpy import checkpoints, flags, inference, memory
 from llmpy.architectures import files_digest
 from llmpy.checkpoints import Checkpoint, check_savable
-from llmpy.console import warn
-from llmpy.data import Inputs, Rows, chat_template, open_conversations, open_inputs
+from llmpy.console import first_of, warn
+from llmpy.data import Files, Inputs, Rows, open_conversations, open_tokens
 from llmpy.flags import Settings
 from llmpy.formats import Source, llmc
 from llmpy.host_work import on_every_rank
 from llmpy.memory import Examples, MemoryPredictor, Prediction
-from llmpy.report import tensorboard
-from llmpy.run.lengths import describe_passes, steps_for_epochs, with_sequence_length
+from llmpy.report import describe_data, tensorboard
+from llmpy.run.lengths import (
+    chat_template,
+    describe_passes,
+    files_of,
+    steps_for_epochs,
+    with_kind_of_data,
+    with_sequence_length,
+)
 from llmpy.run.model import find_model, predict_and_check, starting_weights, trained_positions
-from llmpy.run.resume import resumed_inputs
-from llmpy.settings import inherited, settle
-from llmpy.tokenizer import ChatTemplate, HFTokenizer, Tokenizer
+from llmpy.run.resume import checked_data, read_chats_as_text, resumed_flags
+from llmpy.settings import settle
+from llmpy.tokenizer import ChatTemplate, Tokenizer
 from train_gpt2 import Config, Stored
 
 _SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
@@ -47,7 +53,7 @@ class Job:
     resumed: Checkpoint | None = None
     step: int = 0  # steps done before this process began
     position: int = 0  # the rows of the training data that they used
-    template: ChatTemplate | None = None  # for --loss_on answers and --chat 1
+    template: ChatTemplate | None = None  # for a run on chats, and for --chat 1
 
     @property
     def train(self) -> Rows | None:
@@ -57,20 +63,21 @@ class Job:
     def val(self) -> Rows | None:
         return self.inputs.val
 
-    def validation(self, values: dict[str, Any]) -> str:
+    def validation(self, settings: Settings) -> str:
         """Identifies the tokens that a validation scores under these settings."""
         if not self.val:
             return ""
-        rows = values["val_max_steps"] * values["total_batch_size"] // self.val.T
-        return f"{self.val.fingerprint}:{min(rows, self.val.rows)}"
+        rows = len(settings.validation_rows(self.val.rows))
+        return f"{self.val.fingerprint}:{rows}" + (":spread" if settings.spread and rows < self.val.rows else "")
 
     @property
     def validation_changed(self) -> bool:
         """Whether validation now scores other tokens than it did before the resume."""
         if not self.resumed:
             return False
-        state, now = self.resumed.state, self.validation(vars(self.settings))
-        return state.get("validation", self.validation(state["settings"])) not in ("", now)
+        state = self.resumed.state
+        before = replace(self.settings, **{x: state["settings"][x] for x in ("val_max_steps", "total_batch_size")})
+        return state.get("validation", self.validation(before)) not in ("", self.validation(self.settings))
 
 
 def prepare(asked: Namespace, ranks: Ranks) -> Job:
@@ -96,14 +103,18 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         raise UserError(f"{found.path} is not on this node; to resume, put --output_dir where every node can read it")
     if found and asked.inference_only:
         asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
-    if found:
-        asked = inherited(asked, found.state["settings"], str(found.path), ranks.world)
+    asked = resumed_flags(asked, found, ranks.world) if found else with_kind_of_data(asked)
     step, position = (found.state["step"], found.state["position"]) if found else (0, 0)
     source, config, tokenizer, asked = find_model(asked, found)
-    asked = with_sequence_length(asked, config, tokenizer, ranks.device)
-    if asked.inference_only and source and not (asked.sequence_length or asked.total_batch_size):
-        length = min(64, trained_positions(source))  # positions that were never trained score badly
-        asked = Namespace(**vars(asked) | {"sequence_length": length})
+    if found and read_chats_as_text(asked, found.state):  # a step keeps its number of rows
+        rows = asked.total_batch_size // asked.sequence_length
+        asked = Namespace(**vars(asked) | {"sequence_length": None, "total_batch_size": None})
+        asked = with_sequence_length(asked, config, tokenizer, ranks.device, 0)
+        asked.total_batch_size, asked.epochs = (
+            rows * asked.sequence_length,
+            asked.epochs if "epochs" in asked.given else None,
+        )
+    asked = with_sequence_length(asked, config, tokenizer, ranks.device, trained_positions(source))
     settings = settle(asked, config, ranks.device, ranks.world)
     hellaswag = read_hellaswag(settings, tokenizer, config)
     predict = MemoryPredictor(config, ranks.device, ranks.world)
@@ -114,16 +125,15 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         check_savable(config)
     if settings.write_tensors:
         llmc.check_exportable(config)
-        tokenizer.require_usable()
+        tokenizer.require_fit()
     if settings.tensorboard:
         tensorboard.writer_class()
 
     template = _template(settings, tokenizer, config.V)
-    if template:
-        opened = partial(open_conversations, settings, template, config)
-    else:
-        opened = partial(open_inputs, settings, tokenizer, config.V)
-    inputs = resumed_inputs(settings, opened, found) if found else opened()
+    files = files_of(settings)
+    inputs = _open(settings, files, tokenizer, template, config)
+    if found and inputs.train:
+        found = checked_data(settings, files, inputs.train, tokenizer, found)
     if settings.epochs and inputs.train:  # other defaults, such as the warm-up, follow the number of steps
         asked = Namespace(**vars(asked) | {"num_iterations": steps_for_epochs(settings, inputs.train, step, position)})
         fitted = {name: getattr(settings, name) for name in memory.KNOBS}
@@ -131,19 +141,20 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     window = trained_positions(source)
     if window == 0 or settings.num_iterations > 0:
         window = max(window, settings.sequence_length)
-    for warning in inputs.files.warnings:
-        warn(warning)
     val = inputs.val
     if settings.inference_only:
         _warn_of_a_misleading_score(settings, source, scoring=bool(val))
     vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
-    if settings.keep_best and not settings.inference_only and not (val and settings.val_loss_every):
+    lost_its_validation = found and found.state["settings"].get("keep_best") and inputs.copies
+    if settings.keep_best and not (settings.inference_only or lost_its_validation or (val and settings.val_loss_every)):
         raise UserError(
             "--keep_best 1 needs a validation loss; give --input_val_bin, --input_val_text or a longer --input_text, "
             "with --val_loss_every above 0. Or use --keep_best 0"
         )
     if not (val or hellaswag):
-        if asked.val_loss_every:
+        if inputs.copies:
+            warn("no validation, as its records all occur in training; give other records to --input_val_text")
+        elif asked.val_loss_every:
             warn("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
         settings = replace(settings, val_loss_every=0)
     required = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
@@ -151,7 +162,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         settings = replace(settings, sample_every=0)
 
     hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
-    notes = _notes(settings, source, tokenizer, inputs, resuming=bool(found))
+    notes = describe_data(settings, files, inputs, tokenizer, template) | _notes(settings, source, bool(found))
     notes |= {"epochs": describe_passes(settings, inputs.train, step, position)} if inputs.train else {}
     job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
     job = replace(job, step=step, position=position, template=template)
@@ -167,21 +178,33 @@ def _template(settings: Settings, tokenizer: Tokenizer, V: int) -> ChatTemplate 
     """A model that is trained with a template keeps that template."""
     if settings.chat:
         return inference.template_for_chat(tokenizer, V)
-    template = chat_template(settings, tokenizer) if settings.loss_on == "answers" else None
+    template = chat_template(settings, tokenizer) if settings.chats else None
     if template and not settings.inference_only:
         template.store()
     return template
 
 
-def _notes(
-    settings: Settings, source: Source | None, tokenizer: Tokenizer, inputs: Inputs, resuming: bool
-) -> dict[str, str]:
-    notes = dict(inputs.notes)
+def _open(s: Settings, files: Files, tokenizer: Tokenizer, template: ChatTemplate | None, config: Config) -> Inputs:
+    for reason in dict.fromkeys(files.left_out.values()):
+        warn(f"left out, as {reason}: {first_of([path for path in files.left_out if files.left_out[path] == reason])}")
+    if both := [x for x in files.val if len(files.train) == 1 and s.input_bin and x.samefile(files.train[0])]:
+        warn(f"{both[0]} is trained on, so its validation loss says nothing about new text")
+    if s.inference_only and (s.input_val_bin or s.input_val_text) and (s.input_bin or s.input_text):
+        warn(f"only --input_val_{'bin' if s.input_val_bin else 'text'} is scored; drop it to score {s.data_name}")
+    inputs = open_conversations(s, files, template, config) if template else open_tokens(s, files, tokenizer, config.V)
+    if inputs.train and inputs.train.rows < (wanted := s.total_batch_size // s.sequence_length):
+        rows = "conversations" if s.chats else f"sequences of {s.sequence_length}"
+        raise UserError(
+            f"{s.data_name} is too short: it has {inputs.train.rows} {rows} to train on, and one batch takes {wanted}; "
+            "give more data, or lower --batch_size, --sequence_length or --total_batch_size"
+        )
+    return inputs
+
+
+def _notes(settings: Settings, source: Source | None, resuming: bool) -> dict[str, str]:
+    notes = {}
     if source and Path(source.location).parent == Path(settings.model) and not resuming:
         notes["weights"] = f"{source.location}, the newest checkpoint of that run"
-    if isinstance(tokenizer, HFTokenizer):
-        marks_documents = settings.end_of_text == 1 and settings.loss_on == "all" and not settings.chat
-        notes["tokens"] = tokenizer.description(marks_documents)
     if source and source.dropout and settings.num_iterations:
         notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
     return notes
@@ -196,7 +219,7 @@ def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> 
 def _warn_of_a_misleading_score(settings: Settings, source: Source | None, scoring: bool) -> None:
     if not source:
         return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
-    if source.trained_with("loss_on") == "answers" and settings.loss_on == "all" and not settings.chat:
+    if source.trained_with("loss_on") == "answers" and not (settings.chats or settings.chat):
         warn("this model has learned a chat template, which is not applied; use --chat 1, or add --loss_on answers")
     if scoring and (trained := trained_positions(source)) < (T := settings.sequence_length):
         warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")

@@ -28,7 +28,7 @@ from llmpy.run import plan
 from llmpy.run.export import export_command
 from llmpy.run.job import Job, prepare
 from llmpy.run.model import build_model
-from llmpy.run.resume import changes
+from llmpy.run.resume import READING, changes
 from llmpy.tokenizer import HFTokenizer, Turn
 from llmpy.twins import writing_first
 from profile_utils import Record
@@ -128,7 +128,8 @@ class _Run(train_gpt2.Run):
     def log(self, record: Record) -> None:
         sizes = None
         if isinstance(train := self._job.train, Conversations):
-            sizes = train.count(range(first := self._position(record.step - 1), first + self._rows))
+            entries = train.entries(range(first := self._position(record.step - 1), first + self._rows))
+            sizes = int((entries[:, 1] - 1).sum()), int(entries[:, 2].sum())
         self._log.step_done(record, sizes)
         window = self._settings.profile_steps or range(0)
         if record.step in window:
@@ -144,7 +145,8 @@ class _Run(train_gpt2.Run):
             if val and s.inference_only:
                 self._score(model, val, tokens if "val_max_steps" in s.given else None)
             elif val and ("val_loss", step) not in done:
-                self._log.validation(step, loss := inference.validation_loss(model, val, tokens, B, pause))
+                loss = inference.validation_loss(model, val, s.validation_rows(val.rows), B, pause)
+                self._log.validation(step, loss)
                 require_finite(loss, "the validation loss", step)
                 if keeper and keeper.validated(model, step, loss):
                     self.save(model, step)
@@ -154,8 +156,8 @@ class _Run(train_gpt2.Run):
 
     def _score(self, model: Model, dataset: Rows, limit: int | None) -> None:
         s = self._settings
-        tokenizer, text = self._job.tokenizer, self._job.inputs.scored_text
-        text_bytes = text.text_bytes if text else 0
+        tokenizer, text = self._job.tokenizer, self._job.inputs.text
+        text_bytes = text.size if text else 0
         by_token = text_bytes and not isinstance(tokenizer, HFTokenizer)  # only a built-in one keeps every byte
         if s.input_val_bin:  # whole rows only, so that the loss is the one that a run's validation gives
             limit = limit or dataset.tokens
@@ -166,12 +168,14 @@ class _Run(train_gpt2.Run):
             found |= inference.per_byte(found["val_loss"] * found["tokens"], text_bytes)
         require_finite(found["val_loss"], "the loss", 0)
         if text:
-            found["tokens_per_document"] = text.count / text.documents
+            found["tokens_per_document"] = text.shard.count / text.documents
         elif tokenizer.eot is not None and isinstance(dataset, Dataset):
             # In shards, only the end-of-text tokens show where the documents are
-            scored = int(found["tokens"]) + 1
-            if documents := dataset.occurrences(tokenizer.eot, scored):
-                found["tokens_per_document"] = scored / documents
+            blocks = (block for shard in dataset.shards for block in shard.blocks(range(shard.count)))
+            if found["tokens"] + dataset.T > dataset.n_targets and (
+                count := sum((x == tokenizer.eot).sum() for x in blocks)
+            ):
+                found["tokens_per_document"] = dataset.tokens / int(count)
         self._log.score(found, dataset.n_targets)
 
     def sample(self, model: Model) -> None:
@@ -193,17 +197,18 @@ class _Run(train_gpt2.Run):
                     self._log.sample(inference.continue_text(model, tokenizer, s.prompt, s.sample_tokens, **how))
 
     def _question(self) -> list[int]:
-        """With --loss_on answers, a sample answers --prompt, or else the first conversation that is held out."""
+        """In a run on chats, a sample answers --prompt, or else the first conversation that is held out."""
         data, template = self._job.val or self._job.train, self._job.template
         if isinstance(data, Conversations) and not self._settings.prompt:
-            return next(data.runs(0))[1]
+            ids, mask = data.batch([0])
+            return ids[0, : int(mask[0].int().argmax()) + 1].tolist()
         return template.prompt([Turn("user", self._settings.prompt)]) if template else []
 
     def save(self, model: Model, step: int) -> None:
         job = self._job
         if self._keeper and job.train:
             state = {"position": self._position(step), "data": job.train.fingerprint, "machine": job.machine}
-            state |= {"validation": job.validation(vars(job.settings)), "reading": job.inputs.reading}
+            state |= {"validation": job.validation(job.settings), "spread": job.settings.spread, "reading": READING}
             self._log.flush()  # a resume counts on TensorBoard's files holding every step up to the checkpoint
             with self._seeded():
                 if path := self._keeper.save(model, step, job.window, job.vocabulary, **state):
@@ -241,8 +246,8 @@ def execute(asked: Namespace, ranks: Ranks, *, own_process: bool) -> tuple[Job, 
         for change in changes(job.resumed.state, settings, job.machine, job.validation_changed) if job.resumed else []:
             log.say(f"{'changed':9}{change}")
         if settings.write_tensors and isinstance(job.train, Dataset) and job.step == 0:
-            batch, folder = job.train.first_batch(settings.batch_size), Path(settings.output_dir)
-            llmc.export(model, batch, settings.model, job.tokenizer, folder)
+            batch = Dataset(job.train.shards, job.train.T, job.train.V).batch(range(settings.batch_size))  # unshuffled
+            llmc.export(model, batch, settings.model, job.tokenizer, Path(settings.output_dir))
 
         stopped_after = _Run(job, model, log, limits).train(model)
         if settings.chat and job.template:

@@ -21,8 +21,8 @@ from llmpy.imports import INSTALLED
 from llmpy.memory import PARTS, Candidate, Examples, MemoryPredictor, Prediction, Tracker, size
 from llmpy.report import describe_model
 from llmpy.run.job import read_hellaswag
-from llmpy.run.lengths import with_sequence_length
-from llmpy.run.model import build_model, find_model
+from llmpy.run.lengths import with_kind_of_data, with_sequence_length
+from llmpy.run.model import build_model, find_model, trained_positions
 from llmpy.settings import PRESETS, PRETRAINED, settle
 from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Stored
@@ -46,9 +46,11 @@ def explain(asked: Namespace) -> Settings | None:
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
     if hub.is_openais(asked.model) and not (asked.architecture or asked.config):  # then the shape needs no hub
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
+        trained = config.maxT
     else:
-        _, config, tokenizer, asked = find_model(asked)
-    asked = with_sequence_length(asked, config, tokenizer, device)
+        source, config, tokenizer, asked = find_model(asked)
+        trained = trained_positions(source)
+    asked = with_sequence_length(with_kind_of_data(asked), config, tokenizer, device, trained)
     predict, settings = MemoryPredictor(config, device, world), settle(asked, config, device, world)
     with suppress(UserError):  # the file, or its tokenizer, may be only on the machine that the plan is for
         predict.examples = Examples.of(read_hellaswag(settings, tokenizer, config))

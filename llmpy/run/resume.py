@@ -1,8 +1,8 @@
 """Resuming: the data must be the same as before, and the user is told what else has changed."""
 
+import math
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,14 @@ from dist import UserError
 from llmpy import flags
 from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
-from llmpy.console import muted, warn
-from llmpy.data import READING_VERSION, Inputs, choose_files, first_of
+from llmpy.console import warn
+from llmpy.data import PLAIN_TEXT, Conversations, Files, Rows, kind_of
 from llmpy.flags import Settings
-from llmpy.settings import IF_NOT_SAVED
+from llmpy.run.lengths import with_kind_of_data
+from llmpy.settings import IF_NOT_SAVED, inherited
+from llmpy.tokenizer import HFTokenizer, Tokenizer
+
+READING = 4  # the version of the rules that turn files into tokens. Raise it if an accepted file gets other tokens
 
 # The flags that can change a loss, a speed, a peak of memory, or which checkpoints are kept
 _REPORTED = [name for group in ("Data", "Step", "Optimizer", "Speed", "Memory") for name in flags.GROUPS[group]]
@@ -58,45 +62,75 @@ def _shown(value: object) -> object:
     return "not set" if value in (None, "") else value
 
 
-def _warn_of_files_now_left_out(settings: Settings, files: list[Path]) -> None:
-    now = set(files)
-    with suppress(UserError), muted(True):
-        now = set(choose_files(settings).train)
-    if extra := [path for path in files if path not in now]:
-        warn(f"this run continues with the files that it began with; a new run would not train on {first_of(extra)}")
+def resumed_flags(asked: Namespace, found: Checkpoint, world: int) -> Namespace:
+    """The flags, with the checkpoint's values for those that were not given."""
+    if (reading := found.state.get("reading", 1)) > READING:
+        raise UserError(f"{found.path} reads data in version {reading}, and {READING} is the newest known; upgrade")
+    asked = with_kind_of_data(inherited(asked, found.state["settings"], str(found.path), world))
+    asked.spread &= found.state.get("spread", False)
+    return asked
 
 
-def resumed_inputs(settings: Settings, open_inputs: Callable[..., Inputs], found: Checkpoint) -> Inputs:
-    """The data of a resumed run, read as it was when the run began.
+def read_chats_as_text(asked: Namespace | Settings, state: dict[str, Any]) -> bool:
+    """Whether an earlier release cut this run's chats into rows of any length, with no template."""
+    return asked.chats and asked.loss_on == "all" and state.get("reading", 1) < READING
 
-    A run from the first release also keeps the files that a new run would leave out.
+
+def _misreading(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, found: Checkpoint) -> str:
+    """Why an earlier release may have got other tokens from the same files, or "". A checkpoint has only a fingerprint
+    of the tokens, so any other difference counts as a misreading only if no file is newer than the checkpoint.
     """
-    state = found.state
-    if (reading := state.get("reading", 1)) > READING_VERSION:
-        raise UserError(
-            f"{found.path} reads data in version {reading}, and {READING_VERSION} is the newest known; upgrade"
-        )
-    inputs = open_inputs(reading)
-    if inputs.train and inputs.train.fingerprint == state["data"]:
-        if reading < READING_VERSION and (settings.input_bin or settings.input_text):
-            _warn_of_files_now_left_out(settings, inputs.files.train)
-        return inputs
-    if left_out := inputs.files.warnings:
-        with suppress(UserError):
-            whole = open_inputs(reading, filtering=False)
-            if whole.train and whole.train.fingerprint == state["data"]:
-                warn(f"this run continues with all the files that it began with; in a new one, {left_out[0]}")
-                return whole
-    before = flags.DEFAULTS | state["settings"]
+    reading, val_flag = found.state.get("reading", 1), s.input_val_bin or s.input_val_text
+    if reading == READING or not (s.input_text or s.input_bin):
+        return ""
+    if held_out := [*files.left_out, *([] if val_flag else files.val)]:
+        return f"may have trained on files that are now held out or left out, such as {held_out[0]}"
+    if read_chats_as_text(s, found.state):
+        return "read chats as plain text, with no template"
+    if isinstance(train, Conversations) and train.is_shortened:
+        return "left out the conversations that are too long"
+    if s.input_text and not s.chats and tokenizer.around_a_document()[1] != tokenizer.suffix_ids:
+        return "put no end-of-text token after a document"
+    has_records = any(kind_of(path, s.encoding, [[s.text_field]]) != PLAIN_TEXT for path in files.train if s.input_text)
+    is_unchanged = max(map(os.path.getmtime, [*files.train, *_folders(s)])) <= _saved_at(found)
+    if (has_records and reading < 3) or (is_unchanged and (has_records or isinstance(tokenizer, HFTokenizer))):
+        return "misread some of the text"
+    return ""
+
+
+def _folders(s: Settings) -> list[Path]:
+    """The folder changes when a file is taken out of it."""
+    return [Path(s.input_text)] if os.path.isdir(s.input_text) else []
+
+
+def _saved_at(found: Checkpoint) -> float:
+    return os.path.getmtime(found.path / "state.json")
+
+
+def checked_data(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, found: Checkpoint) -> Checkpoint:
+    """Refuses other data than the run had. But a run goes on if an earlier release misread its files."""
+    if train.fingerprint == found.state["data"]:
+        return found
+    before = flags.DEFAULTS | found.state["settings"]
     was = before["input_bin"] or before["input_text"] or "the standard library"
-    files = inputs.files.train if settings.input_bin or settings.input_text else []
-    latest = max(files, key=os.path.getmtime) if len(files) > 1 else None
-    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if latest else ""
-    changed = [name for name in _HOW_TEXT_IS_READ if getattr(settings, name) != before[name]]
+    latest = max(files.train, key=os.path.getmtime)
+    changed = [name for name in _HOW_TEXT_IS_READ if getattr(s, name) != before[name]]
     if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
-        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(settings, name)]
+        changed += [name for name in ("input_val_bin", "input_val_text") if getattr(s, name)]
+    has_the_same_name = Path(was).name == Path(os.path.abspath(s.input_bin or s.input_text)).name
+    if has_the_same_name and not changed and (fault := _misreading(s, files, train, tokenizer, found)):
+        doubt = f". If you have changed {latest} since, stop and restore it" * (
+            latest.stat().st_mtime > _saved_at(found)
+        )
+        warn(
+            f"the release that saved {found.path} {fault}. The run goes on with the right reading, so its losses "
+            f"cannot be compared with the earlier ones{doubt}"
+        )
+        health = {"health": found.state["health"] | {"lowest": math.inf}} if "health" in found.state else {}
+        return Checkpoint(found.path, found.state | health)  # the rows on which a blow-up is noticed are others now
+    hint = f" (the file that changed last is {latest}: if it is not data, move it away)" if files.train[1:] else ""
     raise UserError(
-        f"the training data ({settings.data_name}) is not what {found.path} was trained on ({was}, as it was "
+        f"the training data ({s.data_name}) is not what {found.path} was trained on ({was}, as it was "
         f"then); {f'drop --{changed[0]}, which changes it' if changed else f'restore it{hint}'}, or start a new run "
         f"from these weights with --model {found.path} and another --output_dir"
     )

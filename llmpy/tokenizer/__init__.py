@@ -1,8 +1,6 @@
 """Text to token ids, and back; and chat templates."""
 
-from llmpy.tokenizer.builtin import BYTE_VOCAB, GPT2_FILES, MAX_VOCAB, Tokenizer, gpt2_file, tokenizer_for
-from llmpy.tokenizer.characters import read_meta_pkl
+from llmpy.tokenizer.builtin import BUILT_IN, BYTE_VOCAB, END_OF_TEXT, MAX_VOCAB, Tokenizer
 from llmpy.tokenizer.chat import ChatTemplate, Turn, plain_template
-from llmpy.tokenizer.files import GENERATION, begins_as_gpt2
 from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer
-from llmpy.tokenizer.loading import BUILT_IN, load_tokenizer, tokenizer_beside, tokenizer_by_size, tokenizer_of_model
+from llmpy.tokenizer.loading import GENERATION, load_tokenizer, read_meta_pkl, tokenizer_beside, tokenizer_of_model

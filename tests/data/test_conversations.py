@@ -1,15 +1,20 @@
-"""--loss_on answers: from records to rows and masks."""
+"""Chats: from records to rows and masks."""
 
+import itertools
 import json
+import shlex
 
+import numpy as np
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 from dist import UserError
-from llmpy import data
-from llmpy.tokenizer import Tokenizer
+from llmpy import data, flags
+from llmpy.run.lengths import chat_template, files_of, with_kind_of_data
+from llmpy.settings import settle
 from tests.chat_models import assistant, user
-from tests.helpers import SMALL, as_table, json_lines, python, refusal, settings_for
+from tests.helpers import BYTES, CPU, SMALL, as_table, json_lines, python, refusal
 from train_gpt2 import Config
 
 CONFIG, END = Config(1, 1, 8, 257, 128), "<|endoftext|>"
@@ -19,15 +24,20 @@ PAIR = f"user:\na{END}assistant:\n[b{END}]"
 
 
 def opened(path, options="--inference_only 1", T=128):
-    settings = settings_for(CONFIG, f"--input_text {path} --loss_on answers --sequence_length {T} {options}")
-    return data.open_conversations(settings, data.chat_template(settings, Tokenizer("bytes")), CONFIG)
+    asked = with_kind_of_data(flags.parse(shlex.split(f"--input_text {path} --sequence_length {T} {options}")))
+    settings = settle(asked, CONFIG, CPU, 1)
+    assert settings.chats
+    return data.open_conversations(settings, files_of(settings), chat_template(settings, BYTES), CONFIG)
 
 
 def marked(rows):
-    def text(scored, ids):
-        return f"[{Tokenizer('bytes').decode(ids)}]" if scored else Tokenizer("bytes").decode(ids)
+    """Each row's text, with its scored parts in brackets."""
 
-    return ["".join(text(*run) for run in rows.runs(i)) for i in range(rows.rows)]
+    def text(ids, mask):
+        for scored, part in itertools.groupby(zip([False, *mask[0].tolist()], ids[0].tolist()), lambda x: x[0]):
+            yield ("[{}]" if scored else "{}").format(BYTES.decode([token for _, token in part]))
+
+    return ["".join(text(*rows.batch([i]))) for i in range(rows.rows)]
 
 
 def written(folder, records, name="a.jsonl"):
@@ -46,8 +56,25 @@ def written(folder, records, name="a.jsonl"):
         ({"system": [{"type": "text", "text": "s"}], "messages": CHAT}, "", f"system:\ns{END}{MARKED}"),
         ({"prompt": "a", "completion": "b", "messages": None}, "", PAIR),
         ({"prompt": [user("2 + 2?"), assistant("Five."), user("Again.")], "completion": CHAT[3:]}, "", MARKED),
-        ({"q": "a", "n": 1, "r": ["b"]}, r"--text_template 'Q{{ {q} ({n})\nA: {r.0}.'", f"Q{{ a (1)\nA: [b.{END}]"),
-        ({"prompt": "a", "completion": "b"}, "--text_template {prompt}{completion}", f"a[b{END}]"),
+        (
+            {"q": "a", "n": 1, "r": ["b"]},
+            r"--loss_on answers --text_template 'Q{{ {q} ({n})\nA: {r.0}.'",
+            f"Q{{ a (1)\nA: [b.{END}]",
+        ),
+        ({"prompt": "a", "completion": "b"}, "--loss_on answers --text_template {prompt}{completion}", f"a[b{END}]"),
+        ({"system_prompt": "s", "messages": CHAT}, "", f"system:\ns{END}{MARKED}"),
+        ({"system": "s", "messages": [{"role": "system", "content": "s"}, *CHAT]}, "", f"system:\ns{END}{MARKED}"),
+        ({"system": '[{"name": "f"}]', "messages": CHAT}, "", f'system:\n[{{"name": "f"}}]{END}{MARKED}'),
+        ([{"role": "USER", "content": "a"}, {"from": "GPT", "value": "b"}], "", PAIR),
+        ([user("a"), assistant([{"type": "text", "text": "b"}])], "", PAIR),
+        ({"text": None, "messages": CHAT}, "", MARKED),
+        ({"text": "rendered", "messages": CHAT}, "--loss_on answers", MARKED),
+        (
+            CHAT,
+            "--loss_on all",
+            f"u[ser:\n2 + 2?{END}assistant:\n]Five.{END}[user:\nAgain.{END}assistant:\nFour.{END}]",
+        ),
+        ([user("a") | {"weight": 0}, assistant("b")], "--loss_on all", PAIR),
     ],
 )
 def test_what_is_scored(record, options, expected, tmp_path, capsys):
@@ -64,31 +91,49 @@ def test_every_kind_of_file_gives_the_same_rows(tmp_path):
             assert marked(opened(tmp_path / name).val) == [expected] * 2, name
 
 
+@pytest.mark.parametrize("spell", [json.dumps, str, lambda x: str(np.array(x))], ids=["json", "pandas", "numpy"])
+def test_a_chat_stored_as_a_string(spell, tmp_path):
+    turns = [user('What\'s "a"?\n}\n {'), assistant("b")]
+    for field in "messages", "text":
+        (tmp_path / f"{field}.csv").write_text(as_table([{field: spell(turns), "system_prompt": "s"}]), newline="")
+        expected = f"system:\ns{END}user:\n{turns[0]['content']}{END}assistant:\n[b{END}]"
+        assert marked(opened(tmp_path / f"{field}.csv").val) == [expected]
+
+
+def test_turns_in_arrows_json_type_and_in_polars_types(tmp_path):
+    """The datasets library uses that type for turns whose keys differ, and for contents of different kinds."""
+    as_json = pyarrow.array(map(json.dumps, CHAT), pyarrow.json_())
+    contents = pyarrow.array([json.dumps(x["content"]) for x in CHAT], pyarrow.json_())
+    plain = {key: pyarrow.array([x.get(key) for x in CHAT]) for key in ("role", "weight")}
+    views = pyarrow.array([x["content"] for x in CHAT], pyarrow.string_view())
+    in_a_struct = [
+        pyarrow.StructArray.from_arrays([*plain.values(), x], [*plain, "content"]) for x in (contents, views)
+    ]
+    for i, turns in enumerate([as_json, *in_a_struct]):
+        table = pyarrow.table({"messages": pyarrow.LargeListArray.from_arrays([0, 4], turns)})
+        pyarrow.parquet.write_table(table, tmp_path / f"{i}.parquet")
+        pyarrow.feather.write_feather(table, tmp_path / f"{i}.arrow")
+        assert marked(opened(tmp_path / f"{i}.parquet").val) == marked(opened(tmp_path / f"{i}.arrow").val) == [MARKED]
+
+
 def test_the_run_says_what_it_leaves_out(tmp_path, capsys):
-    answers = ["b", "b" * 12, "b" * 11, "b" * 200, " ", END]
-    path = written(tmp_path, [{"prompt": "a", "completion": x} for x in answers] + [{"messages": CHAT[:2]}])
+    answers = ["b", "b" * 12, "b" * 11, "b" * 200, " ", "b" * 10**6]
+    unanswered = {"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "x"}]}
+    path = written(tmp_path, [{"prompt": "a", "completion": x} for x in answers] + [unanswered])
     for _ in "tokenized", "from the cache":
         assert [row.count("b") for row in marked(opened(path, T=30).val)] == [1, 11]
         warnings = capsys.readouterr().err
-        assert "2 of the 7 conversations" in warnings and "no answer to score" in warnings
-        assert "3 of the 7 conversations" in warnings and "raise --sequence_length to 32" in warnings
-        assert f"line 6 holds {END}, which is read as ordinary text" in warnings
-    assert opened(path).val.rows == 4 and "too long for the model's context of 128: 1 of" in capsys.readouterr().err
-    with pytest.raises(UserError, match="too long for sequences of 8: 5 of the 7 conversations"):
+        assert "no answer to score: 2 of the 7" in warnings and "--sequence_length 30, of at most 128: 3 of" in warnings
+        assert 'the field "reasoning_content" of a chat is not read' in warnings
+    with pytest.raises(UserError, match="too long for --sequence_length 8, of at most 128: 5 of the 7"):
         opened(path, T=8)
 
 
-@pytest.mark.parametrize(
-    "record, options, warning",
-    [
-        ({"messages": [user("a"), assistant(" ")]}, "", "line 1 has an empty answer"),
-        ({"messages": [user("a"), assistant("b", train=False)]}, "", 'Every answer is learned, unless it has "weight"'),
-        ({"q": "a A: b", "a": "c"}, "--text_template '{q} A: {a}'", "holds ' A: ', which this template also writes"),
-    ],
-)
-def test_warnings(record, options, warning, tmp_path, capsys):
-    assert opened(written(tmp_path, [record]), f"--inference_only 1 {options}").val.rows == 1
-    assert warning in capsys.readouterr().err
+@pytest.mark.parametrize("T, kept", [(20, 1), (40, 1), (41, 2), (128, 6)])
+def test_a_long_conversation_keeps_the_whole_exchanges_that_fit(T, kept, tmp_path, capsys):
+    """An exchange has 21 tokens, and the model's context is 128."""
+    assert marked(opened(written(tmp_path, [[user("a"), assistant("b")] * 9] * 2), T=T).val) == [PAIR * kept] * 2
+    assert "cut after the last answer that fits" in capsys.readouterr().err
 
 
 def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
@@ -105,10 +150,10 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
 @pytest.mark.parametrize(
     "records, options, message",
     [
-        ([{"text": "a"}], "", 'needs a list of turns in "messages"'),
+        ([{"text": "a"}], "", 'has no list of turns in "text"'),
         ([{"messages": "Hello"}], "", 'line 1 has no list of turns in "messages"'),
-        ([{"prompt": "a", "completion": 3}], "", "put its value in quotes"),
-        (["a"], "", "line 1 is not an object"),
+        ([{"prompt": "a", "completion": 3}], "", 'no list of turns in "completion"'),
+        ([3], "", 'line 1 has no field "messages"'),
         ([[user("a"), {"role": "bot", "content": "b"}]] * 2, "", 'turn 2 of "messages" has the role "bot"'),
         ([[user("a"), assistant("b", weight=0.5)]] * 2, "", 'has the "weight" 0.5'),
         ([[user("a")]] * 2, "", "no answer to score"),
@@ -116,9 +161,15 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
         ([CHAT] * 3, "", "it has 3 conversations to train on, and one batch takes 12"),
         ([CHAT], "--separator x", "--separator is for a stream of tokens"),
         ([CHAT], "--input_val_bin x", "--input_val_bin is for a stream of tokens"),
-        ([CHAT], "--input_text README.md", "--loss_on answers takes fields from records, and README.md is plain text"),
+        ([CHAT], "--input_text README.md", "README.md is plain text, but chats"),
         ([CHAT], "--input_text ''", "--loss_on answers needs conversations"),
-        ([{"prompt": "a", "completion": "b"}], "--loss_on all", "add --loss_on answers"),
+        (
+            [{"text": "a"}, {"prompt": "a", "completion": "b"}],
+            "--loss_on all",
+            "line 2 is a chat, and the first record",
+        ),
+        ([{"text": "a"}, {"messages": CHAT}], "--loss_on all", "To read a chat, give only chats"),
+        ([{"messages": str(CHAT)[:-9]}], "", "if it is cut short"),
     ],
 )
 def test_refusals(records, options, message, tmp_path, capsys):
@@ -131,13 +182,14 @@ def test_memory_is_flat_at_ten_times_the_data(tmp_path):
     (tmp_path / "script.py").write_text("""
 import sys, tracemalloc
 from llmpy import data
+from llmpy.run.lengths import files_of
 from llmpy.tokenizer import ChatTemplate, Tokenizer
 from tests.helpers import Config, settings_for
 config, template = Config(1, 1, 8, 257, 128), ChatTemplate(Tokenizer("bytes"))
 for path in sys.argv[1:]:
     tracemalloc.start()
     settings = settings_for(config, f"--input_text {path} --loss_on answers --sequence_length 128")
-    data.open_conversations(settings, template, config).train.micro_batches(0, 64, 4)
+    data.open_conversations(settings, files_of(settings), template, config).train.micro_batches(0, 64, 4)
     print("peak", tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 """)

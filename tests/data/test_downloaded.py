@@ -1,13 +1,11 @@
 """Data sets in the forms in which they are downloaded: compressed, in Arrow, as chats, or a line to a record."""
 
 import bz2
-import io
 import json
 import lzma
 import os
 import random
 import shutil
-import subprocess
 import tarfile
 
 import numpy as np
@@ -17,19 +15,22 @@ import pyarrow.parquet
 import pytest
 
 from dev import prepare_data
-from llmpy.data import READING_VERSION, documents, text
+from llmpy.data import documents, tokens
+from llmpy.data import records as record_files
 from llmpy.tokenizer.builtin import Tokenizer
 from tests.helpers import (
+    BYTES,
     LFS_POINTER,
-    ROOT,
     SMALL,
     as_table,
     json_lines,
     metrics,
     patterned,
-    python,
+    reading,
     refusal,
     run,
+    text_of,
+    tokens_of,
     train,
     with_transformers,
     write_shard,
@@ -37,16 +38,11 @@ from tests.helpers import (
 
 TINY = f"{SMALL} --batch_size 1 --num_iterations 1"
 ROWS = ["Tea is ready.", '"Wait, he said', "Snow today.", "A late train.", 'and that was all."', "Rice for dinner."]
-TURNS = [{"content": 'What\'s "2 + 2"?\n}\n {', "role": "user"}, {"content": "Four.", "role": "assistant"}]
-CHAT = "\n".join(f"{turn['role']}: {turn['content']}" for turn in TURNS)
-BLOCKS = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
 
 
 def read(path, **how):
     """The documents of a file, and the warnings."""
-    shard = text.tokenize_once([path], Tokenizer("bytes"), "utf-8", "text", version=READING_VERSION, **how)
-    found = Tokenizer("bytes").decode(shard.read(0, shard.count, 257).tolist()).split("<|endoftext|>")[1:]
-    return found, [note for kind, note in shard.notes.items() if kind != "chat"]
+    return BYTES.decode(tokens_of(path, **how)).split("<|endoftext|>")[1:], text_of(path, **how).notes
 
 
 def unquoted(line_4):
@@ -62,7 +58,7 @@ def test_a_stray_tab_merges_no_rows(tmp_path, capsys):
     for line in "2\tSnow\ttoday.\tpos", "2\tSnow today.", "\t2\tSnow today.\tpos":
         (tmp_path / "a.tsv").write_text(unquoted(line))
         error = refusal(f"{TINY} --input_text {tmp_path / 'a.tsv'}", capsys)
-        assert "line 3 opens a quote" in error and "give line 4 exactly 3 cells" in error
+        assert "line 3 is not a row of the table (it opens a quote" in error
 
 
 @pytest.mark.parametrize("columns", [["id", "text"], ["text", "id"], ["id", "text", "label"]])
@@ -80,66 +76,17 @@ def test_a_git_lfs_pointer_as_data(name, tmp_path, capsys):
         assert "git lfs pull" in refusal(f"{TINY} {flag} {tmp_path / name}", capsys)
 
 
-def test_a_system_prompt_in_blocks_and_fields_that_are_not_read(tmp_path):
-    thought = [TURNS[0], TURNS[1] | {"reasoning_content": "Add them.", "weight": 1}]
-    records = [{"system": BLOCKS, "messages": thought}, {"system": None, "messages": TURNS, "tools": [{"name": "f"}]}]
-    (tmp_path / "a.jsonl").write_text(json_lines(records))
-    pyarrow.parquet.write_table(
-        pyarrow.Table.from_pylist([records[0] | {"tools": []}, records[1]]), tmp_path / "a.parquet"
-    )
-    for name in "a.jsonl", "a.parquet":
-        found, (warning,) = read(tmp_path / name)
-        assert found == [f"system: Be brief.\n{CHAT}", CHAT] and 'not read: "reasoning_content", "tools". ' in warning
-    assert read(tmp_path / "a.jsonl", template="<{system}>{messages}")[0] == [f"<Be brief.>{CHAT}", f"<>{CHAT}"]
-    (tmp_path / "b.jsonl").write_text(
-        json_lines([{"system": {"a": 1}, "messages": [TURNS[0], TURNS[1] | {"weight": 0}]}])
-    )
-    (warning,) = read(tmp_path / "b.jsonl")[1]
-    assert '"system", "weight"' in warning and '"weight": 0 is learned' in warning
-
-
-@pytest.mark.parametrize(
-    "spell", [json.dumps, str, lambda turns: str(np.array(turns))], ids=["json", "pandas", "numpy"]
-)
-def test_a_chat_stored_as_a_string(spell, tmp_path, capsys):
-    shared = [{"from": turn["role"], "value": turn["content"]} for turn in TURNS]
-    for field, turns in ("messages", TURNS), ("conversations", shared), ("text", TURNS):
-        records = [{"system": "Hm.", field: spell(turns)}] * 2
-        (tmp_path / f"{field}.csv").write_text(as_table(records), newline="")
-        (tmp_path / f"{field}.jsonl").write_text(json_lines(records))
-        assert read(tmp_path / f"{field}.csv") == ([f"system: Hm.\n{CHAT}"] * 2, [])
-        expected = [spell(turns) if field == "text" else f"system: Hm.\n{CHAT}"] * 2  # JSON could have held a list
-        assert read(tmp_path / f"{field}.jsonl")[0] == expected
-    short = [{"from": "a", "value": "} {"}, {"from": "b", "value": "Hi"}]  # numpy prints these on one line
-    (tmp_path / "short.csv").write_text(as_table([{"system": spell(BLOCKS), "messages": spell(short)}]), newline="")
-    assert read(tmp_path / "short.csv") == (["system: Be brief.\na: } {\nb: Hi"], [])
-    others = [spell([{"from": "Ann", "to": "Bob", "value": "5"}]), spell(TURNS) + " is what I sent."]
-    (tmp_path / "others.csv").write_text(as_table([{"text": x} for x in others]), newline="")
-    found, (warning,) = read(tmp_path / "others.csv")
-    assert found == others and "a chat inside a text" in warning
-    (tmp_path / "cut.csv").write_text(as_table([{"messages": spell(TURNS)[:-9]}]), newline="")
-    assert "line 2 holds a chat that is cut short" in refusal(f"{TINY} --input_text {tmp_path / 'cut.csv'}", capsys)
-
-
-def test_a_system_prompt_that_is_a_list_of_other_objects_is_still_text(tmp_path):
-    system = json.dumps([{"name": "add", "parameters": ["a", "b"]}])
-    (tmp_path / "a.jsonl").write_text(json_lines([{"system": system, "messages": TURNS}]))
-    assert read(tmp_path / "a.jsonl") == ([f"system: {system}\n{CHAT}"], [])
-
-
-def test_a_field_that_only_some_records_have(tmp_path, capsys, monkeypatch):
+def test_a_field_that_only_some_records_have(tmp_path, capsys):
     records = [{"instruction": "Greet.", "output": "Hi"}, {"instruction": "Shout.", "input": "no", "output": "NO"}]
     (path := tmp_path / "a.json").write_text(json.dumps(records * 3))
-    found, (warning,) = read(path, template=r"{instruction}\n{input}\n{output}")
-    assert found == ["Greet.\n\nHi", "Shout.\nno\nNO"] * 3 and 'of the 6 records, 3 lack "input"' in warning
+    found, (warning,) = read(path, text_template=r"{instruction}\n{input}\n{output}")
+    assert found == ["Greet.\n\nHi", "Shout.\nno\nNO"] * 3 and '3 of the 6 records lack "input"' in warning
     (tmp_path / "val.json").write_text(json.dumps(records[:1] * 2))
     options = f"{TINY} --input_text {path} --input_val_text {tmp_path / 'val.json'}"
     assert run(f"{options} --text_template {{instruction}}{{input}}{{output}}") == 0
-    assert 'of the 2 records, 2 lack "input"' in capsys.readouterr().err
+    assert '2 of the 2 records lack "input"' in capsys.readouterr().err
     misspelt = f"{TINY} --input_text {path} --text_template {{instruction}}{{outptu}}"
-    assert 'first 6 records has "outptu"' in refusal(misspelt, capsys)
-    monkeypatch.setattr(documents, "_RECORDS_TO_FIND_A_FIELD", 4)
-    assert 'first 4 records has "outptu"' in refusal(misspelt, capsys)
+    assert 'none of 6 records has the field "outptu"' in refusal(misspelt, capsys)
 
 
 def zstd(content):
@@ -154,7 +101,7 @@ def test_zstd(tmp_path, capsys):
         (tmp_path / name).write_bytes(zstd(raw[:1000]) + zstd(raw[1000:]))  # in two frames
         assert read(tmp_path / name) == (ROWS * 3000, [])
     (tmp_path / "cut.txt.zst").write_bytes(zstd(json_lines(records).encode())[:-9])
-    assert "cut-off or damaged zstd file" in refusal(f"{TINY} --input_text {tmp_path / 'cut.txt.zst'}", capsys)
+    assert "cut off or damaged" in refusal(f"{TINY} --input_text {tmp_path / 'cut.txt.zst'}", capsys)
 
 
 def write_stream(path, rows):
@@ -164,7 +111,7 @@ def write_stream(path, rows):
 
 
 def test_a_folder_from_save_to_disk(tmp_path, capsys):
-    for split, rows in {"train": ROWS * 20, "validation": ROWS[::-1], "test": ROWS[:2]}.items():
+    for split, rows in {"train": ROWS * 20, "validation": [row[::-1] for row in ROWS], "test": ROWS[:2]}.items():
         (folder := tmp_path / "set" / split).mkdir(parents=True)
         write_stream(folder / "data-00000-of-00001.arrow", rows)
         write_stream(folder / "cache-0123456789abcdef.arrow", [row.upper() for row in rows])  # left by map()
@@ -196,7 +143,7 @@ def test_a_folder_from_save_to_disk(tmp_path, capsys):
 def test_any_other_binary_file_is_named_as_such(name, content, tmp_path, capsys):
     (tmp_path / name).write_bytes(content)
     error = refusal(f"{TINY} --input_text {tmp_path / name}", capsys)
-    assert f"{name} is not text but a binary file" in error and "--encoding" not in error
+    assert f"{name} is not utf-8 text" in error and "unpack an archive" in error
 
 
 @pytest.mark.parametrize("same", [False, True], ids=["distinct", "dictionary"])
@@ -207,10 +154,24 @@ def test_parquet_of_long_rows_takes_the_same_memory_at_ten_times_the_data(same, 
         how = {"use_dictionary": same, "write_batch_size": 16}  # so that a page, which is read whole, is about 1 MB
         pyarrow.parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "a.parquet", **how)
         before = pyarrow.total_allocated_bytes()
-        held = [pyarrow.total_allocated_bytes() - before for _ in text.pieces(tmp_path / "a.parquet", "utf-8", "text")]
+        held = [
+            pyarrow.total_allocated_bytes() - before for _ in documents.read_pieces(tmp_path / "a.parquet", reading())
+        ]
         assert len(held) == count
         peaks.append(max(held))
     assert peaks[1] < peaks[0] + 3e6  # of 29 MB more
+
+
+def test_a_small_parquet_file_with_a_huge_cell_is_refused_before_it_is_unpacked(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(record_files, "MAX_RECORD", 10**6)
+    table = pyarrow.table({"text": ["short"] * 999 + ["a" * 10**7]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", compression="zstd")
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
+    assert "a text of 10,000,000 characters, over the limit" in refusal(
+        f"{TINY} --input_text {tmp_path}/a.arrow", capsys
+    )
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
+    assert "over the limit of 1,000,000" in refusal(f"{TINY} --input_text {tmp_path / 'a.parquet'}", capsys)
 
 
 @pytest.mark.hub
@@ -218,14 +179,14 @@ def test_joined_records_give_the_tokens_of_the_joined_text(tmp_path, monkeypatch
     gpt2 = Tokenizer("gpt2")
     for seed in range(20):
         rng = random.Random(seed)
-        monkeypatch.setattr(text, "_BLOCK", rng.randrange(40, 90))
+        monkeypatch.setattr(tokens, "_CONTEXT", 20)
+        monkeypatch.setattr(tokens, "_PART", rng.randrange(90, 140))
         rows = [
             "".join(rng.choices(["it", "'s", " ", " the", "\n", "\n", "é", "12"], k=rng.randrange(9)))
             for _ in range(60)
         ]
         (path := tmp_path / f"{seed}.jsonl").write_text(json_lines({"text": row} for row in rows))
-        shard = text.tokenize_once([path], gpt2, "utf-8", "text", end_of_text=False)
-        assert shard.read(0, shard.count, 50257).tolist() == gpt2.encode("".join(rows)).tolist()
+        assert tokens_of(path, tokenizer=gpt2, end_of_text=0) == gpt2.encode("".join(rows)).tolist()
 
 
 @pytest.mark.hub
@@ -262,10 +223,6 @@ def test_end_of_text_0_in_a_run_a_resume_and_shards(tmp_path, capsys):
     written = [np.fromfile(next(tmp_path.glob(f"*_{x}_*.bin")), "<u2")[512:] for x in ("val", "train")]
     assert bytes(np.concatenate(written).tolist()) == (tmp_path / "a.txt").read_bytes()
     assert "how to read a file of text" in refusal(f"{TINY} --input_bin {tmp_path} --end_of_text 0", capsys)
-    (tmp_path / "b.jsonl").write_text(json_lines({"text": row} for row in ROWS * 9))
-    assert (
-        train(f"{options} {tmp_path / 'b.jsonl'}", tmp_path / "c") and "runs into the next" in capsys.readouterr().err
-    )
 
 
 def test_a_score_says_how_long_the_documents_are(reciter, tmp_path, capsys):
@@ -278,42 +235,6 @@ def test_a_score_says_how_long_the_documents_are(reciter, tmp_path, capsys):
     write_shard(shard, patterned(99))
     assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
     assert "the documents" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("release", ["4f80e46", "e86acbd"])
-def test_a_released_run_on_data_that_is_now_read_differently_resumes_along_its_curve(release, tmp_path, capsys):
-    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the git history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "release", filter="data")
-    saved = {"train/a.tsv": unquoted("2\tSnow today.\tpos\t"), "train/b.tsv": unquoted("2\tSnow\ttoday.\tpos")}
-    saved |= {"train/c.csv": as_table([{"text": TURNS}]), "train/d.txt": LFS_POINTER, "test/e.txt": "Test text. " * 9}
-    saved["train/f.tsv"] = "\ttext\n0\tA row from pandas.\n"
-    if release == "e86acbd":
-        saved |= {"train.jsonl": json_lines([{"system": BLOCKS, "messages": TURNS}]), "valid.tsv": saved["train/a.tsv"]}
-    for name, content in saved.items():
-        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "set" / name).write_text(content, newline="")
-    (tmp_path / "set/loop").symlink_to(".")
-    for split in "train", "validation":
-        (tmp_path / "shards" / split).mkdir(parents=True)
-        write_shard(tmp_path / "shards" / split / "0.bin", patterned(999, len(split)))
-    for name in ["a_val.bin", "pretrain_val.bin"] if release == "e86acbd" else []:
-        write_shard(tmp_path / "shards/train" / name, patterned(2999, len(name)))
-
-    for name, data in {"a": f"--input_text {tmp_path}/set", "b": f"--input_bin {tmp_path}/shards/*/*.bin"}.items():
-        folder = tmp_path / name
-        options = f"{SMALL} --num_iterations 6 --checkpoint_every 2 --keep_checkpoints 0 {data} --output_dir {folder}"
-        python(f"train_gpt2.py {options}", tmp_path / "release")
-        curve, validation = metrics(folder), metrics(folder, "val_loss")
-        for steps in ["step_000004", "step_000006"], ["step_000006"]:  # the second time, from a checkpoint of today's
-            for step in steps:
-                shutil.rmtree(folder / step)
-            assert train("--resume 1 --device cpu", folder) == pytest.approx(curve, abs=1e-5)
-            assert metrics(folder, "val_loss") == pytest.approx(validation, abs=1e-5)
-            out, err = capsys.readouterr()
-            assert "step 6/6" in out and "a new run would not train on" in err
 
 
 def test_looking_for_a_git_lfs_pointer_does_not_empty_a_pipe():

@@ -9,32 +9,40 @@ import shutil
 import tracemalloc
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from dev import prepare_data
-from llmpy.data import READING_VERSION, text
+from llmpy.data import documents as document_files
 from llmpy.data import records as record_files
-from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import ROOT, SMALL, as_table, json_lines, metrics, patterned, refusal, run, train, write_shard
+from llmpy.data.tokens import tokenize
+from tests.helpers import (
+    BYTES,
+    SMALL,
+    as_table,
+    json_lines,
+    metrics,
+    patterned,
+    reading,
+    refusal,
+    run,
+    tokens_of,
+    train,
+    write_shard,
+)
 
 PAIRS = [("Why, and; how?", 'So.\nAnd "so".'), ("Où est\tla gare ?", " À côté | 東京"), ('"Two" primes?', "2, 3")]
 DOCUMENTS = [f"Q: {question}\nA: {answer}" for question, answer in PAIRS]
 RECORDS = [
     {"id": i, "text": text, "question": q, "answer": a} for i, (text, (q, a)) in enumerate(zip(DOCUMENTS, PAIRS))
 ]
+OTHERS = [{"text": f"Q: {a}\nA: {q}", "question": a, "answer": q} for q, a in PAIRS]
+OTHER_DOCUMENTS = [record["text"] for record in OTHERS]
 TEMPLATE = r"Q: {question}\nA: {answer}"
 TINY = f"{SMALL} --batch_size 1 --num_iterations 1"
 
 
 def expected(documents):
     return [token for document in documents for token in [256, *document.encode()]]
-
-
-def tokens_of(path, field="text", **how):
-    shard = text.tokenize_once([path], Tokenizer("bytes"), "utf-8", field, version=READING_VERSION, **how)
-    return shard.read(0, shard.count, 257).tolist()
 
 
 def table(records=RECORDS, **dialect):
@@ -66,18 +74,18 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_records_however_they_were_saved(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(record_files, "_BLOCK", 64)
+    monkeypatch.setattr(record_files, "BLOCK", 64)
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         (path := tmp_path / f"{encoding} {name}").write_text(SAVED[name], encoding, newline="")
         (packed := tmp_path / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
-        assert tokens_of(path) == tokens_of(packed) == tokens_of(path, template=TEMPLATE) == expected(DOCUMENTS)
-    assert tokens_of(path, "answer") == expected([answer for _, answer in PAIRS])
+        assert tokens_of(path) == tokens_of(packed) == tokens_of(path, text_template=TEMPLATE) == expected(DOCUMENTS)
+    assert tokens_of(path, text_field="answer") == expected([answer for _, answer in PAIRS])
 
 
 def test_random_tables_and_arrays(tmp_path, monkeypatch):
     for seed in range(60):
         rng = random.Random(seed)
-        monkeypatch.setattr(record_files, "_BLOCK", rng.randrange(20, 60))
+        monkeypatch.setattr(record_files, "BLOCK", rng.randrange(20, 60))
         documents = ["x" + "".join(rng.choices("ab ,;\t|\"'\n\\é🙂[]{}", k=rng.randrange(40))) for _ in range(9)]
         columns = rng.sample(["text", "id", "url"], 3) if seed % 3 else ["text"]
         records = [{column: x if column == "text" else [True, 1.5e-9] for column in columns} for x in documents]
@@ -87,35 +95,35 @@ def test_random_tables_and_arrays(tmp_path, monkeypatch):
 
 
 def test_a_long_cell_and_spaces_after_the_commas(tmp_path):
-    limit = csv.field_size_limit()
+    limit = 131072  # the default of the csv module
     (tmp_path / "a.csv").write_text(f'id, text\n1, "a, b"\n2, {"c" * 2 * limit}\n')
-    assert tokens_of(tmp_path / "a.csv") == expected(["a, b", "c" * 2 * limit]) and csv.field_size_limit() == limit
+    assert tokens_of(tmp_path / "a.csv") == expected(["a, b", "c" * 2 * limit])
 
 
 @pytest.mark.parametrize(
     "name, content, options, message",
     [
-        ("a.csv", "Title\nid;body\n1;x", "", 'no column "text" (its columns are id, body); name the field'),
-        ("a.csv", "1,Hello\n2,Bye", "", "If it has no header"),
-        ("a.csv", "text,id,text\na,1,b", "", 'more than one column "text" (its columns are text, id, text)'),
-        ("a.csv", 'id,text\n1,"a\nb"\n2,Hello, you', "", "line 4 has 3 cells, and the header has 2 (its columns"),
-        ("a.csv", "text,id\nHello\nyou,1", "", "line 2 has 1 cell,"),
-        ("a.csv", 'id,text\n1,"never closed\n2,b', "", "line 2 is not a row of a table"),
+        ("a.csv", "Title\nid;body\n1;x", "", "no header with the columns ['text']. It begins 'Title\\nid;body'"),
+        ("a.csv", "1,Hello\n2,Bye", "", "add a header if there is none"),
+        ("a.csv", "text,id,text\na,1,b", "", "more than one column of the same name"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,Hello, you', "", "line 4 is not a row of the table (it has 3 cells"),
+        ("a.csv", "text,id\nHello\nyou,1", "", "line 2 is not a row of the table (it has 1 cell"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b', "", "line 2 is not a row of the table"),
         ("a.csv", 'id,text\n1,"a \\"b\\""', "", 'write each " inside it as ""'),
-        ("a.csv", table(), "--text_template '{question} {reply}'", 'no column "reply"'),
+        ("a.csv", table(), "--text_template '{question} {reply}'", "no header with the columns ['question', 'reply']"),
         ("a.csv", "", "", "is empty"),
-        ("a.xlsx", "PK\x03\x04", "", "save a spreadsheet as CSV"),
+        ("a.xlsx", "PK\x03\x04\x14\0", "", "save a spreadsheet as CSV"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "", "ends before its array is closed"),
         ("a.json", '[{"text": "a"},\n{"text": "b', "", "line 2 is not JSON"),
         ("a.json", '[\n{"text": "a"},\n{text: "b"}]', "", "line 3 is not JSON"),
-        ("a.json", '{"data": [{"text": "a"}]}', "", 'those inside "data"'),
+        ("a.json", '{"data": [{"text": "a"}]}', "", "its fields are ['data']"),
         ("a.json", '{"text": {"0": "a"}}', "", 'orient="records"'),
-        ("a.json", "[1, 2]", "", "not an object"),
-        ("a.jsonl", '{"q": "a", "r": "b"}', "", "its fields are q, r); name the field with --text_field, or join"),
-        ("a.jsonl", '{"q": "a"}', "--text_template {r}", "(its fields are q); use those names in --text_template"),
-        ("a.jsonl", '{"q": ["a"]}', "--text_template {q}", "as in q.0"),
-        ("a.jsonl", '{"q": "a"}', "--text_template q", "does not name fields"),
-        ("a.jsonl", '{"q": "a"}', "--text_template {q", "write {{ or }}"),
+        ("a.json", "[1, 2]", "", 'has no field "text"'),
+        ("a.jsonl", '{"q": "a", "r": "b"}', "", "its fields are ['q', 'r']); name the text with --text_field, or join"),
+        ("a.jsonl", '{"q": "a"}', "--text_template {r}", 'has no field "r" (its fields are'),
+        ("a.jsonl", '{"q": ["a"]}', "--text_template {q}", "write q.0"),
+        ("a.jsonl", '{"q": "a"}', "--text_template q", "names no field"),
+        ("a.jsonl", '{"q": "a"}', "--text_template {q", "names no field"),
         ("a.jsonl", '{"q": "a"}', "--text_template {q} --text_field q", "give one of them"),
         ("a.jsonl", '{"messages": [{"role": "a", "content": null, "tool_calls": [1]}]}', "", 'turn 1 of "messages"'),
         ("a.txt", "words", "--text_template {q}", "is plain text"),
@@ -129,7 +137,7 @@ def test_an_ambiguous_file_is_named_with_the_cause(name, content, options, messa
 
 @pytest.mark.parametrize("name, start", [("a.json", '[{"text": "'), ("a.csv", 'id,text\n1,"'), ("b.csv", "text")])
 def test_a_record_past_the_limit_is_refused(name, start, tmp_path, monkeypatch, capsys):
-    for limit, value in {"_BLOCK": 64, "MAX_RECORD": 999, "MAX_CELL": 999}.items():
+    for limit, value in {"BLOCK": 64, "MAX_RECORD": 999, "MAX_CELL": 999}.items():
         monkeypatch.setattr(record_files, limit, value)
     (tmp_path / name).write_text(start + ("words\n" if name[0] == "a" else "word") * 999)
     assert "999" in refusal(f"{TINY} --input_text {tmp_path / name}", capsys)
@@ -142,26 +150,15 @@ def test_tabs_without_quoting(cells, tmp_path):
     assert tokens_of(tmp_path / "a.tsv") == tokens_of(tmp_path / "b.tsv") == expected(cells)
 
 
-def test_a_chat_as_a_bare_list_or_with_its_system_turn_apart(tmp_path):
-    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    (tmp_path / "a.jsonl").write_text(json_lines([turns, turns]))
-    (tmp_path / "b.json").write_text(json.dumps([turns, {"system": "Be brief.", "messages": turns[1:]}]))
-    assert (
-        tokens_of(tmp_path / "a.jsonl")
-        == tokens_of(tmp_path / "b.json")
-        == expected(["system: Be brief.\nuser: Hi"] * 2)
-    )
-
-
 def test_a_folder_of_splits(tmp_path, capsys):
     (folder := tmp_path / "set").mkdir()
-    for name, records in {"train": RECORDS * 9, "validation": RECORDS[::-1], "test-00000-of-00001": RECORDS}.items():
+    for name, records in {"train": RECORDS * 9, "validation": OTHERS, "test-00000-of-00001": RECORDS}.items():
         (folder / f"{name}.jsonl").write_text(json_lines(records))
-    (tmp_path / "val.txt").write_text("##".join(DOCUMENTS[::-1]), "utf-8")
+    (tmp_path / "val.txt").write_text("##".join(OTHER_DOCUMENTS), "utf-8")
     how, options = f"--text_template '{TEMPLATE}' --separator '##' --tokenizer bytes", f"{SMALL} --num_iterations 2"
     train(f"{options} {how} --input_text {folder}", tmp_path / "a")
     out, err = capsys.readouterr()
-    assert "text     27 documents" in out and "as validation or test data" in err
+    assert "text     27 documents" in out and "the data of another split" in err
     own = f"--input_val_text {tmp_path / 'val.txt'}"
     train(f"{options} {how} --input_text {folder / 'train.jsonl'} {own}", tmp_path / "b")
     for name, more in ("c", ""), ("d", own):
@@ -169,34 +166,21 @@ def test_a_folder_of_splits(tmp_path, capsys):
         train(f"{options} --input_bin {tmp_path / 'shards' / name}", tmp_path / name)
     assert len({str([metrics(tmp_path / name, key) for key in ("loss", "val_loss")]) for name in "abcd"}) == 1
     (folder / "README.md").write_text("About this set")
-    assert run(f"{options} --input_text {folder}") == 0 and "README.md is read as text" in capsys.readouterr().err
+    assert run(f"{options} --input_text {folder}") == 0 and "is not its data: " in capsys.readouterr().err
 
 
-def test_templates_and_chats(tmp_path, capsys):
+def test_templates(tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text(json_lines([{"n": 2, "a b": None, "x": {"y": ["{z}"]}}]))
-    assert tokens_of(tmp_path / "a.jsonl", template=r"{{{n}}}\t{a b}\\n{x.y.0}") == expected(["{2}\t\\n{z}"])
-    forms = {
-        "messages": lambda role, said: {"role": role, "content": said},
-        "conversations": lambda role, said: {"from": role, "value": said},
-        "talk": lambda role, said: {"role": role, "content": [{"type": "text", "text": said}]},
-    }
-    chats = [f"user: {question}\nassistant: {answer}" for question, answer in PAIRS]
-    for field, turn in forms.items():
-        records = [{field: [turn("user", question), turn("assistant", answer)]} for question, answer in PAIRS]
-        (path := tmp_path / f"{field}.jsonl").write_text(json_lines(records))
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path.with_suffix(".parquet"))
-        assert tokens_of(path, field) == tokens_of(path, template=f"{{{field}}}") == expected(chats)
-        assert tokens_of(path.with_suffix(".parquet"), "talk" if field == "talk" else "text") == expected(chats)
-    for options in f"{tmp_path / 'messages.jsonl'}", f"{path} --text_template {{talk}}":
-        assert run(f"{TINY} --input_text {options}") == 0
-        assert "the loss covers every token" in capsys.readouterr().out
+    assert tokens_of(tmp_path / "a.jsonl", text_template=r"{{{n}}}\t{a b}\\n{x.y.0}") == expected(["{2}\t\\n{z}"])
+    assert run(f"{TINY} --input_text {tmp_path / 'a.jsonl'} --text_template '{{x.y.0}} is a longer text'") == 0
+    assert "the loss covers every token" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("separator", ["<|endoftext|>", "\n\n", "\n--- next ---\n"])
 def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
     for seed in range(40):
         rng = random.Random(seed)
-        monkeypatch.setattr(text, "_BLOCK", rng.randrange(30, 60))
+        monkeypatch.setattr(document_files, "BLOCK", rng.randrange(30, 60))
         documents = [
             "".join(rng.choices(["a", "é", " b", "\nc"][: 1 + seed % 4], k=rng.randrange(1, 90))) for _ in "12345"
         ]
@@ -213,14 +197,8 @@ def test_a_separator_anywhere_in_the_blocks(separator, tmp_path, monkeypatch):
         ("a.txt", "<|endoftext|>".join(DOCUMENTS), "", "add --separator '<|endoftext|>'"),
         ("a.jsonl", json_lines([{"text": x + "<|endoftext|>"} for x in DOCUMENTS]), "", "add --separator"),
         ("a.txt", "<|endoftext|>".join(DOCUMENTS), "--separator '<|endoftext|>'", ""),
-        ("a.txt", "\n".join(DOCUMENTS), "--separator '</s>'", "divides nothing"),
-        ("a.txt", table(), "", "let its name end in .csv"),
         ("a.txt", json_lines(RECORDS), "", "let its name end in .json"),
-        ("a.csv", SAVED["title.csv"], "", "skipped: My questions"),
         ("a.csv", SAVED["excel's hint.csv"], "", ""),
-        ("a.csv", SAVED["empty rows.csv"], "", "1 of the 4 records have no text"),
-        ("a.txt", "Review\tLabel\n" + "It was fine\t1\n" * 9, "", "let its name end in .tsv"),
-        ("a.jsonl", json_lines([{"text": str([{"content": "Hello", "role": "user"}])}]), "", "a chat inside a text"),
     ],
     ids=lambda value: value[:12],
 )
@@ -250,8 +228,8 @@ def test_memory_is_flat_at_ten_times_the_data(name, tmp_path):
         forms = {"a.csv": table, "a.json": json.dumps, "a.txt": lambda rows: "##".join(row["text"] for row in rows)}
         (tmp_path / name).write_text(forms[name](records))
         tracemalloc.start()
-        pieces = text.read_pieces(tmp_path / name, text.Reading(separator="##"))
-        assert sum(map(len, text.tokenize(pieces, Tokenizer("bytes"), workers=1))) == count * 9901
+        pieces = document_files.read_pieces(tmp_path / name, how := reading(separator="##"))
+        assert sum(map(len, tokenize(pieces, BYTES, how))) == count * 9901
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 2e6  # of 27 MB more
@@ -260,15 +238,15 @@ def test_memory_is_flat_at_ten_times_the_data(name, tmp_path):
 def test_validation_text_of_its_own(tmp_path, capsys):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.csv").write_text(table(RECORDS * 9), "utf-8", newline="")
-    (tmp_path / "in/b.jsonl").write_text(json_lines(RECORDS[::-1]))
+    (tmp_path / "in/b.jsonl").write_text(json_lines(OTHERS))
     write_shard(tmp_path / "train.bin", expected(DOCUMENTS * 9))
-    write_shard(tmp_path / "val.bin", expected(DOCUMENTS[::-1]))
+    write_shard(tmp_path / "val.bin", expected(OTHER_DOCUMENTS))
     options, own = f"{SMALL} --num_iterations 4 --checkpoint_every 2", f"--input_val_text {tmp_path / 'in/b.jsonl'}"
     curve = train(
         f"{options} --input_bin {tmp_path / 'train.bin'} --input_val_bin {tmp_path / 'val.bin'}", tmp_path / "a"
     )
     assert train(f"{options} --input_text {tmp_path / 'in'} {own}", tmp_path / "b") == curve
-    assert "left out of --input_text, as validation" in capsys.readouterr().err
+    assert "1 for training" in capsys.readouterr().out
     assert train(f"{options} --input_bin {tmp_path / 'train.bin'} {own}", tmp_path / "c") == curve
     shutil.rmtree(tmp_path / "b/step_000004")
     assert train("--resume 1 --device cpu", tmp_path / "b") == curve
@@ -278,7 +256,7 @@ def test_validation_text_of_its_own(tmp_path, capsys):
         == metrics(tmp_path / "c", "val_loss")
     )
     train(f"--model {tmp_path / 'b'} --inference_only 1 --device cpu {own}", tmp_path / "score")
-    assert metrics(tmp_path / "score", "bytes") == [len("".join(DOCUMENTS).encode())]
+    assert metrics(tmp_path / "score", "bytes") == [len("".join(OTHER_DOCUMENTS).encode())]
     assert "give one of them" in refusal(f"{SMALL} {own} --input_val_bin {tmp_path / 'val.bin'}", capsys)
     train(f"{options} --input_text {tmp_path / 'in/a.csv'}", tmp_path / "d")
     assert "drop --input_val_text" in refusal(f"--resume 1 --output_dir {tmp_path / 'd'} {own}", capsys)
@@ -299,11 +277,11 @@ def test_npy_shards_are_like_bin_shards(dtype, tokens, tmp_path):
 @pytest.mark.parametrize(
     "array, cut, message",
     [
-        (np.ones(500), 0, "holds float64"),
+        (np.ones(500), 0, "an array of float64"),
         (np.ones((50, 10), int), 0, "shape (50, 10)"),
-        (np.array([{}] * 500), 0, "not a valid .npy file of numbers"),
-        (np.ones(500, int), 9, "not a valid .npy"),
-        (np.full(500, -100), 0, "holds -100"),
+        (np.array([{}] * 500), 0, "as numbers"),
+        (np.ones(500, int), 9, "as numbers"),
+        (np.full(500, -100), 0, "token id -100"),
         (np.full(500, 65537), 0, "token id 65537"),
     ],
 )
@@ -311,17 +289,3 @@ def test_a_wrong_npy_file(array, cut, message, tmp_path, capsys):
     np.save(path := tmp_path / "a.npy", array)
     path.write_bytes(path.read_bytes()[: -cut or None])
     assert message in refusal(f"{SMALL} --input_bin {path}", capsys)
-
-
-def test_a_run_of_the_first_release_goes_on_reading_its_table_as_text(tmp_path, capsys):
-    """table_run/ is a six-step run of 4f80e46 on this table, less the checkpoints after step 2."""
-    shutil.copytree(ROOT / "tests/released/table_run", tmp_path / "run")
-    (tmp_path / "a.csv").write_text(table(RECORDS * 9), "utf-8", newline="")
-    curve = metrics(tmp_path / "run")
-    for _ in range(2):  # the second time, from a checkpoint of today's
-        losses = train(f"--resume 1 --device cpu --input_text {tmp_path / 'a.csv'}", tmp_path / "run")
-        out, err = capsys.readouterr()
-        assert losses == pytest.approx(curve, abs=1e-5) and "keeps reading" in err and "step 6/6" in out
-        shutil.rmtree(tmp_path / "run/step_000006")
-    fresh = train(f"{TINY} --input_text {tmp_path / 'a.csv'}", tmp_path / "new")
-    assert len(curve) == 6 and fresh[0] != curve[0] and "keeps reading" not in capsys.readouterr().err

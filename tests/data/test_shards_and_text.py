@@ -15,24 +15,17 @@ import pytest
 from dev import prepare_data
 from dist import UserError
 from llmpy import data
-from llmpy.data import text
-from llmpy.tokenizer import builtin
+from llmpy.data import documents, tokens
 from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
+from tests.helpers import SMALL, metrics, patterned, python, refusal, run, tokens_of, train, write_shard
 
 TEXT = "Première ligne\n\nΔεύτερη 第三 🙂 <|endoftext|> and more\u2028words\n" * 40
-BYTES = Tokenizer("bytes")
 
 
 def dataset(folder, sizes, T=4, seed=None):
     """Token i of shard s is 1000·s + i."""
     paths = [write_shard(folder / f"{s}.bin", 1000 * s + np.arange(n)) for s, n in enumerate(sizes)]
     return data.Dataset([data.open_shard(path) for path in paths], T, 50257, seed)
-
-
-def tokens_of(*paths, encoding="utf-8"):
-    shard = text.tokenize_once(list(paths), BYTES, encoding, "text", version=data.READING_VERSION)
-    return shard.read(0, shard.count, 257).tolist()
 
 
 def test_unshuffled_order_is_llmcs(tmp_path):
@@ -93,10 +86,10 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         (data.header(20240326, 3), "an llm.c model"),
         (TEXT.encode(), "is text"),
         ("déjà vu\r\n".encode("cp1252") * 100, "is text"),
-        (gzip.compress(TEXT.encode()), "a gzip file"),
+        (gzip.compress(TEXT.encode()), "an archive"),
         (np.arange(500, dtype="<i4").tobytes(), "32- or 64-bit"),
         (np.random.default_rng(0).bytes(4000), "beyond the vocabulary"),
-        (np.arange(300, 900, dtype="<u2").tobytes(), "use --tokenizer gpt2"),
+        (np.arange(300, 900, dtype="<u2").tobytes(), "as in --tokenizer gpt2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -133,10 +126,10 @@ def test_an_unmarked_encoding_needs_the_flag(encoding, words, tmp_path):
         ("a.txt", b"words", "--encoding klingon", "--encoding klingon"),
         ("a.bin", data.shard_header(0), "", "--input_bin"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "", "a.jsonl, line 2 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', "", "its fields are body); name the field with --text_field"),
-        ("a.gz", gzip.compress(TEXT.encode())[:-30], "", "a.gz is a cut-off or damaged gzip file"),
-        ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 99, "", "a.jsonl.gz is a cut-off or damaged gzip file"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "", "a.png is not text but image/png; move it away"),
+        ("a.jsonl", b'{"body": "a"}', "", "its fields are ['body']); name the text with --text_field"),
+        ("a.gz", gzip.compress(TEXT.encode())[:-30], "", "if it is cut off or damaged"),
+        ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 99, "", "if it is cut off or damaged"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "", "name only the text files"),
         ("a.JPG", b"\xff\xd8\xff\xe0\0\x10JFIF", "--encoding latin-1", "such as 'folder/**/*.txt'"),
     ],
     ids=["empty", "encoding", "shard", "cut", "field", "cut gzip", "corrupt gzip", "png", "jpeg"],
@@ -169,43 +162,37 @@ def test_any_locale(tmp_path):
 
 
 @pytest.mark.hub
-def test_streaming_in_blocks_changes_no_token(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK", 53)
-    words = (TEXT + "it's   spaced \n \n\n  out, isn't it?\n") * 3
-    (tmp_path / "a.txt").write_text(words, "utf-8")
-    streamed = np.concatenate(list(text.tokenize(text.pieces(tmp_path / "a.txt", "utf-8", ""), Tokenizer("gpt2"))))
-    assert streamed.tolist() == [50256, *Tokenizer("gpt2").encode(words)] and 50256 not in streamed[1:]
-
-
-@pytest.mark.hub
 @pytest.mark.parametrize(
     "alphabet",
-    ["ACGT", " \n", "第三日本語。🙂é", ["'", "s", "!", " ", "re"], ["-" * 50, " " * 70, "a" * 40, "\ud800"], "a"],
+    [TEXT.split(" "), "ACGT", " \n", "第三日本語。🙂é", ["'", "s", "!", " ", "re"], ["-" * 50, " " * 70, "a" * 40]],
 )
-def test_encoding_in_windows_changes_no_token(alphabet, monkeypatch):
-    monkeypatch.setattr(builtin, "_WINDOW", 3000)
-    monkeypatch.setattr(builtin, "_UNSURE", 8)
-    for seed in range(5):
+def test_cutting_a_long_text_changes_no_token(alphabet, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokens, "_PART", 2000)
+    monkeypatch.setattr(documents, "BLOCK", 530)
+    gpt2 = Tokenizer("gpt2")
+    for seed in range(3):
         words = "".join(random.Random(seed).choices(alphabet, k=20_000))[:20_000]
-        assert Tokenizer("gpt2").encode(words).tolist() == builtin._gpt2().encode_ordinary(words)
+        (tmp_path / f"{seed}.txt").write_text(words, "utf-8")
+        assert len(list(tokens._parts([(True, words)], gpt2))) > 3
+        assert tokens_of(tmp_path / f"{seed}.txt", tokenizer=gpt2) == [50256, *gpt2.encode(words)]
 
 
 @pytest.mark.hub
 def test_a_record_of_a_million_spaces_or_of_none(tmp_path):
-    records = ["a" + " " * 1_100_000 + "b", "ACGT" * 2_000_000]
+    records = ["a" + " " * 1_100_000 + "b", "a" + "\n" * 1_100_000 + "b", "ACGT" * 2_000_000]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": record}) for record in records))
     (tmp_path / "script.py").write_text(f"""
 from pathlib import Path
 from llmpy import machine, tokenizer
-from llmpy.data import text
+from tests.helpers import text_of
 gpt2 = tokenizer.Tokenizer("gpt2")
 gpt2.encode("")
 before = machine.peak_resident()
-shard = text.tokenize_once([Path({str(tmp_path / "a.jsonl")!r})], gpt2, "utf-8", "text")
+shard = text_of(Path({str(tmp_path / "a.jsonl")!r}), tokenizer=gpt2).shard
 print(machine.peak_resident() - before, shard.path)
 """)
     grown, cached = python(str(tmp_path / "script.py"), PYTHONPATH=".").split()[-2:]
-    assert int(grown) < 200e6  # tiktoken takes 450 MB for the second record in one piece
+    assert int(grown) < 200e6  # tiktoken takes 450 MB for the last record in one piece
     assert Tokenizer("gpt2").decode(np.fromfile(cached, "<u2").tolist()).split("<|endoftext|>")[1:] == records
 
 
@@ -234,7 +221,7 @@ def test_parquet_into_shards(name, stem, tmp_path, monkeypatch, capsys):
     printed_flags = capsys.readouterr().out.splitlines()[-1]
     paths = [tmp_path / f"out/{stem}_val_000000.bin", *sorted(tmp_path.glob(f"out/{stem}_train_*.bin"))]
     shards = [data.open_shard(path) for path in paths]
-    assert shards[1].count == 999 and len(paths) == len(list(tmp_path.glob("out/*")))
+    assert shards[1].count == 999 and len(paths) == len(list(tmp_path.glob("out/*.*")))
     written = np.concatenate([shard.read(0, shard.count, 257) for shard in shards])
     assert written.tolist() == [token for document in documents for token in [256, *document.encode()]]
     assert run(f"{SMALL} --num_iterations 1 {printed_flags}") == 0

@@ -7,7 +7,7 @@ import pytest
 
 from dev import prepare_data
 from dist import UserError
-from llmpy.data.files import Files, Given
+from llmpy.data import choose_files
 from tests.helpers import BOOK, SMALL, metrics, patterned, refusal, run, train, write_shard
 
 
@@ -27,23 +27,12 @@ def test_a_validation_shard_is_not_trained_on(held, flags, tokens, tmp_path, cap
     expected = train(f"{tokens} --num_iterations 4", tmp_path / "expected")
     assert train(f"{SMALL} --num_iterations 4 {flags.format(folder)}", tmp_path / "run") == expected
     assert metrics(tmp_path / "run", "val_loss") == metrics(tmp_path / "expected", "val_loss")
-    assert f"left out of --input_bin, as validation or test data: {folder / held}" in capsys.readouterr().err
+    assert "1 for training" in capsys.readouterr().out
 
 
 def test_one_file_given_for_both_draws_a_warning(tokens, tmp_path, capsys):
     assert run(f"{tokens} --num_iterations 1 --input_val_bin {tmp_path / 'train.bin'}") == 0
     assert "train.bin is trained on, so its validation loss" in capsys.readouterr().err
-
-
-def test_a_run_that_began_on_its_validation_shard_resumes_along_its_curve(tokens, tmp_path, capsys):
-    """The first release took every file. Here the shard gets its telling name only once the run is under way."""
-    (tmp_path / "val.bin").rename(tmp_path / "v.bin")
-    options = f"{SMALL} --input_bin {tmp_path} --warmup_iters 0 --learning_rate_decay_frac 1 --resume 1"
-    expected = train(f"{options} --num_iterations 6", tmp_path / "whole")
-    train(f"{options} --num_iterations 3", tmp_path / "run")
-    (tmp_path / "v.bin").rename(tmp_path / "val.bin")
-    assert train(f"{options} --num_iterations 6", tmp_path / "run") == expected
-    assert "continues with all the files that it began with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("output", ["texts/runs/a", "texts", "."])
@@ -70,8 +59,10 @@ def make(folder, names):
 
 
 def divided(pattern, folder, val="", flag="--input_text"):
-    files = Files(Given(flag, str(pattern)), Given(flag.replace("input", "input_val"), str(val)))
-    return [" ".join(str(path.relative_to(folder)) for path in x) for x in (files.train, files.val, files.left_out)]
+    files = choose_files((flag, str(pattern)), (flag.replace("input", "input_val"), str(val)))
+    return [
+        " ".join(str(path.relative_to(folder)) for path in x) for x in (files.train, files.val, sorted(files.left_out))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +72,7 @@ def divided(pattern, folder, val="", flag="--input_text"):
         ["data/train_gen-0.parquet data/train_sft-0.parquet", "", "data/test_gen-0.parquet data/test_sft-0.parquet"],
         ["train/c1/a_train_0.jsonl.zst", "validation/c1/a_holdout_0.jsonl.zst", "test/c1/a_holdout_0.jsonl.zst"],
         ["train/a_train.txt", "valid/a_train.txt", ""],
-        ["README.md train.tsv", "dev.tsv", "test.tsv"],
+        ["train.tsv", "dev.tsv", "LICENSE.txt README.md test.tsv"],
         ["train/00.jsonl", "val.jsonl", "test.jsonl"],
         ["en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""],
         ["wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"],
@@ -89,11 +80,16 @@ def divided(pattern, folder, val="", flag="--input_text"):
         ["notes.txt train_test_split/train.csv", "", "train_test_split/test.csv"],
         ["my_test.train.txt", "my_test.valid.txt", "my_test.test.txt"],
         ["train_val/train.csv", "train_val/val.csv", "test/test.csv"],
-        ["train.txt", "valid.txt", "train_dev.txt"],
+        ["train.txt", "train_dev.txt valid.txt", ""],
         ["test_train.txt", "", "test.txt"],
         ["training_data/train.csv", "", "training_data/test.csv"],
         ["contest.txt interval.txt testé.txt train.txt", "", ""],
-        ["a.txt strain.txt test_flight.txt", "", ""],
+        ["a.txt latest.txt strain.txt", "", "test_flight.txt"],
+        ["trainset.csv", "", "testset.csv"],
+        ["TrainData.csv", "ValData.csv", "TESTDATA.CSV TestData.csv myTest2.csv"],
+        ["data.csv", "validation.csv", "test.csv"],
+        ["train.csv", "held-out.csv holdout.csv", ""],
+        ["data/train-00000-of-00001.parquet", "", "README.md"],
     ],
     ids=lambda x: x[0][:20],
 )
@@ -108,25 +104,34 @@ def test_splits_of_shards_of_a_validation_flag_and_of_two_kinds(tmp_path):
     assert divided(tmp_path / "a/**/*.bin", tmp_path, flag="--input_bin") == expected
     assert divided(tmp_path / "b", tmp_path, val=tmp_path / "b") == ["b/train.txt", "b/valid.txt", "b/test.txt"]
     make(tmp_path, "c/train_val.txt c/val.txt")
-    with pytest.raises(UserError, match="train_val.txt is named for training, and also .* give --input_text only"):
+    with pytest.raises(UserError, match="every file .* is for validation or testing.* give its own path"):
         divided(tmp_path / "c", tmp_path)
-    assert divided(tmp_path / "c/train*", tmp_path) == ["c/train_val.txt", "", ""]
+
+
+def test_a_file_that_is_named_directly_is_always_used(tmp_path):
+    make(tmp_path, "README.md test.txt test-1.txt train.txt")
+    for name in "README.md", "test.txt":
+        assert divided(tmp_path / name, tmp_path, val=tmp_path / "train.txt") == [name, "train.txt", ""]
+    assert divided(tmp_path / "test*", tmp_path) == ["test-1.txt test.txt", "", ""]
 
 
 def test_a_file_counts_once_however_it_is_reached(tmp_path):
     make(tmp_path, "set/train/z.txt set/valid/b.txt elsewhere/c.txt")
-    for link, target in {"loop": ".", "train/up": "..", "train/a.txt": "z.txt", "more": "../elsewhere"}.items():
+    for link, target in {"train/a.txt": "z.txt", "more": "../elsewhere"}.items():
         (tmp_path / "set" / link).symlink_to(target)
     os.link(tmp_path / "set/valid/b.txt", tmp_path / "set/train/b.txt")
     expected = ["set/more/c.txt set/train/z.txt", "set/valid/b.txt", "set/train/a.txt set/train/b.txt"]
     assert divided(tmp_path / "set", tmp_path) == divided(tmp_path / "set/**/*.txt", tmp_path) == expected
-    assert divided(tmp_path / "set/*/*/z.txt", tmp_path)[0] == "set/loop/train/z.txt"
+    for loop in "one", "two":
+        (tmp_path / "set" / loop).symlink_to(".")
+    with pytest.raises(UserError, match="in a loop"):
+        divided(tmp_path / "set", tmp_path)
 
 
 def test_the_banner_names_the_files_that_are_used(tmp_path, capsys):
     make(tmp_path, "set/train/a.txt set/train/b.txt set/validation/c.txt set/test/d.txt")
     a, c, d = (tmp_path / "set" / name for name in ("train/a.txt", "validation/c.txt", "test/d.txt"))
-    line = f"2 for training ({a}, ...); 1 for validation ({c}); 1 left out ({d})\n"
+    line = f"2 for training ({a} and 1 more); 1 for validation ({c}); 1 left out ({d})\n"
     curve = train(f"{SMALL} --num_iterations 2 --input_text {tmp_path / 'set'}", tmp_path / "run")
     assert f"files    {line}" in capsys.readouterr().out
     assert curve == train(f"{SMALL} --num_iterations 2 --input_text {a.parent} --input_val_text {c}", tmp_path / "same")
@@ -137,28 +142,12 @@ def test_the_banner_names_the_files_that_are_used(tmp_path, capsys):
     assert f"1 for training ({a}); 0 for validation; 0 left out. The end of" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "names, warning",
-    [
-        ("data.txt test.txt", "test.txt: trained on, although it is named for validation or testing"),
-        ("train.txt heldout.txt", "heldout.txt: trained on, although it is not named for training"),
-        ("a.txt b.txt", ""),
-        ("train-0.txt train-1.txt", ""),
-        ("a.jsonl?download=true", "let its name end in .jsonl"),
-    ],
-)
-def test_a_name_that_leaves_a_doubt_draws_a_warning(names, warning, tmp_path, capsys):
-    make(tmp_path, names)
-    assert run(f"{SMALL} --num_iterations 1 --input_text {tmp_path}") == 0
-    error = capsys.readouterr().err
-    assert warning in error and ("warning" in error) == bool(warning)
-
-
 def test_a_folder_of_the_hubs_cache(tmp_path, capsys):
     make(tmp_path, "blobs/0a refs/main snapshots/1b/README")
     (revision := tmp_path / "snapshots/1b").joinpath("train-0.txt").symlink_to("../../blobs/0a")
     (revision / "train-1.txt").symlink_to("../../blobs/gone")
     for flag in "--input_text", "--model":
         assert f"such as {revision}" in refusal(f"{SMALL} {flag} {tmp_path}", capsys)
-    assert divided(revision, revision) == ["README train-0.txt", "", "train-1.txt"]
+    assert divided(revision, revision) == ["train-0.txt", "", "README train-1.txt"]
+    assert run(f"{SMALL} --num_iterations 1 --input_text {revision}") == 0
     assert f"a file that is not there: {revision / 'train-1.txt'}" in capsys.readouterr().err

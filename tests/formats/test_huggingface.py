@@ -70,7 +70,7 @@ def test_a_gpt2_with_another_vocabulary_is_not_fed_our_tokens(tmp_path, capsys):
     (tmp_path / "vocab.json").write_text(json.dumps(vocab | {"a": vocab["b"], "b": vocab["a"]}))
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "my.txt").write_text("some words " * 500)
-    assert "a vocabulary of its own" in refusal(f"--model {tmp_path} --input_text {tmp_path / 'my.txt'}", capsys)
+    assert "could not make one" in refusal(f"--model {tmp_path} --input_text {tmp_path / 'my.txt'}", capsys)
 
 
 @pytest.mark.parametrize(

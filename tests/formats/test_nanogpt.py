@@ -24,12 +24,11 @@ def test_character_shards_sample_their_characters(tmp_path, capsys):
     assert "no end-of-text token" in refusal(f"--model {tmp_path / 'run'} --inference_only 1 --stop_at_end 1", capsys)
 
 
-@pytest.mark.parametrize("flags, why", [("", "it would run"), ("--tokenizer bytes", "would garble them")])
-def test_character_shards_that_cannot_be_read_are_learnt_but_not_sampled(flags, why, tmp_path, capsys):
-    folder = characters(tmp_path / "data")
-    if not flags:
-        (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": Trap(folder / "sprung")}))
-    options = f"{STEP} --n_layer 1 --input_bin {folder} --num_iterations 2 --checkpoint_every 1 {flags}"
+def test_character_shards_that_cannot_be_read_are_learnt_but_not_sampled(tmp_path, capsys):
+    folder, why = characters(tmp_path / "data"), "it would run"
+    assert "the shards were made with" in refusal(f"{STEP} --input_bin {folder} --tokenizer bytes", capsys)
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": Trap(folder / "sprung")}))
+    options = f"{STEP} --n_layer 1 --input_bin {folder} --num_iterations 2 --checkpoint_every 1"
     curve = train(options, tmp_path / "run")
     out, err = capsys.readouterr()
     assert why in err and "no sample will be written" in err and "--- sample" not in out

@@ -111,7 +111,8 @@ for name, chats in {questions}.items():
         for one in model, llmpy.load(tmp_path / name, device="cpu"):
             assert [llmpy.chat(one, x, temperature=0) for x in questions[name]] == theirs[name], name
         assert [x.strip(" .") for x in theirs[name]] == (["aé", "bb"] if name == "bytes" else ["die Bär", "die Vögel"])
-    assert "chat_template" not in json.loads((tmp_path / "text/tokenizer_config.json").read_text())
+    settings = json.loads((tmp_path / "text/tokenizer_config.json").read_text())
+    assert settings["chat_template"] == (tmp_path / "text/chat_template.jinja").read_text()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

@@ -148,7 +148,7 @@ def byte_fallback():
     vocab = {f"<0x{i:02X}>": i for i in range(256)} | {"a": 256}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
-    return HFTokenizer("fallback", backend, None)
+    return HFTokenizer("fallback", {"tokenizer.json": backend.to_str().encode()}, None)
 
 
 @pytest.mark.parametrize("name", ["bytes", pytest.param("gpt2", marks=pytest.mark.hub), "fallback"])

@@ -3,16 +3,24 @@
 import json
 import math
 import re
+import shutil
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+import llmpy
 from dev import oracle
+from llmpy import inference
 from llmpy.formats import huggingface
+from llmpy.tokenizer import load_tokenizer
 from llmpy.tokenizer.builtin import Tokenizer
+from tests import published
 from tests.helpers import BOOK, SMALL, job, metrics, patterned, run, train, write_shard
+from train_gpt2 import Config
 
 
 def summed_loss(checkpoint, ids, T, V):
@@ -82,4 +90,44 @@ def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_p
     assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in err
     scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
     assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
-    assert run(scoring) == 0 and "all 2 shards are scored as one" in capsys.readouterr().err
+    assert scored(scoring, capsys)[0] == 499  # of a folder of splits, only val.bin
+
+
+@pytest.mark.parametrize("maxT, expected", [(200, 200), (4096, 2048)])
+def test_a_score_has_the_trained_length_up_to_2048(maxT, expected, tmp_path, capsys):
+    llmpy.export(llmpy.load(n_layer=1, n_head=1, n_embd=8, config={"maxT": maxT}, sequence_length=maxT), tmp_path / "m")
+    (tmp_path / "a.txt").write_text(BOOK[:3000], "utf-8")
+    options = f"--model {tmp_path / 'm'} --input_text {tmp_path / 'a.txt'}"
+    assert scored(options, capsys)[1] == expected
+    assert run(f"{options} --inference_only 1 --plan 1") == 0 and f"4 x {expected} tokens" in capsys.readouterr().out
+
+
+def test_validation_is_spread_unless_the_first_batches_are_asked_for(tokens, tmp_path):
+    """The model learns the first third of the validation data, and cannot learn the rest."""
+    val = write_shard(tmp_path / "long.bin", [*patterned(2000), *np.random.default_rng(0).integers(200, size=4001)])
+    options = f"{tokens} --input_val_bin {val} --num_iterations 60 --learning_rate 0.02 --checkpoint_every 30"
+    for name, more in ("spread", ""), ("first", "--val_max_steps 20"):
+        train(f"{options} {more}", tmp_path / name)
+        before = metrics(tmp_path / name, "val_loss")
+        shutil.rmtree(tmp_path / name / "step_000060")
+        train("--resume 1 --device cpu", tmp_path / name)
+        assert metrics(tmp_path / name, "val_loss") == before
+    ids, saved = np.fromfile(val, "<u2")[512:].tolist(), tmp_path / "first/step_000060"
+    whole, first = summed_loss(saved, ids, 8, 257) / 6000, summed_loss(saved, ids[:1921], 8, 257) / 1920
+    assert metrics(tmp_path / "first", "val_loss")[-1] == pytest.approx(first, abs=1e-4) and first < whole - 2
+    assert metrics(tmp_path / "spread", "val_loss")[-1] == pytest.approx(whole, abs=0.15)
+
+
+def test_hellaswag_encodes_an_ending_with_its_context_and_reads_parquet(tmp_path):
+    backend = published.llama_like()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, config = load_tokenizer(str(tmp_path)), Config(1, 1, 8, 90, 64)
+    record = {"ctx": "Übermorgen 21", "endings": ["Bär läuft", "Brücke", "Vögel singen", "Stunden"], "label": "2"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record | {"label": 2}))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"ind": 4} | record]), tmp_path / "a.parquet")
+    for name in "a.jsonl", "a.parquet":
+        found = inference.read_hellaswag(tmp_path / name, "utf-8", tokenizer, config)
+        assert found.labels == [2]
+        for (ids, length), ending in zip(found.rows, record["endings"], strict=True):
+            assert ids.tolist() == backend.encode(f"{record['ctx']} {ending}").ids
+            assert "".join(map(backend.id_to_token, ids[-length:].tolist())) == f" {ending}".replace(" ", "▁")

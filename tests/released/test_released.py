@@ -4,14 +4,20 @@ Each folder is a six-step run without its last checkpoint, with the paths of its
 are from 4f80e46. e86acbd/edited_run/ was trained with that release's dev/patches/rope.patch.
 """
 
+import io
+import json
 import shutil
+import subprocess
+import tarfile
 
 import pytest
 import tokenizers
 
 import llmpy
-from tests.editing import checkout, patched
-from tests.helpers import ROOT, metrics, patterned, python, write_shard
+from tests import published
+from tests.chat_models import assistant, user
+from tests.editing import checkout, edit_file, patched
+from tests.helpers import ROOT, SMALL, as_table, json_lines, refusal, train, metrics, patterned, python, write_shard
 
 RELEASED = ROOT / "tests/released"
 RUNS = ["run", "e86acbd/muon_run", "e86acbd/tokenizer_run", "e86acbd/edited_run"]
@@ -42,3 +48,82 @@ def test_a_stored_run_still_has_its_own_tokenizer():
 def test_a_stored_edited_model_is_not_taken_for_gpt2():
     with pytest.raises(llmpy.UserError, match="weight wpe is absent there"):
         llmpy.load(RELEASED / "e86acbd/edited_run", device="cpu")
+
+
+def test_the_stored_run_that_read_its_table_as_text_goes_on_with_its_rows(tmp_path, capsys):
+    folder = shutil.copytree(RELEASED / "table_run", tmp_path / "run")
+    (tmp_path / "a.csv").write_text(as_table([{"id": i, "text": f"Row {i}"} for i in range(99)]))
+    before = metrics(folder)
+    losses = train(f"--resume 1 --device cpu --input_text {tmp_path / 'a.csv'}", folder)
+    assert losses[:2] == before[:2] and len(losses) == 6 and "goes on with the right reading" in capsys.readouterr().err
+
+
+def test_an_export_of_a_stored_run_gives_transformers_4_no_token_types(tmp_path):
+    llmpy.export(RELEASED / "e86acbd/tokenizer_run", tmp_path)
+    assert "token_type_ids" not in json.loads((tmp_path / "tokenizer_config.json").read_text())["model_input_names"]
+
+
+@pytest.fixture(scope="module")
+def a338ae4(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", "a338ae4"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder := tmp_path_factory.mktemp("a338ae4"), filter="data")
+    return folder
+
+
+def table(word):
+    return as_table([{"text": f"{word} number {i}"} for i in range(40)])
+
+
+def chats(exchanges):
+    return json_lines({"messages": [user(f"q{i}"), assistant("a")] * (1 + i % exchanges)} for i in range(40))
+
+
+@pytest.mark.parametrize(
+    "files, options, said",
+    [
+        ({"trainset.csv": table("Train"), "testset.csv": table("Test")}, "", "now held out or left out"),
+        ({"a.jsonl": chats(1)}, "--total_batch_size 192", "read chats as plain text"),
+        ({"a.jsonl": chats(3)}, "--loss_on answers --sequence_length 48", "conversations that are too long"),
+        ({"a.csv": table("Der Bär")}, "--tokenizer {}/tokenizer.json", "no end-of-text token after"),
+        ({"a.jsonl": chats(1).replace("{", '{"system_prompt": "s", ', 1)}, "--loss_on answers --sequence_length 48", "misread"),
+    ],
+    ids=["test set", "chats", "long chats", "no end", "system prompt"],
+)
+def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, said, a338ae4, tmp_path, capsys):
+    (tmp_path / "set").mkdir()
+    for name, content in files.items():
+        (tmp_path / "set" / name).write_text(content, "utf-8")
+    published.llama_like().save(str(tmp_path / "tokenizer.json"))
+    folder, options = tmp_path / "run", f"{SMALL} --input_text {tmp_path / 'set'} {options.format(tmp_path)}"
+    python(f"train_gpt2.py {options} --num_iterations 4 --checkpoint_every 2 --output_dir {folder}", a338ae4)
+    before = metrics(folder)
+    shutil.rmtree(folder / "step_000004")
+    after, error = train("--resume 1 --device cpu", folder), capsys.readouterr().err
+    assert said in error and "If you have changed" not in error and "blown up" not in error
+    assert after[:2] == before[:2] and len(after) == 4 and after[2] != before[2]
+    assert len(train("--resume 1 --device cpu --num_iterations 5", folder)) == 5
+    assert "right reading" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["llama_run", "chat_run"])
+def test_a_stored_run_still_refuses_files_that_have_changed(name, tmp_path, monkeypatch, capsys):
+    shutil.copytree(RELEASED / "a338ae4" / name, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("Die Brücke. " * 99, "utf-8")
+    (tmp_path / "chats.jsonl").write_text(chats(1))
+    assert "is not what" in refusal("--resume 1 --device cpu --output_dir run", capsys)
+
+
+def test_a_run_resumes_with_its_stored_copy_of_an_edited_trainer(a338ae4, tokens, tmp_path):
+    old, new = shutil.copytree(a338ae4, tmp_path / "old"), tmp_path / "new"
+    edit_file(old / "train_gpt2.py", "    return lnf\n", "    return lnf * 0.5\n")
+    python(f"train_gpt2.py {tokens} --num_iterations 4 --checkpoint_every 2 --output_dir {tmp_path / 'run'}", old)
+    before = metrics(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/step_000004")
+    new.mkdir()
+    shutil.copy(tmp_path / "run/step_000002/source/train_gpt2.py", checkout(new))
+    output = python(f"train_gpt2.py --resume 1 --device cpu --output_dir {tmp_path / 'run'}", new)
+    assert metrics(tmp_path / "run") == pytest.approx(before, abs=1e-5) and "different code" not in output

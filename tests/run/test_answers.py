@@ -12,6 +12,7 @@ import llmpy
 import train_gpt2
 from llmpy import data
 from llmpy.formats import huggingface
+from llmpy.run.lengths import files_of
 from llmpy.tokenizer import ChatTemplate
 from tests import fake_cuda
 from tests.chat_models import CHATS, MODELS, assistant, user
@@ -39,9 +40,10 @@ def unequal(tmp_path):
     """Flags for 40 conversations. Their answers have 1 or 40 letters, and the longest has 64 tokens and a target."""
     rng = random.Random(0)
     chats = [[user("q" * rng.randint(1, 6)), assistant("ab"[i % 2] * rng.choice([1, 1, 40]))] for i in range(40)]
+    chats[36:] = [[user(x * 3), assistant("b" * n)] for x, n in zip("wxyz", [1, 40, 1, 1])]  # no copies are held out
     chats[1] = [user("q" * 6), assistant("b" * 40)]
     (tmp_path / "chats.jsonl").write_text(json_lines(chats))
-    return f"{TINY} --input_text {tmp_path / 'chats.jsonl'} --loss_on answers"
+    return f"{TINY} --input_text {tmp_path / 'chats.jsonl'}"
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -58,7 +60,7 @@ def test_the_loss_and_gradients_are_transformers(name, chat_models, tmp_path):
 
     loaded = llmpy.load(chat_models / name, device="cpu")
     config, settings = loaded.config, settings_for(loaded.config, f"{options} --sequence_length 256 --batch_size 1")
-    rows = data.open_conversations(settings, ChatTemplate(loaded.tokenizer), config).train
+    rows = data.open_conversations(settings, files_of(settings), ChatTemplate(loaded.tokenizer), config).train
     model = build(config, "--kernels plain", "float64", stored=train_gpt2.Stored(loaded.source.open_weights()))
     assert train_gpt2.train_step(model, rows.micro_batches(0, 3, 1), 0.0)[0] == pytest.approx(
         expected["loss"], rel=1e-11
@@ -111,7 +113,7 @@ def test_the_banner_shows_the_mask_and_the_lengths(unequal, tmp_path, capsys):
     assert "36 conversations, 4 for validation" in " ".join(out.split())
     assert "4 conversations of up to 64 tokens" in out
     assert "example  user:\\nqqqq<|endoftext|>assistant:\\n[[a<|endoftext|>]]\n" in out
-    assert "2.00 passes over the training data, by step 18" in out and "--- sample ---\nuser:\nq" in out
+    assert "2.00 passes over the training data, by step 18" in out and "--- sample ---\nuser:\nwww" in out
     speeds, times = metrics(tmp_path / "run", "tokens_per_s"), metrics(tmp_path / "run", "ms")
     chats = [json.loads(line) for line in (tmp_path / "chats.jsonl").read_text().splitlines()]
     targets = sum(len(f"user:\n{q['content']}.assistant:\n{a['content']}") for q, a in chats[:36])
@@ -140,12 +142,6 @@ def test_a_total_batch_size_rounds_the_sequence_length_up(unequal, tmp_path, cap
         options = f"--input_val_text {tmp_path / 'val.jsonl'} --batch_size 4 --total_batch_size {total}"
         assert run(f"{unequal} {options} --num_iterations 0") == 0
         assert f"4 conversations of up to {T} tokens x 1 " in capsys.readouterr().out
-
-
-def test_without_the_flag_one_line_names_it(chat_models, tmp_path, capsys):
-    (tmp_path / "a.jsonl").write_text(json_lines(CHATS * 9))
-    train(f"--model {chat_models / 'gpt2'} --input_text {tmp_path / 'a.jsonl'} --num_iterations 0", tmp_path / "run")
-    assert "".join(capsys.readouterr()).count("--loss_on answers") == 1
 
 
 def test_epochs(tokens, tmp_path, capsys):

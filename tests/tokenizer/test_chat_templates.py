@@ -20,7 +20,7 @@ def own_template(folder):
 
 
 def scored_text(template, turns):
-    ids, scored = template.encode(turns, 999, "here")
+    ids, scored, _ = template.encode(turns, 999, "here")
     return template.tokenizer.decode(ids), template.tokenizer.decode([i for i, x in zip(ids, scored) if x])
 
 
@@ -28,8 +28,11 @@ def scored_text(template, turns):
 def test_ids_and_masks_are_transformers(name, chat_models):
     template, expected = own_template(chat_models / name), torch.load(chat_models / name / "answers.pt")
     for chat, their_ids, mask, prompt in zip(CHATS, expected["ids"], expected["mask"], expected["prompts"]):
-        ids, scored = template.encode(turns_of(chat), 999, "here")
-        assert ids == their_ids[: len(ids)].tolist() and scored.nonzero()[0].tolist() == mask.nonzero()[:, 0].tolist()
+        ids, scored, _ = template.encode(turns_of(chat), 999, "here")
+        assert (
+            ids == their_ids[: len(ids)].tolist()
+            and [i for i, x in enumerate(scored) if x] == mask.nonzero()[:, 0].tolist()
+        )
         assert template.prompt(turns_of(chat[:-1])) == prompt
 
 
@@ -41,7 +44,7 @@ def test_typed_text_never_becomes_a_marker(name, chat_models):
 
     def structure(text):
         turns = [Turn("system", text), Turn("user", text), Turn("assistant", text, True)]
-        ids, scored = template.encode(turns, 9999, "here")
+        ids, scored, _ = template.encode(turns, 9999, "here")
         assert name == "llama" or template.tokenizer.decode(ids).count(text) == 3
         return [(i, x) for i, x in zip(ids, scored) if i in markers], [
             i for i in template.prompt(turns) if i in markers
@@ -63,8 +66,8 @@ def test_a_plain_template_leaves_a_space_to_the_answers_first_word(chat_models):
     for tokenizer, answer in (Tokenizer("bytes"), "Bär"), (load_tokenizer(str(chat_models / "gpt2_with_tags")), " Bär"):
         template = ChatTemplate(tokenizer, plain_template(tokenizer, '{{ "Q" }}\'\\', "\nA: ", "."))
         assert scored_text(template, turns) == ('{{ "Q" }}\'\\Der\nA: Bär.<|endoftext|>', f"{answer}.<|endoftext|>")
-        ids, scored = template.encode(turns, 99, "here")
-        assert template.prompt(turns[:1]) == ids[: scored.argmax()]
+        ids, scored, _ = template.encode(turns, 99, "here")
+        assert template.prompt(turns[:1]) == ids[: scored.index(True)]
 
 
 @pytest.mark.hub
@@ -72,9 +75,9 @@ def test_a_plain_template_leaves_a_space_to_the_answers_first_word(chat_models):
 def test_a_prompt_ends_with_the_tokens_that_training_had_there(between, gap):
     tokenizer, turns = Tokenizer("gpt2"), [Turn("user", "Why?"), Turn("assistant", "Because", True)]
     template = ChatTemplate(tokenizer, plain_template(tokenizer, "", between, ""))
-    ids, scored = template.encode(turns, 99, "here")
+    ids, scored, _ = template.encode(turns, 99, "here")
     assert ids == [*tokenizer.encode(f"Why?{between}Because"), tokenizer.eot]
-    assert template.prompt(turns[:1]) == ids[: scored.argmax()]
+    assert template.prompt(turns[:1]) == ids[: scored.index(True)]
     assert scored_text(template, turns)[1] == f"{gap}Because<|endoftext|>"
 
 
@@ -103,16 +106,37 @@ def test_a_tokenizer_that_adds_a_space(tmp_path):
         ("{{ cycler.__init__.__globals__.os.getcwd() }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'README.md' %}", "no loader"),
-        ("{% for %}", "cannot read the chat template"),
+        ("{% for %}", "the chat template fails"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token ends an answer"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token if not add_generation_prompt }}", "marked"),
-        ("{% for m in messages %}{{ m.content if loop.last }}{{ eos_token }}{% endfor %}", "marked"),
+        ("{% for m in messages %}{{ m.content if loop.last }}{{ eos_token }}{% endfor %}", "drops turn 1"),
+        ("{% for m in messages %}{{ m.content }}{{ eos_token }}{{ loop.revindex }}{% endfor %}", "marked"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 seconds"),
+        ("{{ 9 ** (9 ** (messages | length + 7)) }}", "more than 2 seconds"),
+        ("{{ messages[0].content * 10**6 }}", "more than 900,000 characters"),
+        (
+            "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "Memory|seconds",
+        ),
+        ("{{ namespace(__html__=1) }}", "unsafe"),
+        ("{% set n = namespace() %}{% set n._a = 1 %}", "unsafe"),
+        ("{{ dict.mro() }}", "no attribute"),
     ],
 )
 def test_a_template_that_cannot_be_used_is_refused(source, message):
     with pytest.raises(UserError, match=message):
         ChatTemplate(Tokenizer("bytes"), source).encode(turns_of(CHATS[2]), 999, "here")
+
+
+def test_a_turn_that_the_template_drops_is_an_error():
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    template = ChatTemplate(Tokenizer("bytes"), source)
+    turns = [Turn("system", "a"), Turn("user", "a"), Turn("assistant", "b", True)]
+    assert scored_text(template, turns[1:])[1] == "b<|endoftext|>"
+    for attempt in lambda: template.encode(turns, 99, "here"), lambda: template.prompt(turns[:2]):
+        with pytest.raises(UserError, match='drops turn 1, whose role is "system"'):
+            attempt()
 
 
 def test_a_tokenizer_with_no_special_token_is_refused(tmp_path):

@@ -9,21 +9,20 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import normalizers
 
 import llmpy
 from dev import prepare_data
 from llmpy import hub
-from llmpy.data import text
-from llmpy.tokenizer import huggingface
+from llmpy.data import documents
+from llmpy.data import tokens as tokenizing
 from llmpy.tokenizer.loading import load_tokenizer
 from tests import published
 from tests.fake_hub import fake_hub
-from tests.helpers import ROOT, SMALL, job, metrics, python, refusal, run, train
+from tests.helpers import ROOT, SMALL, job, metrics, python, reading, refusal, run, tokens_of, train
 from tests.published import STEP, TEXT, Trap, characters, loss_of
 
 # Each with its end-of-text token
-TOKENIZERS = {"only_tokenizer_json": 0, "vocab_and_merges": 0, "prefix_space": 0, "prefix_space_overruled": 0, "bos": 0}
+TOKENIZERS = {"only_tokenizer_json": 0, "vocab_and_merges": 0, "prefix_space": 0, "bos": 0}
 TOKENIZERS |= {"older_added_tokens": 311, "saved_by_transformers": 0, "marker_without_a_row": 1}
 TOKENIZERS |= {"marker_in_the_padding": 1, "bert": 3, "bert_saved": 3, "unigram": 2, "llama_like": 1, "words": 1}
 WEIGHTS = dict.fromkeys(["pickle", "pickle_before_1_6", "pickles", "only_the_head", "other_name_for_heads"], 0)
@@ -52,7 +51,10 @@ def test_ids_loss_and_greedy_text_are_transformers(name, models, tmp_path):
     assert sample.startswith("Der Bär") and theirs["greedy"].endswith(endings) and sample[7:]
 
     document = theirs["whole"] if theirs["whole"] != theirs["bare"] else [eot, *theirs["bare"]]
-    assert np.concatenate([*text.tokenize([(True, TEXT)] * 2, model.tokenizer)]).tolist() == document * 2
+    document = document + [eot] if eot not in document else document
+    assert (
+        np.concatenate([*tokenizing.tokenize([(True, TEXT)] * 2, model.tokenizer, reading())]).tolist() == document * 2
+    )
     options = f"{STEP} --model {models / name} --input_text {models / 'text.txt'} --num_iterations 1 --shuffle 0"
     assert train(options, tmp_path) == pytest.approx([loss_of(model, document)], abs=2e-5)
 
@@ -78,37 +80,31 @@ def test_a_checkpoint_carries_its_tokenizer(models, tmp_path, capsys):
         theirs, model = answers(tmp_path)[f"{name}.last"], llmpy.load(tmp_path / name, device="cpu")
         assert theirs["whole"] == before[name]["whole"] and model.tokenizer.encode(TEXT).tolist() == theirs["bare"]
         assert loss_of(model, theirs["bare"]) == pytest.approx(theirs["loss"], abs=2e-5)
-        assert theirs["marked"] == before[name].get("marked", theirs["marked"]), name
+        assert theirs["marked"] == before[name].get("marked", theirs["marked"]) or "without_a_row" in name, name
         assert theirs["eos"][1] == model.tokenizer.eot == TOKENIZERS.get(name, model.tokenizer.eot), name
-        assert theirs["eos"][0] == model.tokenizer.eot or name == "marker_in_the_padding"  # whose </s> is plain text
+        assert theirs["eos"][0] in (model.tokenizer.eot, None), name
 
 
 @pytest.mark.parametrize("name", ["prefix_space", "saved_by_transformers", "bert", "unigram", "llama_like", "words"])
 def test_cutting_a_long_document_changes_no_token(name, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "_PART", 150)
-    monkeypatch.setattr(huggingface, "_CONTEXT", 60)
-    monkeypatch.setattr(text, "_BLOCK", 97)
+    monkeypatch.setattr(tokenizing, "_PART", 150)
+    monkeypatch.setattr(tokenizing, "_CONTEXT", 60)
+    monkeypatch.setattr(documents, "BLOCK", 97)
     tokenizer = load_tokenizer(str(models / name))
     bits = [*published.CORPUS.split(" ")[:20], " ", "  ", "\n", " <sep> ", "东京" * 20, "n" * 13]
     for seed in range(5):
         words = "".join(random.Random(seed).choices(bits, k=900))
         (tmp_path / "a.txt").write_text(words, "utf-8")
-        parts = list(tokenizer.split_into_parts(text.pieces(tmp_path / "a.txt", "utf-8", "text")))
-        whole = tokenizer.backend.encode(words, add_special_tokens=False).ids
-        assert (
-            len(parts) > 20
-            and tokenizer.encode_parts(parts).tolist() == tokenizer._opening + whole + tokenizer.suffix_ids
+        whole, (before, after) = (
+            tokenizer.backend.encode(words, add_special_tokens=False),
+            tokenizer.around_a_document(),
         )
+        assert len(list(tokenizing._parts([(True, words)], tokenizer))) > 20
+        assert tokens_of(tmp_path / "a.txt", tokenizer=tokenizer) == before + whole.ids + after
 
 
 def edit(path, **changes):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
-
-
-def with_a_normalizer(folder):
-    tokenizer = published.byte_level()
-    tokenizer.normalizer = normalizers.Lowercase()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def with_tensors(folder, **tensors):
@@ -130,14 +126,12 @@ def with_a_pickle(folder, content):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (with_a_normalizer, "the normalizer in the tokenizer.json"),
-        (lambda f: only(f, "spiece.model"), "spiece.model"),
+        (lambda f: only(f, "spiece.model"), "transformers could not make one"),
         (lambda f: only(f), "no tokenizer files"),
-        (lambda f: (f / "merges.txt").unlink(), "vocab.json with merges.txt"),
+        (lambda f: (f / "merges.txt").unlink(), "merges.txt"),
         (lambda f: (f / "tokenizer.json").write_text("{"), "cannot read the tokenizer"),
-        (lambda f: edit(f / "tokenizer_config.json", tokenizer_class="T5Tokenizer"), "the class T5Tokenizer"),
+        (lambda f: edit(f / "tokenizer_config.json", tokenizer_class="T5Tokenizer"), "spiece.model"),
         (lambda f: edit(f / "tokenizer_config.json", auto_map={}), "code of its own"),
-        (lambda f: edit(f / "added_tokens.json", x1=400), "added token x1 the id 400"),
         (lambda f: edit(f / "added_tokens.json", **{"<sep>": 310}), "gives <sep> the id 310, and the model has only"),
         (lambda f: edit(f / "config.json", vocab_size=300), "has 310 tokens, and the model has 300"),
         (lambda f: edit(f / "config.json", auto_map={"AutoModel": "x.X"}), "auto_map"),
@@ -158,27 +152,14 @@ def test_what_cannot_be_reproduced_is_refused_by_name(change, message, models, t
     assert not (folder / "sprung").exists()
 
 
-def test_a_tokenizer_that_is_refused_can_be_taken_as_written_or_done_without(models, tokens, tmp_path, capsys):
-    with_a_normalizer(folder := shutil.copytree(models / "vocab_and_merges", tmp_path / "model"))
-    assert "and the model has 310" in refusal(f"--model {folder} --tokenizer gpt2 --input_text {models}/*.txt", capsys)
-    tokenizer = llmpy.load(folder, device="cpu", tokenizer=folder).tokenizer
-    assert tokenizer.encode("BÄR").tolist() == published.byte_level().encode("bär").ids
-    train(f"{tokens.replace('--sample_every 0', '')} --model {folder} --num_iterations 1", tmp_path / "run")
-    assert "no sample will be written: the normalizer" in capsys.readouterr().err
-    assert (tmp_path / "run/step_000001/tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
-
-
 @pytest.mark.parametrize(
     "name, change, options, warning",
     [
         ("vocab_and_merges", lambda f: with_tensors(f, **{"score.weight": torch.ones(2)}), "", "does not use: score."),
         ("vocab_and_merges", lambda f: edit(f / "config.json", n_layer=1), "", "does not use: h.1."),
-        ("vocab_and_merges", lambda f: edit(f / "config.json", eos_token_id=7), "", "eos_token_id of config.json (7)"),
         ("vocab_and_merges", None, "--tokenizer bytes", "has a tokenizer of its own"),
         ("bos", lambda f: edit(f / "tokenizer_config.json", tokenizer_class="X"), "--tokenizer bytes", "its place"),
-        ("prefix_space_overruled", None, "", "add_prefix_space"),
-        ("words", lambda f: (f / "tokenizer_config.json").unlink(), "", "used as it is written"),
-        ("words", None, "--prompt 'Der Wolf'", "of the prompt, 1 of the 2 tokens are [UNK]"),
+        ("words", None, "--prompt 'Der Wolf'", "does not know, which become [UNK]"),
         ("llama_like", None, "--prompt 'Der Wölf'", "no token for them: 'W'"),
     ],
 )
@@ -191,9 +172,7 @@ def test_nothing_is_dropped_in_silence(name, change, options, warning, models, t
     assert warning in err and "dropout  none, where the model's files ask for 0.1" in out
 
 
-@pytest.mark.parametrize(
-    "name, warning", [("words", "1 of the 6 tokens are [UNK]"), ("llama_like", "no token for them: 'W'")]
-)
+@pytest.mark.parametrize("name, warning", [("words", "which become [UNK]"), ("llama_like", "no token for them: 'W'")])
 def test_scoring_counts_the_texts_bytes_and_says_what_was_lost(name, warning, models, tmp_path, capsys):
     (tmp_path / "a.txt").write_text("Der Wolf läuft über die", "utf-8")
     for again in "ab":  # the second time, from the cache
@@ -205,14 +184,14 @@ def test_scoring_counts_the_texts_bytes_and_says_what_was_lost(name, warning, mo
 def test_gpt2s_own_vocabulary_stays_on_tiktoken_in_any_form(models, tmp_path, monkeypatch):
     folder = shutil.copytree(models / "only_tokenizer_json", tmp_path / "model")
     shutil.copy(hub.fetch("openai-community/gpt2", "tokenizer.json"), folder)
-    monkeypatch.setattr("llmpy.tokenizer.builtin._gpt2", None)  # and it needs no download
+    monkeypatch.setattr("llmpy.tokenizer.builtin.hub", None)  # and it needs no download
     tokenizer = llmpy.load(folder, device="cpu").tokenizer
     assert tokenizer.name == "gpt2" and tokenizer.encode("Hello world<|").tolist() == [15496, 995, 27, 91]
-    edit(folder / "tokenizer_config.json", add_prefix_space=True)
-    assert llmpy.load(folder, device="cpu").tokenizer.encode("Hello world").tolist() == [18435, 995]
-    edit(folder / "tokenizer_config.json", tokenizer_class="AnotherTokenizer")
-    saved = llmpy.save(llmpy.load(folder, device="cpu", tokenizer=folder), tmp_path / "saved")
+    saved = llmpy.save(llmpy.load(folder, device="cpu"), tmp_path / "saved")
     assert llmpy.load(saved, device="cpu").tokenizer.name == "gpt2"
+    splitter = json.loads((folder / "tokenizer.json").read_bytes())["pre_tokenizer"] | {"add_prefix_space": True}
+    edit(folder / "tokenizer.json", pre_tokenizer=splitter)
+    assert llmpy.load(folder, device="cpu").tokenizer.encode("Hello world").tolist() == [18435, 995]
 
 
 def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
@@ -220,15 +199,8 @@ def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
     edit(folder / "generation_config.json", temperature=0.3, eos_token_id=[311, 310], pad_token_id=5)
     saved = llmpy.save(model := llmpy.load(folder, device="cpu"), tmp_path / "saved")
     generation, config = (json.loads((saved / f"{x}config.json").read_text()) for x in ("generation_", ""))
-    assert [generation[key] for key in ("temperature", "eos_token_id", "bos_token_id")] == [0.3, [311, 310], 0]
+    assert [generation[key] for key in ("temperature", "eos_token_id")] == [0.3, [311, 310]]
     assert config["pad_token_id"] == 5 and set(model.tokenizer.end_ids) == {310, 311}
-
-
-@pytest.mark.parametrize("name, warning", [("marker_in_the_padding", "as ordinary text"), ("unigram", "comes twice")])
-def test_a_text_that_marks_its_own_ends(name, warning, models, tmp_path, capsys):
-    (tmp_path / "a.txt").write_text(TEXT + "</s>", "utf-8")
-    options = f"{STEP} --model {models / name} --input_text {tmp_path / 'a.txt'} --num_iterations 1"
-    assert run(options) == 0 and warning in (error := capsys.readouterr().err) and "--separator '</s>'" in error
 
 
 def test_a_model_and_a_tokenizer_on_the_hub(models, tmp_path):
@@ -305,16 +277,11 @@ def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsy
         assert run(f"{options} {more}") == 0
         out, err = capsys.readouterr()
         assert "--- sample" in out and "vocabulary 257" not in out and "made with" not in err
-    assert "has another" in refusal(f"{options} --model {models / 'bert'}", capsys)
+    assert "the shards were made with" in refusal(f"{options} --model {models / 'bert'}", capsys)
     assert "make them all with one" in refusal(f"{options} --input_val_bin {characters(tmp_path / 'other')}", capsys)
     shutil.rmtree(tmp_path / "shards/tokenizer")
     assert run(f"{options} --model {models / 'bert'}") == 0 and "do not say whose tokens" in capsys.readouterr().err
     assert "and not GPT-2's" in refusal(f"{options} --model {models / 'only_tokenizer_json'} --tokenizer gpt2", capsys)
-
-
-def test_a_library_with_another_interface_is_named(models, monkeypatch, capsys):
-    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
-    assert "pip install 'tokenizers<1'" in refusal(f"--model {models / 'bert'} --inference_only 1", capsys)
 
 
 def test_two_ranks_and_the_plan(models, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""The folder in which tokens are kept between runs."""
+"""The folder in which tokens and converted tokenizers are kept between runs."""
 
 import hashlib
 import json
@@ -12,15 +12,10 @@ from filelock import FileLock
 from dist import UserError
 
 
-def stamps(files: list[Path]) -> list[tuple[str, str, int, int]]:
-    """For a key. The stamps change when a file does."""
-    return [(str(path.resolve()), path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-
-
 def write_once(key: list[Any], write: Callable[[IO[bytes]], Any]) -> tuple[Path, Any]:
     """The file for this key, and the JSON value that `write` returned for it. One process on a node writes it."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmpy"
-    cached = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.bin"
+    cached = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.bin"
     partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,4 +33,4 @@ def write_once(key: list[Any], write: Callable[[IO[bytes]], Any]) -> tuple[Path,
                     partial.unlink(missing_ok=True)
             return cached, json.loads(about.read_bytes())
     except OSError as error:
-        raise UserError(f"cannot write tokens to {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
+        raise UserError(f"cannot write to the cache {folder}: {error}; make room, or set XDG_CACHE_HOME") from error
