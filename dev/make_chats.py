@@ -1,4 +1,4 @@
-"""Writes made-up chats for trying --loss_on answers: python -m dev.make_chats chats.jsonl [--count 300]
+"""Writes made-up chats to try chat tuning on: python -m dev.make_chats chats.jsonl [--count 300]
 
 No person wrote or said any of them. This script fills a few sentence patterns with random values: a traveller asks
 for train tickets, and sometimes changes the order. No two chats are the same, so held-out chats are new to a model.

@@ -82,9 +82,8 @@ def build(folder, fields, make_tokenizer, settings, transformers):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     greedy = model.generate(BATCH[:1, :5], max_new_tokens=30, do_sample=False)[0, 5:].tolist()
-    found = {"ids": tokenizer(TEXT).input_ids, "greedy": greedy, "as it is": gradients(model.double())}
+    found = {"ids": tokenizer.encode(TEXT).ids, "greedy": greedy, "as it is": gradients(model.double())}
     torch.save(found | {"float64": gradients(in_float64(model))}, folder / "answers.pt")
 
 

@@ -1,8 +1,7 @@
 """Files to records, records to documents or conversations, those to tokens, and tokens to batches."""
 
-from llmpy.data.chats import read_turn
 from llmpy.data.conversations import Conversations
-from llmpy.data.documents import Reading, holds_chats
+from llmpy.data.documents import Reading, holds_chats, read_turn
 from llmpy.data.files import Files, choose_files
 from llmpy.data.inputs import Inputs, Rows, open_conversations, open_tokens
 from llmpy.data.records import PLAIN_TEXT, kind_of, read_records

@@ -18,8 +18,7 @@ from tqdm import tqdm
 from dist import UserError
 from llmpy.cache import write_once
 from llmpy.console import first_of, warn
-from llmpy.data.chats import read_conversation
-from llmpy.data.documents import Reading
+from llmpy.data.documents import Reading, read_conversation
 from llmpy.data.shards import row_at
 from llmpy.data.tokens import cache_key
 from llmpy.tokenizer import MAX_VOCAB, ChatTemplate

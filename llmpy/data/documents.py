@@ -1,18 +1,25 @@
-"""Turns files into documents: a plain text is one, and any other file has one in each record."""
+"""Turns files into documents. A plain text is one. Any other file has a text or a conversation in each record."""
 
+import ast
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dist import UserError
 from llmpy.data.records import BLOCK, PLAIN_TEXT, Wanted, kind_of, opened, read_records
+from llmpy.tokenizer import Turn
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text
-PAIR = ["prompt", "completion"]
-_CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+_PAIR = ["prompt", "completion"]
+_CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*'?\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+_ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
+# A string, with any gap before another string; or the end of an object before another. numpy prints no comma there
+_NO_COMMA = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")(\s+(?='))?|(\})(?=\s+\{)""")
 
 
 def _unescaped(text: str) -> str:
@@ -29,7 +36,7 @@ def _template_parts(template: str) -> tuple[list[str], list[str]]:
     return names, literals
 
 
-def value_at(record: Any, path: str) -> Any:
+def _value_at(record: Any, path: str) -> Any:
     """The field of this name, or else the value at this dotted path, such as answers.text.0. Else Ellipsis."""
     for key in [path] if path in record else path.split("."):
         items = {str(i): item for i, item in enumerate(record)} if isinstance(record, list) else record
@@ -49,7 +56,7 @@ class Reading:
         self.names, self.literals = _template_parts(flags.text_template)
         self.wanted: Wanted = [list(dict.fromkeys(self.names)) or [flags.text_field]]
         if flags.text_field == "text" and not self.names:
-            chats = [["messages"], ["conversations"], PAIR]
+            chats = [["messages"], ["conversations"], _PAIR]
             self.wanted = [["text"], *chats] if self.scores_all else [*chats, ["text"]]
         self.key = repr(vars(self))
         self.notes: dict[str, str] = {}
@@ -73,20 +80,21 @@ class Reading:
         for where, record in read_records(path, self.encoding, self.wanted):
             record = {self.wanted[0][0]: record} if isinstance(record, str | list) and not self.names else record
             record = record if isinstance(record, dict) else {}
-            if all(value_at(record, name) is ... for names in self.wanted for name in names):
+            needs = any if self.names else all  # some field of a template, or both fields of a pair
+            if not any(needs(_value_at(record, name) is not ... for name in names) for names in self.wanted):
                 fix = "name the text with --text_field, or join several fields with --text_template '{one}\\n{another}'"
                 raise UserError(f'{where} has no field "{self.wanted[0][0]}" (its fields are {list(record)}); {fix}')
             self.count += 1
-            self._lacking.update({name for name in self.names if value_at(record, name) is ...})
+            self._lacking.update({name for name in self.names if _value_at(record, name) is ...})
             yield where, record
 
     def fields_in(self, record: dict[str, Any]) -> list[str]:
         """The names of the fields that hold this record's text or chat. None of them, if the record is empty."""
-        filled = (x for x in self.wanted if any(value_at(record, name) not in (..., None, "", []) for name in x))
+        filled = (x for x in self.wanted if any(_value_at(record, name) not in (..., None, "", []) for name in x))
         return next(filled, [])
 
     def text_of(self, record: dict[str, Any], name: str, where: str) -> str:
-        value = value_at(record, name)
+        value = _value_at(record, name)
         if value is ... or value is None or isinstance(value, str):
             return value if isinstance(value, str) else ""
         if self.names and isinstance(value, int | float):
@@ -97,7 +105,7 @@ class Reading:
         )
 
 
-def is_turns(value: Any) -> bool:
+def _is_turns(value: Any) -> bool:
     return bool(_CHAT_IN_A_STRING.match(value)) if isinstance(value, str) else isinstance(value, list)
 
 
@@ -106,7 +114,7 @@ def holds_chats(files: list[Path], reading: Reading) -> bool:
     if not files or reading.names or kind_of(files[0], reading.encoding, reading.wanted) == PLAIN_TEXT:
         return False
     found = ((names, record) for _, record in reading.records(files[0]) if (names := reading.fields_in(record)))
-    return next((names == PAIR or is_turns(value_at(record, names[0])) for names, record in found), False)
+    return next((names == _PAIR or _is_turns(_value_at(record, names[0])) for names, record in found), False)
 
 
 def _split(blocks: Iterable[str], separator: str) -> Iterator[Piece]:
@@ -134,8 +142,69 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
         return
     for where, record in reading.records(path):
         names = reading.names or reading.fields_in(record)
-        if names == PAIR and not reading.names:
+        if names == _PAIR and not reading.names:
             raise UserError(f"{where} is a chat, and the first record is a text; give one kind of data at a time")
         values = [reading.text_of(record, name, where) for name in names]
         if any(values):
             yield from _split(["".join(x + y for x, y in zip(reading.literals, [*values, ""]))], reading.separator)
+
+
+def _parsed(value: Any) -> Any:
+    """A table's cell holds a list as JSON, or as Python or numpy print it. Each item may be JSON too. No code runs."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*'?\{", value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            source = _NO_COMMA.sub(lambda x: (x[1] or x[0]) + ("," if x[2] or x[3] else ""), value.strip())
+            return [json.loads(item) if isinstance(item, str) else item for item in ast.literal_eval(source)]
+    return value
+
+
+def _text_of(content: Any) -> Any:
+    """A turn's content is a string, or a list of blocks that each have a "text"."""
+    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
+        return "".join(block["text"] for block in content)
+    return content
+
+
+def read_turn(turn: Any, where: str) -> Turn:
+    """It is marked as scored, unless it is empty or its weight is 0."""
+    turn = turn if isinstance(turn, dict) else {}
+    role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
+    if not (isinstance(role, str) and isinstance(content, str)) or turn.get("tool_calls") or turn.get("function_call"):
+        raise UserError(
+            f'{where} is not just a "role" and its text in "content" (its fields are {list(turn)}); '
+            'write tool calls and the like into "content", or leave the record out'
+        )
+    if role.lower() not in _ROLES:
+        raise UserError(f'{where} has the role "{role}"; use one of {", ".join(_ROLES)}')
+    if (weight := turn.get("weight")) not in (None, 0, 1):
+        raise UserError(f'{where} has the "weight" {weight!r}; use the number 1 to learn an answer, or 0 not to')
+    return Turn(_ROLES[role.lower()], content, weight != 0 and bool(content.strip()))
+
+
+def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> list[Turn]:
+    if reading.names:  # the chat template adds the text before the first field, and around the last
+        *values, answer = (reading.text_of(record, name, where) for name in reading.names)
+        question = "".join(literal + value for literal, value in zip(["", *reading.literals[1:]], values))
+        return [Turn("user", question), Turn("assistant", answer, bool(answer.strip()))]
+    turns, unread = [], {name for name in ("tools", "functions") if record.get(name)}
+    for system in filter(None, map(record.get, ("system", "system_prompt"))):
+        text = _text_of(_parsed(system))
+        turn = read_turn({"role": "system", "content": text if isinstance(text, str) else system}, f"{where}: system")
+        turns = [turn._replace(scored=reading.scores_all)]
+    for name in reading.fields_in(record):
+        value = _value_at(record, name)
+        if name in _PAIR and isinstance(value, str) and not _is_turns(value):
+            value = [{"role": "user" if name == "prompt" else "assistant", "content": value}]
+        if not isinstance(value := _parsed(value), list | None):
+            fix = "if it is cut short, correct it there. Give chats and other records to separate runs"
+            raise UserError(f'{where} has no list of turns in "{name}"; {fix}')
+        for i, given in enumerate(value or [], 1):
+            turn = read_turn(given, f'{where}: turn {i} of "{name}"')
+            is_answer = turn.role == "assistant" and name != "prompt"
+            turns.append(turn._replace(scored=turn.scored and (is_answer or reading.scores_all)))
+            unread |= {key for key, x in given.items() if x not in (None, "", [], {})}
+    for name in unread - {"role", "content", "from", "value", "weight"}:
+        reading.notes.setdefault(name, f'the field "{name}" of a chat is not read, as in {where}')
+    return turns[1:] if len(turns) > 1 and turns[0] == turns[1] else turns  # some give the system turn in both ways

@@ -1,7 +1,6 @@
 """Which files the flags name, and which of them are for training, for validation, or left out."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +16,6 @@ _SPLIT = re.compile(
     r"|(?P<test>test(?:ing)?|eval(?:uation)?))(?:sets?|data|dataset)?\b"
 )
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|cache-\w+\.arrow", re.IGNORECASE)
-_MAX_DEPTH = 30
 
 
 def splits_in(name: str) -> list[str]:
@@ -26,20 +24,20 @@ def splits_in(name: str) -> list[str]:
     return [str(match.lastgroup) for match in _SPLIT.finditer(" ".join(words))]
 
 
-def _split_of(below: Path, typed: list[str]) -> str:
+def _split_of(below: Path) -> str:
     """In a file's name the last such word counts. A folder that is also named for training holds nothing out."""
     named = splits_in(below.name)[-1:]
     for words in map(splits_in, below.parent.parts):
         named += ["train"] if "train" in words else words
-    return next((split for split in ("test", "val", "train") if split in named and split not in typed), "")
+    return next((split for split in ("test", "val", "train") if split in named), "")
 
 
-def _matches(pattern: str, top: Path) -> Iterator[str]:
-    for name in glob.iglob(pattern, recursive=True):
-        if len(Path(name).parts) > len(top.parts) + _MAX_DEPTH:
-            raise UserError(f"{name} is over {_MAX_DEPTH} folders deep; remove the link that leads round in a loop")
-        if not os.path.isdir(name):
-            yield name
+def _matches(pattern: str, top: Path) -> Iterator[Path]:
+    for path in map(Path, glob.iglob(pattern, recursive=True)):
+        if len(path.parts) > len(top.parts) + 30:
+            raise UserError(f"{path} is over 30 folders deep; remove the link that leads round in a loop")
+        if not path.is_dir():
+            yield path
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -61,9 +59,9 @@ class Files:
         refuse_cache_folder(path)
         top = next(folder for folder in [path, *path.parents] if folder.is_dir())
         inside = "**/*" if not flag.endswith("_bin") else "*.bin" if any(top.glob("*.bin")) else "*.npy"
-        names = _matches(os.path.join(glob.escape(pattern), inside) if path == top else pattern, top)
-        found, typed = {}, splits_in(str(path.relative_to(top)))  # a word that the user has typed holds nothing out
-        for file in map(Path, sorted(names)):
+        names = _matches(f"{glob.escape(pattern)}/{inside}" if path == top else pattern, top)
+        found: dict[Path, str] = {}
+        for file in sorted(names, key=str):
             in_output = output and top.resolve() in output.parents and file.parent.resolve().is_relative_to(output)
             is_bookkeeping = file.name == "state.json" and file.with_name("dataset_info.json").exists()
             if not file.exists():
@@ -73,10 +71,11 @@ class Files:
             elif is_bookkeeping or _NOT_DATA.fullmatch(file.name):
                 self.left_out[file] = "part of a data set that is not its data"
             else:
-                found[file] = _split_of(file.relative_to(top), typed)
+                found[file] = _split_of(file.relative_to(top))
         if not found:
             raise UserError(f"{flag} {pattern} matches no file of data; check the path, and put a glob in quotes")
-        return found
+        is_typed = path != top and set(found.values()) <= set(splits_in(path.name)[-1:])  # as in 'test-*.csv'
+        return dict.fromkeys(found, "") if is_typed else found
 
 
 def choose_files(train: tuple[str, str], val: tuple[str, str], output_dir: str = "", scoring: bool = False) -> Files:

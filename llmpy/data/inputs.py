@@ -82,7 +82,8 @@ def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inpu
     T, val_is_shards = s.sequence_length, s.input_val_bin or (s.input_bin and not s.input_val_text)
     train, text = open_(files.train, s.input_bin, Reading(s))
     val, val_text = open_(files.val, val_is_shards, Reading(s, for_validation=bool(files.train)))
-    if val and sum(shard.count for shard in val) <= (1 if s.inference_only else T):
+    is_asked_for = s.inference_only or s.input_val_bin or s.input_val_text
+    if val and is_asked_for and max(shard.count for shard in val) <= (1 if s.inference_only else T):
         raise UserError(f"{first_of(files.val)} is too short for one sequence of {T} tokens; lower --sequence_length")
     if s.inference_only:
         return Inputs(None, Dataset(val, T, V) if val else None, text=val_text)

@@ -15,13 +15,8 @@ from llmpy.tokenizer import BUILT_IN, END_OF_TEXT, Tokenizer
 
 # A tokenizer's memory grows with the text that it is given, so a long document is cut into parts.
 _PART, _CONTEXT, _MAX_UNCUT, _GROUP = 1 << 16, 512, 1 << 19, 1 << 20  # characters
-
-
-class _Part(NamedTuple):
-    context: str  # the text just before, since the start of a text is tokenized differently
-    text: str
-    is_first: bool  # of its document
-    is_last: bool
+# The text just before a part, the part's own text, and whether it is its document's first part and its last
+_Part = tuple[str, str, bool, bool]
 
 
 def _place_to_cut(tokenizer: Tokenizer, text: str, near: int) -> int | None:
@@ -38,17 +33,17 @@ def _parts(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
     context, text, is_first, near = "", "", True, _PART
     for begins, more in pieces:
         if begins and text:
-            yield _Part(context, text, is_first, True)
+            yield context, text, is_first, True
             context, text, is_first, near = "", "", True, _PART
         text, start = text + more, 0
         while near + _PART < len(text):
             if (cut := _place_to_cut(tokenizer, text, near)) or near - start >= _MAX_UNCUT:
-                yield _Part(context, text[start : cut or near], is_first, False)
+                yield context, text[start : cut or near], is_first, False
                 context, start, is_first = text[cut - _CONTEXT : cut] if cut else "", cut or near, False
             near += _PART
         text, near = text[start:], near - start
     if text:
-        yield _Part(context, text, is_first, True)
+        yield context, text, is_first, True
 
 
 def _groups(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
@@ -56,7 +51,7 @@ def _groups(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
     group, size = [], 0
     for part in parts:
         group.append(part)
-        if (size := size + len(part.text)) > _GROUP:
+        if (size := size + len(part[1])) > _GROUP:
             yield group
             group, size = [], 0
     yield group
@@ -75,15 +70,16 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer, reading: Reading) ->
     with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, mininterval=1) as bar:
         for group in _groups(_parts(pieces, tokenizer)):
             found: list[int] = []
-            for part, ids in zip(group, tokenizer.encode_all([part.context + part.text for part in group])):
-                ids = ids[len(tokenizer.encode(part.context)) :] if part.context else ids
-                if part.is_first and not is_at_edge(opening, ids[:4]) and (closing or not has_ended):
+            encoded = tokenizer.encode_all([context + text for context, text, _, _ in group])
+            for (context, text, is_first, is_last), ids in zip(group, encoded):
+                ids = ids[len(tokenizer.encode(context)) :] if context else ids
+                if is_first and not is_at_edge(opening, ids[:4]) and (closing or not has_ended):
                     found += opening
                 has_ended = is_at_edge(closing or tokenizer.end_ids, ids[:-5:-1])
-                found += ids + closing if part.is_last and not has_ended else ids
-                if "lost" not in reading.notes and (lost := tokenizer.lost_in(part.text, ids)):
+                found += ids + closing if is_last and not has_ended else ids
+                if "lost" not in reading.notes and (lost := tokenizer.lost_in(text, ids)):
                     reading.notes["lost"] = f"the text {lost}"
-                if tokenizer.name in BUILT_IN and END_OF_TEXT in part.text:
+                if tokenizer.name in BUILT_IN and END_OF_TEXT in text:
                     fix = f"if it divides documents, add --separator '{END_OF_TEXT}'"
                     reading.notes["marker"] = f"the text holds {END_OF_TEXT}, which is read as ordinary text; {fix}"
             bar.update(len(found))

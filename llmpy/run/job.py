@@ -26,7 +26,7 @@ from llmpy.run.lengths import (
     with_sequence_length,
 )
 from llmpy.run.model import find_model, predict_and_check, starting_weights, trained_positions
-from llmpy.run.resume import checked_data, read_chats_as_text, resumed_flags
+from llmpy.run.resume import checked_data, resumed_flags, with_whole_conversations
 from llmpy.settings import settle
 from llmpy.tokenizer import ChatTemplate, Tokenizer
 from train_gpt2 import Config, Stored
@@ -106,14 +106,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     asked = resumed_flags(asked, found, ranks.world) if found else with_kind_of_data(asked)
     step, position = (found.state["step"], found.state["position"]) if found else (0, 0)
     source, config, tokenizer, asked = find_model(asked, found)
-    if found and read_chats_as_text(asked, found.state):  # a step keeps its number of rows
-        rows = asked.total_batch_size // asked.sequence_length
-        asked = Namespace(**vars(asked) | {"sequence_length": None, "total_batch_size": None})
-        asked = with_sequence_length(asked, config, tokenizer, ranks.device, 0)
-        asked.total_batch_size, asked.epochs = (
-            rows * asked.sequence_length,
-            asked.epochs if "epochs" in asked.given else None,
-        )
+    if found:
+        asked = with_whole_conversations(asked, found, config, tokenizer, ranks.device)
     asked = with_sequence_length(asked, config, tokenizer, ranks.device, trained_positions(source))
     settings = settle(asked, config, ranks.device, ranks.world)
     hellaswag = read_hellaswag(settings, tokenizer, config)
@@ -154,8 +148,8 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     if not (val or hellaswag):
         if inputs.copies:
             warn("no validation, as its records all occur in training; give other records to --input_val_text")
-        elif asked.val_loss_every:
-            warn("no validation; give --input_val_bin, --input_val_text or a longer --input_text")
+        elif asked.val_loss_every or files.val:
+            warn("no validation; give a longer --input_text, or at least one sequence to validate on")
         settings = replace(settings, val_loss_every=0)
     required = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
     if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, required):

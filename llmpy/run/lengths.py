@@ -56,14 +56,11 @@ def with_sequence_length(
     if not asked.chats:
         T = min(trained, _LONGEST_SCORED) if asked.inference_only else 0
         return Namespace(**vars(asked) | {"sequence_length": T or None})
-    draft = settle(
-        Namespace(**vars(asked) | {"total_batch_size": None, "sequence_length": config.maxT}), config, device, 1
-    )
-    with muted(True):
-        inputs = data.open_conversations(draft, files_of(draft), chat_template(draft, tokenizer), config)
-    T = max(
-        int(rows.index[:, 1].max()) - 1 for rows in (inputs.train, inputs.val) if isinstance(rows, data.Conversations)
-    )
+    longest_possible = Namespace(**vars(asked) | {"total_batch_size": None, "sequence_length": config.maxT})
+    draft = settle(longest_possible, config, device, 1)
+    with muted(True):  # the run opens the data again, and warns then
+        train, val, *_ = data.open_conversations(draft, files_of(draft), chat_template(draft, tokenizer), config)
+    T = max(int(rows.index[:, 1].max()) - 1 for rows in (train, val) if isinstance(rows, data.Conversations))
     if (asked.total_batch_size or T) % T:  # a batch is a whole number of sequences, and is usually a power of two
         T = min(2 ** math.ceil(math.log2(T)), config.maxT)
     return Namespace(**vars(asked) | {"sequence_length": T})

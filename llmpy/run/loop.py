@@ -171,11 +171,12 @@ class _Run(train_gpt2.Run):
             found["tokens_per_document"] = text.shard.count / text.documents
         elif tokenizer.eot is not None and isinstance(dataset, Dataset):
             # In shards, only the end-of-text tokens show where the documents are
-            blocks = (block for shard in dataset.shards for block in shard.blocks(range(shard.count)))
-            if found["tokens"] + dataset.T > dataset.n_targets and (
-                count := sum((x == tokenizer.eot).sum() for x in blocks)
-            ):
-                found["tokens_per_document"] = dataset.tokens / int(count)
+            left, documents = int(found["tokens"]) + 1, 0
+            for shard in dataset.shards:
+                documents += sum(int((x == tokenizer.eot).sum()) for x in shard.blocks(range(min(left, shard.count))))
+                left -= shard.count
+            if documents:
+                found["tokens_per_document"] = (found["tokens"] + 1) / documents
         self._log.score(found, dataset.n_targets)
 
     def sample(self, model: Model) -> None:

@@ -7,16 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dist import UserError
+from dist import Device, UserError
 from llmpy import flags
 from llmpy.architectures import edited_defaults
 from llmpy.checkpoints import Checkpoint
 from llmpy.console import warn
 from llmpy.data import PLAIN_TEXT, Conversations, Files, Rows, kind_of
 from llmpy.flags import Settings
-from llmpy.run.lengths import with_kind_of_data
+from llmpy.run.lengths import with_kind_of_data, with_sequence_length
 from llmpy.settings import IF_NOT_SAVED, inherited
 from llmpy.tokenizer import HFTokenizer, Tokenizer
+from train_gpt2 import Config
 
 READING = 4  # the version of the rules that turn files into tokens. Raise it if an accepted file gets other tokens
 
@@ -71,9 +72,23 @@ def resumed_flags(asked: Namespace, found: Checkpoint, world: int) -> Namespace:
     return asked
 
 
-def read_chats_as_text(asked: Namespace | Settings, state: dict[str, Any]) -> bool:
+def _read_chats_as_text(asked: Namespace | Settings, state: dict[str, Any]) -> bool:
     """Whether an earlier release cut this run's chats into rows of any length, with no template."""
     return asked.chats and asked.loss_on == "all" and state.get("reading", 1) < READING
+
+
+def with_whole_conversations(
+    asked: Namespace, found: Checkpoint, config: Config, tokenizer: Tokenizer, device: Device
+) -> Namespace:
+    """A run that read its chats as text gets a conversation in each row. It keeps its rows in a step, and its steps."""
+    if not _read_chats_as_text(asked, found.state):
+        return asked
+    rows = asked.total_batch_size // asked.sequence_length
+    asked = Namespace(**vars(asked) | {"sequence_length": None, "total_batch_size": None})
+    asked = with_sequence_length(asked, config, tokenizer, device, 0)
+    asked.total_batch_size = rows * asked.sequence_length
+    asked.epochs = asked.epochs if "epochs" in asked.given else None
+    return asked
 
 
 def _misreading(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, found: Checkpoint) -> str:
@@ -85,7 +100,7 @@ def _misreading(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, fo
         return ""
     if held_out := [*files.left_out, *([] if val_flag else files.val)]:
         return f"may have trained on files that are now held out or left out, such as {held_out[0]}"
-    if read_chats_as_text(s, found.state):
+    if _read_chats_as_text(s, found.state):
         return "read chats as plain text, with no template"
     if isinstance(train, Conversations) and train.is_shortened:
         return "left out the conversations that are too long"

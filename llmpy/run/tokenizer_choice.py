@@ -18,6 +18,8 @@ from llmpy.tokenizer import (
 )
 from train_gpt2 import GPT2_VOCAB
 
+_SOME_OF_GPT2 = {"a": 64, "Ġthe": 262, END_OF_TEXT: GPT2_VOCAB - 1}  # all of it would need a download
+
 
 def choose_tokenizer(asked: Namespace, source: Source | None, name: str, resuming: bool) -> Tokenizer:
     """`name` is the model's. When resuming, `source` is the checkpoint, and `asked` has its saved settings."""
@@ -82,7 +84,7 @@ def _can_read(tokenizer: Tokenizer, maker: Tokenizer) -> bool:
 
 
 def _is_unlike_gpt2(tokenizer: Tokenizer) -> bool:
-    return isinstance(tokenizer, HFTokenizer) and tokenizer.vocab.get(END_OF_TEXT) != GPT2_VOCAB - 1
+    return isinstance(tokenizer, HFTokenizer) and not tokenizer.vocab.items() >= _SOME_OF_GPT2.items()
 
 
 def _given_or_own(own: Tokenizer | None, given: Tokenizer, model: str) -> Tokenizer:

@@ -104,16 +104,6 @@ class ChatTemplate:
         self._refuse_a_dropped_turn([*turns, Turn("assistant", "")], "these messages")
         return self._ids(self._render(turns, "these messages", asks=True)) or [self.stop_id]
 
-    def _exchange(self, turns: Sequence[Turn], where: str) -> tuple[str, str]:
-        """The last turn is an answer. Returns the text before that answer, and the text up to its stop token."""
-        text = self._render(turns, where)
-        if len(turns) > 1:
-            prompt = self._render(turns[:-1], where, asks=True)
-        else:  # a greeting. Few templates can write a prompt without any turn
-            prompt = self._render([Turn("assistant", _SLOT)], where).partition(_SLOT)[0]
-        end = text.find(self.stop, len(prompt))
-        return prompt, text[: end + len(self.stop)] if end >= 0 else ""
-
     def encode(self, turns: Sequence[Turn], limit: int, where: str) -> tuple[list[int], list[bool], list[int]]:
         """The exchanges that fit in `limit` ids: their ids, which are scored, and where each scored answer ends."""
         ids, scored, ends, done = list[int](), list[bool](), list[int](), 0
@@ -123,7 +113,10 @@ class ChatTemplate:
                 continue
             if sum(len(x.content) for x in turns[: i + 1]) > min(100 * limit, sandbox.MAX_TEXT // 2):
                 break
-            prompt, text = self._exchange(turns[: i + 1], where)
+            text = self._render(turns[: i + 1], where)
+            # Before a greeting there is no turn, and few templates can write a prompt for that
+            prompt = self._render(turns[:i] or [Turn("assistant", _SLOT)], where, asks=i > 0).partition(_SLOT)[0]
+            text = text[: text.find(self.stop, len(prompt)) + len(self.stop)]
             if len(longer := self._ids(text)) > limit:
                 break
             self._refuse_a_dropped_turn(turns[: i + 1], where)

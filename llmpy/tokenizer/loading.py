@@ -29,7 +29,6 @@ _CONVERT = """import transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(".", trust_remote_code=False)
 [open(name) for name in tokenizer.vocab_files_names.values() if name != "tokenizer.json"]  # or it would be empty
 tokenizer.backend_tokenizer.save("tokenizer.json")"""
-_MAX_META = 1 << 24  # bytes
 BESIDE_SHARDS = "tokenizer"  # the folder that dev.prepare_data writes
 _SENTENCEPIECE = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model"]
 _VOCABULARIES = ["tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", *_SENTENCEPIECE]
@@ -143,8 +142,6 @@ def read_meta_pkl(path: Path, V: int | None) -> Tokenizer:
     """nanoGPT's file. It has a token for each character, and none for end-of-text."""
     try:
         hub.refuse_lfs_pointer(path)
-        if path.stat().st_size > _MAX_META:
-            raise ValueError(f"it is over the limit of {_MAX_META} bytes")
         with open(path, "rb") as file:
             meta = _OnlyData(file).load()
         if "itos" not in meta and meta.get("vocab_size", 0) >= GPT2_VOCAB:
@@ -181,6 +178,7 @@ def load_tokenizer(name: str, V: int | None = None) -> Tokenizer:
     path = Path(name)
     if path.is_dir() and not any((path / file).exists() for file in _VOCABULARIES):
         path = next(reversed(run_folder.checkpoints(path)), path / "meta.pkl")
+    hub.refuse_lfs_pointer(path)
     files: dict[str, bytes] = {}
     if path.is_file() and path.name not in _VOCABULARIES:
         files = {"tokenizer.json": path.read_bytes()}

@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 
 @cache
-def _worker(parent: int) -> subprocess.Popen[str]:
+def _worker(parent: int) -> Any:
     """One for each process, so that a fork does not share the pipes. Ctrl-C does not reach it."""
     pipe, command = subprocess.PIPE, [sys.executable, __file__]
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
@@ -34,7 +34,6 @@ def render(source: str, variables: dict[str, Any]) -> str:
     """Raises ValueError if the template fails, or passes a limit."""
     with _lock:
         worker, reply = _worker(os.getpid()), ""
-        assert worker.stdout
         try:
             print(json.dumps([source, variables]), file=worker.stdin, flush=True)
             reply = worker.stdout.readline()

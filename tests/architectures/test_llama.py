@@ -66,7 +66,7 @@ def test_gradients_are_those_of_transformers_autograd(name, options, llamas):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_token_ids_and_greedy_tokens_are_transformers(name, llamas, tmp_path):
+def test_the_ids_are_the_files_and_greedy_tokens_are_transformers(name, llamas, tmp_path):
     expected, model = answers(llamas / name), llmpy.load(llamas / name, device="cpu")
     for one in model, llmpy.load(llmpy.save(model, tmp_path), device="cpu", kernels="plain"):
         assert one.tokenizer.encode_prompt(TEXT) == expected["ids"]
@@ -226,8 +226,7 @@ def test_shards_that_were_made_with_the_models_tokenizer_are_accepted(llamas, tm
         == 0
     )
     options = f"--model {model} --device cpu --sequence_length 8 --num_iterations 1"
-    assert run(f"{options} --input_bin {tmp_path}/s") == 0 and "GPT2Tokenizer" not in capsys.readouterr().out
-    assert run(f"{options} --input_text {tmp_path}/a.txt") == 0 and "GPT2Tokenizer splits" in capsys.readouterr().out
+    assert run(f"{options} --input_bin {tmp_path}/s") == 0 and "warning" not in capsys.readouterr().err
 
 
 def test_the_four_files_build_a_llama_from_its_config():

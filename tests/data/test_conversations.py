@@ -91,7 +91,9 @@ def test_every_kind_of_file_gives_the_same_rows(tmp_path):
             assert marked(opened(tmp_path / name).val) == [expected] * 2, name
 
 
-@pytest.mark.parametrize("spell", [json.dumps, str, lambda x: str(np.array(x))], ids=["json", "pandas", "numpy"])
+@pytest.mark.parametrize(
+    "spell", [json.dumps, str, lambda x: str(np.array(x)), lambda x: str(np.array([*map(json.dumps, x)], object))]
+)
 def test_a_chat_stored_as_a_string(spell, tmp_path):
     turns = [user('What\'s "a"?\n}\n {'), assistant("b")]
     for field in "messages", "text":
@@ -153,6 +155,7 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
         ([{"text": "a"}], "", 'has no list of turns in "text"'),
         ([{"messages": "Hello"}], "", 'line 1 has no list of turns in "messages"'),
         ([{"prompt": "a", "completion": 3}], "", 'no list of turns in "completion"'),
+        ([{"prompt": "a", "response": "b"}], "", "its fields are ['prompt', 'response']"),
         ([3], "", 'line 1 has no field "messages"'),
         ([[user("a"), {"role": "bot", "content": "b"}]] * 2, "", 'turn 2 of "messages" has the role "bot"'),
         ([[user("a"), assistant("b", weight=0.5)]] * 2, "", 'has the "weight" 0.5'),

@@ -113,6 +113,7 @@ def test_a_file_that_is_named_directly_is_always_used(tmp_path):
     for name in "README.md", "test.txt":
         assert divided(tmp_path / name, tmp_path, val=tmp_path / "train.txt") == [name, "train.txt", ""]
     assert divided(tmp_path / "test*", tmp_path) == ["test-1.txt test.txt", "", ""]
+    assert divided(tmp_path / "t*", tmp_path) == ["train.txt", "", "test-1.txt test.txt"]
 
 
 def test_a_file_counts_once_however_it_is_reached(tmp_path):

@@ -69,7 +69,7 @@ def test_tiktoken_gives_the_same_ids_with_our_merges(trained):
 @pytest.mark.hub
 def test_gpt2s_merges_give_tiktokens_ids():
     ours = bpe.read_gpt2(hub.fetch("openai-community/gpt2", "merges.txt"))
-    theirs = builtin._gpt2()  # tiktoken's, made from vocab.json, which the lesson does not read
+    theirs = builtin.Tokenizer("gpt2")._encoding  # tiktoken's, made from vocab.json, which the lesson does not read
     assert ours.vocabulary == [theirs.decode_single_token_bytes(i) for i in range(50256)]
     for text in [TEXT[:20000].decode(), *random_texts(1500)]:
         assert bpe.encode(text, ours) == theirs.encode_ordinary(text), text

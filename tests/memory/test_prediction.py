@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import train_gpt2
+from llmpy import memory
 from llmpy.memory.tracker import Tracker
 from llmpy.settings import PRESETS
 from tests import fake_cuda
@@ -76,7 +77,7 @@ def test_recomputing_gives_the_same_gradient(level, kernels):
 
 
 def test_saved_values_are_llmcs():
-    widths = [train_gpt2.saved_activations(Config(12, 12, 768), level).values() for level in range(4)]
+    widths = [memory.saved_activations(Config(12, 12, 768), level).values() for level in range(4)]
     assert [sum(level) // 768 for level in widths] == [16, 12, 10, 1]
 
 

@@ -109,7 +109,7 @@ def test_a_tilde_means_home(tokens, tmp_path, monkeypatch):
 def test_data_too_short_for_one_batch(tmp_path, capsys):
     options = f"{SMALL} --batch_size 4 --num_iterations 3 --input_bin {tmp_path / 'x.bin'}"
     write_shard(tmp_path / "x.bin", patterned(32))
-    assert "3 sequences of 8, and one batch takes 4" in refusal(options, capsys)
+    assert "3 sequences of 8 to train on, and one batch takes 4" in refusal(options, capsys)
     write_shard(tmp_path / "x.bin", patterned(33))
     assert run(options) == 0
 

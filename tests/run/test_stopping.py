@@ -14,7 +14,7 @@ import pytest
 import dist
 import llmpy
 import train_gpt2
-from llmpy import checkpoints
+from llmpy.checkpoints import keeper
 from llmpy.inference import sampling
 from tests.helpers import ROOT, SAVING, assert_identical, bare_ranks, checkpoint_names, finish, job, metrics, run, train
 
@@ -128,7 +128,7 @@ def test_a_validation_that_a_stop_cuts_short_is_made_up_on_resuming(step, tokens
     assert metrics(tmp_path / "run", "val_loss") == metrics(tmp_path / "whole", "val_loss")
 
 
-@pytest.mark.parametrize("owner, name", [(sampling, "_pick"), (checkpoints, "save")])
+@pytest.mark.parametrize("owner, name", [(sampling, "_pick"), (keeper, "save")])
 def test_train_raises_a_stop_that_comes_after_the_last_step(owner, name, tokens, tmp_path, monkeypatch):
     words = tokens.split()
     flags = dict(zip((word[2:] for word in words[::2]), words[1::2])) | {"sample_every": int(name == "_pick")}
