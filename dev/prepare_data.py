@@ -186,6 +186,8 @@ def _prepare(args: argparse.Namespace) -> None:
     patterns = [f"--input_bin {shlex.quote(f'{folder / name}_train*')}"]
     if any("_val" in path.name for path in counts):
         patterns.append(f"--input_val_bin {shlex.quote(f'{folder / name}_val*')}")
+    else:
+        warn("there is no validation shard, as training has every held-out record too; give --input_val_text")
     print(*patterns)
 
 

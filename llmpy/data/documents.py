@@ -15,6 +15,7 @@ from llmpy.tokenizer import Turn
 
 Piece = tuple[bool, str]  # whether it begins a document, and some text
 _PAIR = ["prompt", "completion"]
+_CHATS = [["messages"], ["conversations"], _PAIR]  # the fields that may hold a chat
 _CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*'?\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 _ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
@@ -56,8 +57,7 @@ class Reading:
         self.names, self.literals = _template_parts(flags.text_template)
         self.wanted: Wanted = [list(dict.fromkeys(self.names)) or [flags.text_field]]
         if flags.text_field == "text" and not self.names:
-            chats = [["messages"], ["conversations"], _PAIR]
-            self.wanted = [["text"], *chats] if self.scores_all else [*chats, ["text"]]
+            self.wanted = [["text"], *_CHATS] if self.scores_all else [*_CHATS, ["text"]]
         self.key = repr(vars(self))
         self.notes: dict[str, str] = {}
         self.count, self._lacking = 0, Counter[str]()
@@ -101,7 +101,7 @@ class Reading:
             return json.dumps(value)
         raise UserError(
             f'{where} has a {type(value).__name__} in "{name}", and not text. To read one item, write {name}.0 or '
-            f'{name}.KEY. To read a chat, give only chats, and no --text_template. In pandas, use orient="records"'
+            f'{name}.KEY. A chat needs no --text_template. Save the records as a list, as orient="records" does'
         )
 
 
@@ -142,7 +142,7 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
         return
     for where, record in reading.records(path):
         names = reading.names or reading.fields_in(record)
-        if names == _PAIR and not reading.names:
+        if names in _CHATS and not reading.names and (names == _PAIR or _is_turns(record[names[0]])):
             raise UserError(f"{where} is a chat, and the first record is a text; give one kind of data at a time")
         values = [reading.text_of(record, name, where) for name in names]
         if any(values):
@@ -198,8 +198,8 @@ def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> l
         if name in _PAIR and isinstance(value, str) and not _is_turns(value):
             value = [{"role": "user" if name == "prompt" else "assistant", "content": value}]
         if not isinstance(value := _parsed(value), list | None):
-            fix = "if it is cut short, correct it there. Give chats and other records to separate runs"
-            raise UserError(f'{where} has no list of turns in "{name}"; {fix}')
+            fix = "in a run on chats, each record needs a whole list of turns, or a prompt and a completion in quotes"
+            raise UserError(f'{where} has no list of turns in "{name}", but {str(value)[:40]!r}; {fix}')
         for i, given in enumerate(value or [], 1):
             turn = read_turn(given, f'{where}: turn {i} of "{name}"')
             is_answer = turn.role == "assistant" and name != "prompt"

@@ -12,10 +12,10 @@ from llmpy.hub import refuse_cache_folder
 from llmpy.run_folder import written_by_a_run
 
 _SPLIT = re.compile(
-    r"\b(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev|h[eo]ld ?out)"
-    r"|(?P<test>test(?:ing)?|eval(?:uation)?))(?:sets?|data|dataset)?\b"
+    r"\b(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev(?:el)?|h[eo]ld ?out)"
+    r"|(?P<test>test(?:ing|a|b)?|eval(?:uation)?))(?:sets?|data|dataset)?\b"
 )
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|cache-\w+\.arrow", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(state|dataset_(infos?|dict))\.json|cache-\w+\.arrow", re.I)
 
 
 def splits_in(name: str) -> list[str]:
@@ -40,11 +40,6 @@ def _matches(pattern: str, top: Path) -> Iterator[Path]:
             yield path
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    """Equal for all paths that lead to one file."""
-    return path.stat().st_dev, path.stat().st_ino
-
-
 @dataclass
 class Files:
     train: list[Path] = field(default_factory=list)
@@ -63,12 +58,11 @@ class Files:
         found: dict[Path, str] = {}
         for file in sorted(names, key=str):
             in_output = output and top.resolve() in output.parents and file.parent.resolve().is_relative_to(output)
-            is_bookkeeping = file.name == "state.json" and file.with_name("dataset_info.json").exists()
             if not file.exists():
                 self.left_out[file] = "a link to a file that is not there"
             elif in_output or written_by_a_run(file, output) or written_by_a_run(file.parent, output):
                 self.left_out[file] = "the output of a run"
-            elif is_bookkeeping or _NOT_DATA.fullmatch(file.name):
+            elif _NOT_DATA.fullmatch(file.name):
                 self.left_out[file] = "part of a data set that is not its data"
             else:
                 found[file] = _split_of(file.relative_to(top))
@@ -80,22 +74,25 @@ class Files:
 
 def choose_files(train: tuple[str, str], val: tuple[str, str], output_dir: str = "", scoring: bool = False) -> Files:
     """`train` and `val` are each a flag and its value. With `scoring`, `val` of the result is what is scored."""
+
+    def named(found: dict[Path, str], *splits: str) -> list[Path]:
+        return [path for path in found if found[path] in splits]
+
     files = Files()
     given = files.find(*train, output_dir)
-    for_validation = files.find(*val, output_dir) or (given if scoring else {})
-    named = {split: [x for x in for_validation if for_validation[x] == split] for split in ("train", "val", "test")}
-    files.val = (named["train"] and (named["val"] or named["test"])) or list(for_validation)  # of a whole data set
+    other = files.find(*val, output_dir) or (given if scoring else {})
+    files.val = named(other, "val") or named(other, "test") or list(other) or named(given, "val")
     if not scoring:
-        files.val = files.val or [path for path in given if given[path] == "val"]
-        held_out = {_identity(path) for path in files.val + [x for x in given if given[x] in ("val", "test")]}
-        files.train = [path for path in given if _identity(path) not in held_out or path == Path(train[1])]
+        held_out = {path.resolve() for path in files.val + named(given, "val", "test")}
+        # Beside the splits of a data set, a file with no such word may be the whole of the data
+        wanted = (named(given, "val", "test") and named(given, "train")) or named(given, "train", "")
+        files.train = [path for path in wanted if path.resolve() not in held_out or path == Path(train[1])]
         if given and not files.train:
-            raise UserError(
-                f"every file of {' '.join(train)} is for validation or testing: {first_of(list(given))}. To train on "
-                "such a file, give its own path"
-            )
+            fix = "To train on such a file, rename it or give its own path"
+            raise UserError(f"every file of {' '.join(train)} is held out: {first_of(list(given))}. {fix}")
     for used in files.train, files.val:  # one path for each file. A path that is not a link is preferred
-        used[:] = sorted({_identity(x): x for x in sorted(used, key=Path.is_symlink)[::-1]}.values(), key=str)
-    for path in sorted((given | for_validation).keys() - {*files.train, *files.val}):
-        files.left_out[path] = "the data of another split, or a second path to a file"
+        used[:] = sorted({x.resolve(): x for x in sorted(used, key=Path.is_symlink)[::-1]}.values(), key=str)
+    targets = {path.resolve() for path in files.train + files.val}
+    for path in sorted((given | other).keys() - {*files.train, *files.val}):
+        files.left_out[path] = "a second path to a file" if path.resolve() in targets else "not named for this split"
     return files

@@ -107,7 +107,7 @@ def describe_data(
         }
     if isinstance(tokenizer, HFTokenizer):
         lines["tokens"] = f"{tokenizer.usable_size:,}, from {tokenizer}"
-        if s.end_of_text and not template:
+        if inputs.text and s.end_of_text:
             before, after = (tokenizer.decode(ids) or "nothing" for ids in tokenizer.around_a_document())
             lines["tokens"] += f"; {before} before each document, and {after} after it"
     return lines

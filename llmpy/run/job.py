@@ -1,7 +1,7 @@
 """Turns the flags into a Job. Everything is found, downloaded and checked here, before training starts."""
 
-import os
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from llmpy import checkpoints, flags, inference, memory
 from llmpy.architectures import files_digest
 from llmpy.checkpoints import Checkpoint, check_savable
 from llmpy.console import first_of, warn
-from llmpy.data import Files, Inputs, Rows, open_conversations, open_tokens
+from llmpy.data import Files, Inputs, Rows, choose_files, open_conversations, open_tokens
 from llmpy.flags import Settings
 from llmpy.formats import Source, llmc
 from llmpy.host_work import on_every_rank
@@ -137,8 +137,10 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         window = max(window, settings.sequence_length)
     val = inputs.val
     if settings.inference_only:
-        _warn_of_a_misleading_score(settings, source, scoring=bool(val))
+        _warn_of_a_misleading_score(settings, source, files)
     vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
+    if inputs.copies and not val:
+        warn("no validation, as its records all occur in training too; remove the repeats, or give --input_val_text")
     lost_its_validation = found and found.state["settings"].get("keep_best") and inputs.copies
     if settings.keep_best and not (settings.inference_only or lost_its_validation or (val and settings.val_loss_every)):
         raise UserError(
@@ -146,9 +148,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
             "with --val_loss_every above 0. Or use --keep_best 0"
         )
     if not (val or hellaswag):
-        if inputs.copies:
-            warn("no validation, as its records all occur in training; give other records to --input_val_text")
-        elif asked.val_loss_every or files.val:
+        if (asked.val_loss_every or files.val) and not inputs.copies:
             warn("no validation; give a longer --input_text, or at least one sequence to validate on")
         settings = replace(settings, val_loss_every=0)
     required = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
@@ -186,6 +186,8 @@ def _open(s: Settings, files: Files, tokenizer: Tokenizer, template: ChatTemplat
     if s.inference_only and (s.input_val_bin or s.input_val_text) and (s.input_bin or s.input_text):
         warn(f"only --input_val_{'bin' if s.input_val_bin else 'text'} is scored; drop it to score {s.data_name}")
     inputs = open_conversations(s, files, template, config) if template else open_tokens(s, files, tokenizer, config.V)
+    if inputs.text and inputs.text.documents > 1 and s.end_of_text and not any(tokenizer.around_a_document()):
+        warn(f"{tokenizer} has no end-of-text token, so each document runs straight into the next")
     if inputs.train and inputs.train.rows < (wanted := s.total_batch_size // s.sequence_length):
         rows = "conversations" if s.chats else f"sequences of {s.sequence_length}"
         raise UserError(
@@ -210,16 +212,18 @@ def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> 
     return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, tokenizer, config)
 
 
-def _warn_of_a_misleading_score(settings: Settings, source: Source | None, scoring: bool) -> None:
+def _warn_of_a_misleading_score(settings: Settings, source: Source | None, files: Files) -> None:
     if not source:
         return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
     if source.trained_with("loss_on") == "answers" and not (settings.chats or settings.chat):
         warn("this model has learned a chat template, which is not applied; use --chat 1, or add --loss_on answers")
-    if scoring and (trained := trained_positions(source)) < (T := settings.sequence_length):
+    if files.val and (trained := trained_positions(source)) < (T := settings.sequence_length):
         warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
-    for flag in () if settings.input_val_bin or settings.input_val_text else ("input_text", "input_bin"):
-        if (path := getattr(settings, flag)) and os.path.abspath(path) == source.trained_with(flag):
-            warn(f"the model was trained on {path}, so this score is not a validation loss")
+    with suppress(UserError):  # the run's files may be gone
+        flag = "input_bin" if source.trained_with("input_bin") else "input_text"
+        seen = choose_files((flag, source.trained_with(flag) or ""), ("", "")).train
+        if both := sorted({path.resolve() for path in seen} & {path.resolve() for path in files.val}):
+            warn(f"the model was trained on {first_of(both)}, so this score is not a validation loss")
 
 
 def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:

@@ -67,7 +67,13 @@ def resumed_flags(asked: Namespace, found: Checkpoint, world: int) -> Namespace:
     """The flags, with the checkpoint's values for those that were not given."""
     if (reading := found.state.get("reading", 1)) > READING:
         raise UserError(f"{found.path} reads data in version {reading}, and {READING} is the newest known; upgrade")
-    asked = with_kind_of_data(inherited(asked, found.state["settings"], str(found.path), world))
+    saved, length = found.state["settings"], asked.sequence_length
+    free = Namespace(**vars(asked) | {"given": asked.given - {"sequence_length"}})
+    free = with_kind_of_data(inherited(free, saved, str(found.path), world))
+    if _read_chats_as_text(free, found.state):  # its rows change anyway, so the user may choose their length
+        asked = Namespace(**vars(free) | {"new_length": None if length == saved["sequence_length"] else length})
+    else:
+        asked = Namespace(**vars(inherited(asked, saved, str(found.path), world)) | {"chats": free.chats})
     asked.spread &= found.state.get("spread", False)
     return asked
 
@@ -84,7 +90,7 @@ def with_whole_conversations(
     if not _read_chats_as_text(asked, found.state):
         return asked
     rows = asked.total_batch_size // asked.sequence_length
-    asked = Namespace(**vars(asked) | {"sequence_length": None, "total_batch_size": None})
+    asked = Namespace(**vars(asked) | {"sequence_length": asked.new_length, "total_batch_size": None})
     asked = with_sequence_length(asked, config, tokenizer, device, 0)
     asked.total_batch_size = rows * asked.sequence_length
     asked.epochs = asked.epochs if "epochs" in asked.given else None
@@ -133,10 +139,10 @@ def checked_data(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, f
     if not (before["input_bin"] or before["input_val_bin"] or before["input_val_text"]):  # its last tenth was held out
         changed += [name for name in ("input_val_bin", "input_val_text") if getattr(s, name)]
     has_the_same_name = Path(was).name == Path(os.path.abspath(s.input_bin or s.input_text)).name
-    if has_the_same_name and not changed and (fault := _misreading(s, files, train, tokenizer, found)):
-        doubt = f". If you have changed {latest} since, stop and restore it" * (
-            latest.stat().st_mtime > _saved_at(found)
-        )
+    is_the_same = has_the_same_name and (not changed or _read_chats_as_text(s, found.state))
+    if is_the_same and (fault := _misreading(s, files, train, tokenizer, found)):
+        is_newer = latest.stat().st_mtime > _saved_at(found)
+        doubt = f". {latest} is newer than the checkpoint, so the run also takes any change to it" if is_newer else ""
         warn(
             f"the release that saved {found.path} {fault}. The run goes on with the right reading, so its losses "
             f"cannot be compared with the earlier ones{doubt}"

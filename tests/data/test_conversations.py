@@ -171,8 +171,8 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
             "--loss_on all",
             "line 2 is a chat, and the first record",
         ),
-        ([{"text": "a"}, {"messages": CHAT}], "--loss_on all", "To read a chat, give only chats"),
-        ([{"messages": str(CHAT)[:-9]}], "", "if it is cut short"),
+        ([{"text": "a"}, {"messages": CHAT}], "--loss_on all", "line 2 is a chat, and the first"),
+        ([{"messages": str(CHAT)[:-9]}], "", "needs a whole list of turns"),
     ],
 )
 def test_refusals(records, options, message, tmp_path, capsys):

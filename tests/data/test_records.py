@@ -158,7 +158,7 @@ def test_a_folder_of_splits(tmp_path, capsys):
     how, options = f"--text_template '{TEMPLATE}' --separator '##' --tokenizer bytes", f"{SMALL} --num_iterations 2"
     train(f"{options} {how} --input_text {folder}", tmp_path / "a")
     out, err = capsys.readouterr()
-    assert "text     27 documents" in out and "the data of another split" in err
+    assert "text     27 documents" in out and "not named for this split" in err
     own = f"--input_val_text {tmp_path / 'val.txt'}"
     train(f"{options} {how} --input_text {folder / 'train.jsonl'} {own}", tmp_path / "b")
     for name, more in ("c", ""), ("d", own):

@@ -1,6 +1,5 @@
 """Which files are trained on, which are validated on, and which are left out."""
 
-import os
 import shlex
 
 import pytest
@@ -77,7 +76,8 @@ def divided(pattern, folder, val="", flag="--input_text"):
         ["en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""],
         ["wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"],
         ["Stories-Train1.TXT", "Stories-Valid1.TXT", "eval.txt"],
-        ["notes.txt train_test_split/train.csv", "", "train_test_split/test.csv"],
+        ["train_test_split/train.csv", "", "all.csv train_test_split/test.csv"],
+        ["eng.train", "", "eng.testa eng.testb"],
         ["my_test.train.txt", "my_test.valid.txt", "my_test.test.txt"],
         ["train_val/train.csv", "train_val/val.csv", "test/test.csv"],
         ["train.txt", "train_dev.txt valid.txt", ""],
@@ -104,8 +104,14 @@ def test_splits_of_shards_of_a_validation_flag_and_of_two_kinds(tmp_path):
     assert divided(tmp_path / "a/**/*.bin", tmp_path, flag="--input_bin") == expected
     assert divided(tmp_path / "b", tmp_path, val=tmp_path / "b") == ["b/train.txt", "b/valid.txt", "b/test.txt"]
     make(tmp_path, "c/train_val.txt c/val.txt")
-    with pytest.raises(UserError, match="every file .* is for validation or testing.* give its own path"):
+    with pytest.raises(UserError, match="every file .* is held out.* give its own path"):
         divided(tmp_path / "c", tmp_path)
+
+
+def test_a_score_and_a_validation_flag_take_only_the_held_out_split(tmp_path):
+    make(tmp_path, "a/data.csv a/test.csv b/test.csv b/validation.csv")
+    assert choose_files(("", str(tmp_path / "a")), ("", ""), scoring=True).val == [tmp_path / "a/test.csv"]
+    assert divided(tmp_path / "a", tmp_path, val=tmp_path / "b")[:2] == ["a/data.csv", "b/validation.csv"]
 
 
 def test_a_file_that_is_named_directly_is_always_used(tmp_path):
@@ -118,10 +124,10 @@ def test_a_file_that_is_named_directly_is_always_used(tmp_path):
 
 def test_a_file_counts_once_however_it_is_reached(tmp_path):
     make(tmp_path, "set/train/z.txt set/valid/b.txt elsewhere/c.txt")
-    for link, target in {"train/a.txt": "z.txt", "more": "../elsewhere"}.items():
+    for link, target in {"train/a.txt": "z.txt", "train/more": "../../elsewhere"}.items():
         (tmp_path / "set" / link).symlink_to(target)
-    os.link(tmp_path / "set/valid/b.txt", tmp_path / "set/train/b.txt")
-    expected = ["set/more/c.txt set/train/z.txt", "set/valid/b.txt", "set/train/a.txt set/train/b.txt"]
+    (tmp_path / "set/train/b.txt").symlink_to("../valid/b.txt")
+    expected = ["set/train/more/c.txt set/train/z.txt", "set/valid/b.txt", "set/train/a.txt set/train/b.txt"]
     assert divided(tmp_path / "set", tmp_path) == divided(tmp_path / "set/**/*.txt", tmp_path) == expected
     for loop in "one", "two":
         (tmp_path / "set" / loop).symlink_to(".")

@@ -90,7 +90,9 @@ def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_p
     assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in err
     scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
     assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
-    assert scored(scoring, capsys)[0] == 499  # of a folder of splits, only val.bin
+    assert run(scoring) == 0
+    out, err = capsys.readouterr()
+    assert "scored 499 tokens" in out and "not a validation loss" not in err  # of a folder of splits, only val.bin
 
 
 @pytest.mark.parametrize("maxT, expected", [(200, 200), (4096, 2048)])

@@ -102,10 +102,18 @@ def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, said
     before = metrics(folder)
     shutil.rmtree(folder / "step_000004")
     after, error = train("--resume 1 --device cpu", folder), capsys.readouterr().err
-    assert said in error and "If you have changed" not in error and "blown up" not in error
+    assert said in error and "newer than" not in error and "blown up" not in error
     assert after[:2] == before[:2] and len(after) == 4 and after[2] != before[2]
     assert len(train("--resume 1 --device cpu --num_iterations 5", folder)) == 5
     assert "right reading" not in capsys.readouterr().err
+
+
+def test_a_run_on_chats_as_text_may_drop_its_text_template_and_choose_a_length(a338ae4, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(chats(3))
+    options = f"{SMALL} --input_text {tmp_path / 'a.jsonl'} --output_dir {tmp_path / 'run'}"
+    python(f"train_gpt2.py {options} --num_iterations 2 --text_template 'Chat: {{messages}}'", a338ae4)
+    assert len(train(f"{options} --num_iterations 3 --resume 1 --text_template '' --sequence_length 50", tmp_path / "run")) == 3
+    assert "12 conversations of up to 50 tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["llama_run", "chat_run"])
