@@ -44,17 +44,17 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
 
-    def fills(self, V: int, config: Config | None = None) -> dict[str, Fill]:
-        """The functions that read its weights and moments, for Store.load. Without a config, it is a GPT-2."""
+    def fills(self, config: Config) -> dict[str, Fill]:
+        """The functions that read its weights and moments, for Store.load."""
         model, optimizer = ([self.path / name] for name in _TENSOR_FILES)
-        m, v = (huggingface.reader(optimizer, V, f"{x}.", config) for x in "mv")
+        m, v = (huggingface.reader(optimizer, config, f"{x}.") for x in "mv")
 
         def v_beside_muon(l: int, tensors: dict[str, Tensor]) -> None:
             outer = l == self.state["settings"]["n_layer"]
             v(l, {name: x for name, x in tensors.items() if outer or x.dim() < 2})
 
         muon = self.state["settings"].get("optimizer") == "muon"
-        return {"master": huggingface.reader(model, V, "", config), "m": m, "v": v_beside_muon if muon else v}
+        return {"master": huggingface.reader(model, config), "m": m, "v": v_beside_muon if muon else v}
 
 
 def _version(settings: dict[str, Any]) -> int:

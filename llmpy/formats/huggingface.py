@@ -63,8 +63,8 @@ def as_stored(name: str, tensor: Tensor, V: int) -> Tensor:
     return tensor[:V] if name == "wte" else tensor.T if tensor.dim() == 2 and name != "wpe" else tensor
 
 
-def stored_shape(name: str, shape: tuple[int, ...], V: int, names: Any = None) -> list[int]:
-    return list((names or naming()).as_stored(name, torch.empty(shape, device="meta"), V).shape)
+def stored_shape(name: str, shape: tuple[int, ...], V: int, names: Any) -> list[int]:
+    return list(names.as_stored(name, torch.empty(shape, device="meta"), V).shape)
 
 
 def stored_fields(config: Config) -> dict[str, Any]:
@@ -74,9 +74,9 @@ def stored_fields(config: Config) -> dict[str, Any]:
     return stored | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
 
 
-def naming(config: Config | None = None) -> Any:
-    """The module that has this model's PREFIX, stored_name, as_stored and stored_fields. By default, GPT-2's."""
-    return llama if config and family(config) == "llama" else sys.modules[__name__]
+def naming(config: Config) -> Any:
+    """The module that has this model's PREFIX, stored_name, as_stored and stored_fields."""
+    return llama if family(config) == "llama" else sys.modules[__name__]
 
 
 def config_json(config: Config, window: int, edits: Edits | None = None) -> dict[str, Any]:
@@ -103,13 +103,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def reader(paths: list[Path], V: int, prefix: str = "", config: Config | None = None) -> Fill:
-    """Fills chunks from the tensors whose names begin with `prefix`. Without a config, the names are GPT-2's."""
-    return _filler(_weights(paths, config), V, prefix, naming(config))
+def reader(paths: list[Path], config: Config, prefix: str = "") -> Fill:
+    """Fills chunks from the tensors whose names begin with `prefix`."""
+    return _filler(_weights(paths, config), config.V, prefix, naming(config))
 
 
-def _weights(paths: list[Path], config: Config | None) -> Weights:
-    untied = config and head_name(config) != "wte"
+def _weights(paths: list[Path], config: Config) -> Weights:
+    untied = head_name(config) != "wte"
     return Weights(paths, tied_to="" if untied else naming(config).stored_name(0, "wte"))
 
 

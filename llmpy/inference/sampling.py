@@ -8,6 +8,7 @@ import codecs
 import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -160,54 +161,26 @@ def next_tokens(
     return tokens[len(prompt) :]
 
 
-def check_prompt(tokens: list[int], V: int, window: int) -> None:
+def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_at_end: bool) -> None:
+    tokens = tokenizer.encode(prompt).tolist()
     if (highest := max(tokens, default=0)) >= V:
         raise UserError(f"--prompt holds token id {highest}, beyond the vocabulary of {V}; see --tokenizer")
     if len(tokens) > window:
         warn(f"the model sees the last {window} of the prompt's {len(tokens)} tokens")
-
-
-def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_at_end: bool) -> None:
-    tokens = tokenizer.encode(prompt)
-    check_prompt(tokens.tolist(), V, window)
     if stop_at_end and not tokenizer.end_ids:
         raise UserError(f"{tokenizer} has no end-of-text token to stop at; drop --stop_at_end")
-    if lost := tokenizer.lost_in(prompt, tokens.tolist()):
+    if lost := tokenizer.lost_in(prompt, tokens):
         warn(f"the prompt {lost}")
 
 
-def continue_text(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: str,
-    count: int,
-    temperature: float,
-    top_k: int,
-    seed: int,
-    window: int,
-    pause: Pause = no_pause,
-    ends_it: Callable[[int], bool] | None = None,
-    **more: float,
-) -> str:
-    """The prompt, and what the model writes after it. `more` may give top_p and repetition_penalty.
+def continue_text(model: Model, tokenizer: Tokenizer, prompt: str, count: int, **how: Any) -> str:
+    """The prompt, and what the model writes after it. `how` has the keywords of next_tokens.
 
     Every rank does the same work, so that none is left waiting.
     """
     vocab = min(model.config.V, tokenizer.size)
     start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in tokenizer.encode_prompt(prompt)]
-    new = next_tokens(
-        model,
-        start,
-        count,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
-        window=window,
-        vocab=vocab,
-        pause=pause,
-        ends_it=ends_it,
-        **more,
-    )
+    new = next_tokens(model, start, count, vocab=vocab, **how)
     text = whole_characters(tokenizer, start + new)  # decoded alone, `new` could lose a space
     return prompt + text[len(tokenizer.decode(start)) :]
 

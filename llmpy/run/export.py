@@ -155,7 +155,7 @@ def _compare_with_the_shipped_model(model: Model, edits: Edits, tokenizer: Token
     batch = real_tokens(tokenizer, config.V, min(max(length, _COMPARED_LENGTH), config.maxT) + 1)
     any_tokens = torch.randint(config.V, batch.shape, generator=torch.Generator().manual_seed(1))
     batch = torch.cat([batch, any_tokens])  # that text uses only a small part of the vocabulary
-    fill = huggingface.reader([file], config.V, config=config)
+    fill = huggingface.reader([file], config)
     k = architectures.default_kernels(config)
     vars(k).update({name: function for name, function in vars(model.k).items() if name in edits.parts})
     ours = train_gpt2.token_losses(_for_inference(config, k, torch.float64, Stored(fill)), batch)

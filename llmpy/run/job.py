@@ -161,7 +161,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
     job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
     job = replace(job, step=step, position=position, template=template)
     if found:
-        stored = Stored(**found.fills(config.V, config), updates=found.state["updates"])
+        stored = Stored(**found.fills(config), updates=found.state["updates"])
         return replace(job, stored=stored, resumed=found)
     if source:
         return replace(job, stored=starting_weights(source, settings.seed, settings.model))  # last: it may download

@@ -39,10 +39,10 @@ def _target(name: str) -> Device:
     return Device(torch.device("mps")) if name == "mps" else dist.choose_device(name)
 
 
-def explain(asked: Namespace) -> Settings | None:
-    """Returns the settings that were planned for. Ranks other than 0 do nothing."""
+def explain(asked: Namespace) -> None:
+    """Ranks other than 0 do nothing."""
     if int(os.environ.get("RANK", 0)) > 0:
-        return None
+        return
     world, device = asked.plan_ranks or int(os.environ.get("WORLD_SIZE", 1)), _target(asked.device)
     if hub.is_openais(asked.model) and not (asked.architecture or asked.config):  # then the shape needs no hub
         config, tokenizer = Config(*PRESETS[PRETRAINED[asked.model]]), Tokenizer("gpt2")
@@ -83,7 +83,6 @@ def explain(asked: Namespace) -> Settings | None:
         _write(settings, prediction, ranked, measured, world)
     except OSError as error:
         raise UserError(f"cannot write the plan: {error}; give an --output_dir that you may write to") from error
-    return settings
 
 
 def _table(prediction: Prediction, settings: Settings) -> list[str]:

@@ -150,12 +150,11 @@ def choose(
     B: int = 2,
     loss_chunk: int = 0,
     optimizer: str = "adamw",
-    spec: Kernels | None = None,
 ) -> KernelSet:
     """For micro-batches of B x T tokens. Each twin is first run beside kernels.py, at this model's widths."""
     if speed.compile:
         _require_compiler(device)
-    spec, dtype = spec or default_kernels(config), getattr(torch, speed.dtype)
+    spec, dtype = default_kernels(config), getattr(torch, speed.dtype)
     edits, digests = find_edits(config, spec), {name: kernel_digest(spec, name) for name in functions_of(spec)}
     if optimizer != "muon":
         edits = replace(edits, called=tuple(name for name in edits.called if name != "muon"))

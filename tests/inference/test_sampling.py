@@ -159,5 +159,5 @@ def test_a_sample_ends_with_a_whole_character(name, monkeypatch):
     monkeypatch.setattr(sampling, "next_tokens", lambda model, prompt, count, **_: tokens[:count])
     for count in range(len(tokens) + 1):
         expected = b"".join(map(tokenizer.token_bytes, tokens[:count])).decode(errors="ignore")
-        assert sampling.continue_text(model, tokenizer, "a", count, 1, 0, 0, 8) == "a" + expected
+        assert sampling.continue_text(model, tokenizer, "a", count) == "a" + expected
     assert expected == "é 東京の駅 🙂a"
