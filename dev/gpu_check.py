@@ -59,7 +59,7 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True, 
     beside = f"-m dev.bench {timing} --cases {case} --only llm.py"  # two trainers are alive at a time
     torchrun = "-m torch.distributed.run --standalone"
     default_run = f"{torchrun} train_gpt2.py" + (" --num_iterations 10 --sample_tokens 8" if toy else "")
-    learnt = r"val loss [0-5]\.\d+ at step 10" if toy else r"val loss (1\.|2\.[0-2])\d+ at step 400"  # a CPU gets 2.03
+    learnt = r"val loss [0-5]\.\d+ at step 10" if toy else r"val loss (1\.|2\.[0-2])\d+ at step 400"  # a CPU gets 2.07
     with_a_sample = learnt + r"(?=\n--- sample ---\n)"
     llama = "--architecture llama --config NKV=2"
     smollm2 = llama if toy else "--architecture llama --n_layer 30 --n_head 9 --n_embd 576 --config NKV=3,F=1536"

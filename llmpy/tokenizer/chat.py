@@ -72,7 +72,7 @@ class ChatTemplate:
         if not stop or self.markers[stop[0]] not in self._ids("A" + after_answer):
             fix = _FIX if self.is_own else "give --tokenizer one that has an end-of-text token"
             raise UserError(f"with {tokenizer}, no special token ends an answer, so it would never stop; {fix}")
-        self.stop, self.stop_id = stop[0], self.markers[stop[0]]
+        self.stop, self.stop_id, self._kept_roles = stop[0], self.markers[stop[0]], set[tuple[str, ...]]()
         self.end_ids = list(dict.fromkeys([self.stop_id, *tokenizer.end_ids]))  # the tokens at which an answer stops
 
     def _render(self, turns: Sequence[Turn], where: str, asks: bool = False) -> str:
@@ -119,7 +119,10 @@ class ChatTemplate:
             text = text[: text.find(self.stop, len(prompt)) + len(self.stop)]
             if len(longer := self._ids(text)) > limit:
                 break
-            self._refuse_a_dropped_turn(turns[: i + 1], where)
+            roles = tuple(x.role for x in turns[: i + 1] if x.content.strip())
+            if roles not in self._kept_roles or not all(x.content.strip() in text for x in turns[: i + 1]):
+                self._refuse_a_dropped_turn(turns[: i + 1], where)
+                self._kept_roles.add(roles)
             if not (text.startswith(prompt) and longer[-1:] == [self.stop_id] and longer[: len(ids)] == ids):
                 raise UserError(
                     f"{where}: the chat template changes a turn when another turn follows, so the answers cannot be "
