@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -97,14 +98,30 @@ def with_whole_conversations(
     return asked
 
 
+def _has_word(path: Path, *words: str) -> bool:
+    return not set(re.findall("[a-z]+", path.name.lower())).isdisjoint(words)
+
+
+def _newly_held_out(s: Settings, files: Files, reading: int) -> list[Path]:
+    """The files that an earlier release may have trained on, and that this one does not."""
+    held_out = [*files.left_out, *files.val]
+    if s.input_val_bin or s.input_val_text:  # only the first release trained on a file that these flags name
+        folders = {path.parent for path in files.train}
+        held_out = [*files.left_out, *(path for path in files.val if reading == 1 and path.parent in folders)]
+    if reading == 3 and any(_has_word(path, "train") for path in files.train):
+        return [path for path in held_out if not _has_word(path, "val", "valid", "validation", "dev", "test")]
+    return held_out
+
+
 def _misreading(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, found: Checkpoint) -> str:
-    """Why an earlier release may have got other tokens from the same files, or "". A checkpoint has only a fingerprint
-    of the tokens, so any other difference counts as a misreading only if no file is newer than the checkpoint.
+    """Why an earlier release may have got other tokens from the same files, or "".
+
+    A checkpoint has only a fingerprint of the tokens. So without a known cause, no file may be newer than it.
     """
-    reading, val_flag = found.state.get("reading", 1), s.input_val_bin or s.input_val_text
+    reading = found.state.get("reading", 1)
     if reading == READING or not (s.input_text or s.input_bin):
         return ""
-    if held_out := [*files.left_out, *([] if val_flag else files.val)]:
+    if held_out := _newly_held_out(s, files, reading):
         return f"may have trained on files that are now held out or left out, such as {held_out[0]}"
     if _read_chats_as_text(s, found.state):
         return "read chats as plain text, with no template"
@@ -113,15 +130,10 @@ def _misreading(s: Settings, files: Files, train: Rows, tokenizer: Tokenizer, fo
     if s.input_text and not s.chats and tokenizer.around_a_document()[1] != tokenizer.suffix_ids:
         return "put no end-of-text token after a document"
     has_records = any(kind_of(path, s.encoding, [[s.text_field]]) != PLAIN_TEXT for path in files.train if s.input_text)
-    is_unchanged = max(map(os.path.getmtime, [*files.train, *_folders(s)])) <= _saved_at(found)
-    if (has_records and reading < 3) or (is_unchanged and (has_records or isinstance(tokenizer, HFTokenizer))):
-        return "misread some of the text"
-    return ""
-
-
-def _folders(s: Settings) -> list[Path]:
-    """The folder changes when a file is taken out of it."""
-    return [Path(s.input_text)] if os.path.isdir(s.input_text) else []
+    folder = [Path(s.input_text)] if os.path.isdir(s.input_text) else []  # it changes when a file is taken out
+    is_unchanged = max(path.stat().st_mtime for path in files.train + folder) <= _saved_at(found)
+    has_new_rules = has_records or files.left_out or (s.input_text and isinstance(tokenizer, HFTokenizer))
+    return "misread some of the data" if (has_records and reading < 3) or (is_unchanged and has_new_rules) else ""
 
 
 def _saved_at(found: Checkpoint) -> float:

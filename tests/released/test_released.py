@@ -108,6 +108,16 @@ def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, said
     assert "right reading" not in capsys.readouterr().err
 
 
+def test_a_run_whose_splits_were_read_rightly_refuses_a_changed_file(a338ae4, tmp_path, capsys):
+    (folder := tmp_path / "set").mkdir()
+    for name in "train", "val", "test":
+        (folder / f"{name}.csv").write_text(table(name))
+    python(f"train_gpt2.py {SMALL} --input_text {folder} --num_iterations 2 --output_dir {tmp_path / 'run'}", a338ae4)
+    assert len(train("--resume 1 --device cpu --num_iterations 3", shutil.copytree(tmp_path / "run", tmp_path / "a"))) == 3
+    (folder / "train.csv").write_text(table("other"))
+    assert "is not what" in refusal(f"--resume 1 --device cpu --output_dir {tmp_path / 'run'}", capsys)
+
+
 def test_a_run_on_chats_as_text_may_drop_its_text_template_and_choose_a_length(a338ae4, tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text(chats(3))
     options = f"{SMALL} --input_text {tmp_path / 'a.jsonl'} --output_dir {tmp_path / 'run'}"

@@ -128,7 +128,7 @@ def with_a_pickle(folder, content):
     [
         (lambda f: only(f, "spiece.model"), "transformers could not make one"),
         (lambda f: only(f), "no tokenizer files"),
-        (lambda f: (f / "merges.txt").unlink(), "merges.txt"),
+        (lambda f: (f / "merges.txt").unlink(), "`merges`"),
         (lambda f: (f / "tokenizer.json").write_text("{"), "cannot read the tokenizer"),
         (lambda f: edit(f / "tokenizer_config.json", tokenizer_class="T5Tokenizer"), "spiece.model"),
         (lambda f: edit(f / "tokenizer_config.json", auto_map={}), "code of its own"),
