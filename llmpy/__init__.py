@@ -22,8 +22,8 @@ __all__ += ["import_transformers", "LanguageModel", "Stopped", "UserError"]
 def __getattr__(name: str) -> object:
     if name in __all__:
         return getattr(importlib.import_module("llmpy.api"), name)
-    if name in imports.FOUR_FILES and not imports.INSTALLED:
-        return importlib.import_module(name)
+    if name in imports.FOUR_FILES:
+        return importlib.import_module(f"llmpy.{name}" if imports.INSTALLED else name)
     if not name.startswith("_") and importlib.util.find_spec(f"llmpy.{name}"):
         return importlib.import_module(f"llmpy.{name}")
     raise AttributeError(f"module 'llmpy' has no attribute {name!r}")

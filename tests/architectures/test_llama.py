@@ -247,7 +247,7 @@ def test_smollm2_is_fine_tuned_and_exported(steps, tmp_path, capsys):
     assert "warning" not in err and run(f"--model {tmp_path / 'run'} --export {tmp_path / 'out'}") == 0
     ids, loss, greedy = with_transformers(
         tmp_path,
-        "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T, pipeline\n"
+        "from transformers import AutoModelForCausalLM as M, PreTrainedTokenizerFast as T, pipeline\n"
         f"ids = T.from_pretrained('{SMOLLM2}')(open('my.txt', encoding='utf-8').read()).input_ids\n"
         "x = torch.tensor([[2] + ids[:64]])\n"
         f"loss = M.from_pretrained('{SMOLLM2}', dtype=torch.float32)(x, labels=x).loss.item()\n"

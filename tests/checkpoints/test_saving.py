@@ -97,10 +97,10 @@ def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
 
 KILLER = """
 import os, signal, sys, torch, torch._dynamo, train_gpt2
-from llmpy import checkpoints
+from llmpy.checkpoints import keeper
 torch.set_num_threads(1)
 train_gpt2.main(sys.argv[2:])  # so that no fork has to import or time anything
-real_save = checkpoints.save
+real_save = keeper.save
 
 def save(model, settings, step, *rest, **state):
     def count_down(frame, event, function):
@@ -111,7 +111,7 @@ def save(model, settings, step, *rest, **state):
     sys.setprofile(count_down if step == 4 else None)
     return real_save(model, settings, step, *rest, **state)
 
-checkpoints.save = save
+keeper.save = save
 for calls in [1, *range(2, 85, 14), *range(87, 200)]:
     if os.fork() == 0:
         os._exit(train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}/{calls}"]))
