@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,7 +142,7 @@ def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Conf
         start = tokenizer.encode_prompt(texts[0])
         for ending in texts[1:]:
             ids = tokenizer.encode_prompt(f"{texts[0]} {ending}")
-            shared = next((i for i, (a, b) in enumerate(zip(start, ids)) if a != b), len(start))
+            shared = len(os.path.commonprefix([start, ids]))  # type: ignore[type-var]
             if max(ids) >= config.V:
                 raise UserError(f"{where} has tokens beyond the model's {config.V}; see --tokenizer")
             found.rows.append((torch.tensor(ids[-config.maxT - 1 :]), max(len(ids) - shared, 1)))

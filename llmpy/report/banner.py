@@ -57,7 +57,7 @@ def _edits(settings: Settings, config: Config, edited: Collection[str]) -> str:
 
 def _data_and_batch(settings: Settings, train: Rows, val: Rows | None, world: int) -> dict[str, str]:
     T, n = settings.sequence_length, settings.micro_steps(world)
-    val_rows = settings.val_max_steps * settings.total_batch_size // T  # the most that a validation takes
+    val_rows = len(settings.validation_rows(val.rows if val else 0))
     if isinstance(train, Conversations):
         size, held_out, taken = f"{train.rows:,} conversations", val.rows if val else 0, val_rows
         shape = f"conversations of up to {T}"
@@ -93,18 +93,15 @@ def describe_data(
     if inputs.copies:
         lines["copies"] = f"{inputs.copies:,} records are left out of validation, as they also occur in training"
     if inputs.text and inputs.text.documents > 1 and (s.input_text or s.inference_only):
-        lines["text"] = f"{inputs.text.documents:,} documents" + (
-            "" if s.end_of_text else ", with no token between them"
-        )
+        joined = "" if s.end_of_text else ", with no token between them"
+        lines["text"] = f"{inputs.text.documents:,} documents{joined}"
     if inputs.text and s.text_template:
         lines["template"] = "the loss covers every token; to learn only the last field, add --loss_on answers"
     if isinstance(rows, Conversations) and template:
         origin = "from --text_template" if s.text_template else "the model's own" if template.is_own else "the default"
         share = f"{rows.n_targets:,} of {rows.tokens:,} tokens are scored"
-        lines |= {
-            "chats": f"{share}, shown below in [[ ]]; the template is {origin}",
-            "example": _example(rows, tokenizer),
-        }
+        lines["chats"] = f"{share}, shown below in [[ ]]; the template is {origin}"
+        lines["example"] = _example(rows, tokenizer)
     if isinstance(tokenizer, HFTokenizer):
         lines["tokens"] = f"{tokenizer.usable_size:,}, from {tokenizer}"
         if inputs.text and s.end_of_text:

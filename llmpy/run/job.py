@@ -140,7 +140,7 @@ def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
         _warn_of_a_misleading_score(settings, source, files)
     vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
     if inputs.copies and not val:
-        warn("no validation, as its records all occur in training too; remove the repeats, or give --input_val_text")
+        warn("no validation: the held-out records all occur in training; remove the repeats, or give --input_val_text")
     lost_its_validation = found and found.state["settings"].get("keep_best") and inputs.copies
     if settings.keep_best and not (settings.inference_only or lost_its_validation or (val and settings.val_loss_every)):
         raise UserError(
@@ -180,7 +180,8 @@ def _template(settings: Settings, tokenizer: Tokenizer, V: int) -> ChatTemplate 
 
 def _open(s: Settings, files: Files, tokenizer: Tokenizer, template: ChatTemplate | None, config: Config) -> Inputs:
     for reason in dict.fromkeys(files.left_out.values()):
-        warn(f"left out, as {reason}: {first_of([path for path in files.left_out if files.left_out[path] == reason])}")
+        paths = [path for path in files.left_out if files.left_out[path] == reason]
+        warn(f"left out, because it is {reason}: {first_of(paths)}")
     if both := [x for x in files.val if len(files.train) == 1 and s.input_bin and x.samefile(files.train[0])]:
         warn(f"{both[0]} is trained on, so its validation loss says nothing about new text")
     if s.inference_only and (s.input_val_bin or s.input_val_text) and (s.input_bin or s.input_text):
@@ -217,7 +218,9 @@ def _warn_of_a_misleading_score(settings: Settings, source: Source | None, files
         return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
     if source.trained_with("loss_on") == "answers" and not (settings.chats or settings.chat):
         warn("this model has learned a chat template, which is not applied; use --chat 1, or add --loss_on answers")
-    if files.val and (trained := trained_positions(source)) < (T := settings.sequence_length):
+    if not files.val:  # nothing is scored
+        return
+    if (trained := trained_positions(source)) < (T := settings.sequence_length):
         warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
     with suppress(UserError):  # the run's files may be gone
         flag = "input_bin" if source.trained_with("input_bin") else "input_text"
