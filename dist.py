@@ -395,5 +395,6 @@ def stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+# Not part of the trainer: llmpy uses this record of the file to notice edits
 __source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""
+__defined__ = dict(globals())

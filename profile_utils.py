@@ -277,5 +277,6 @@ class Profiler(ExitStack):
         tracer.export_chrome_trace(str(self._folder / f"trace_rank{self._rank}.json"))
 
 
-# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+# Not part of the trainer: llmpy uses this record of the file to notice edits
 __source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""
+__defined__ = dict(globals())

@@ -14,15 +14,16 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor
 
-from dist import Device, Done, Ranks, UserError, fixed_order, stop_requests
+from dist import Device, Done, Ranks, UserError, fixed_order, join, stop_requests
 from kernels import Kernels
 from profile_utils import Clock, Metrics, Profiler, Record
 
@@ -355,8 +356,8 @@ def _tokens_and_targets(model: Model, batch: Batch) -> tuple[Tensor, Tensor, Ten
 # ---------------------------------------------------------------------------------------------------------------------
 # The update, and one step
 
-# These defaults, and Schedule's, are for calls from Python. The command line has its own, such as a weight decay of
-# 0.1, and prints them as "chosen". If you change a default in this file, the command line uses your value instead.
+# The flags take their defaults from this file. Where a default here means "off", as a weight decay of 0 does, a recipe
+# for the model may turn it on. A run prints those choices as "chosen".
 WEIGHT_DECAY, GRAD_CLIP, BETA2 = 0, 1, 0.95
 
 
@@ -496,7 +497,7 @@ class Schedule:
 class Run:
     """Everything the loop needs from outside: batches, logging, validation, checkpoints.
 
-    Subclass it for a loop of your own. The command line's subclass, in llmpy/run/loop.py, uses only `step` from here.
+    Subclass it for a loop of your own. The command line's subclass, in llmpy/run/job.py, uses only `step` from here.
     """
 
     signals: Sequence[int] = ()  # stop signals such as Ctrl-C, as they arrive. A long validation can check for them
@@ -870,20 +871,73 @@ def update_with_muon(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The command line. Flags, data and checkpoints are in the package llmpy, which imports these four files
+# A whole run. Flags, data, twins and checkpoints are in the package llmpy, which imports these four files
 
 
-def main(argv: list[str] | None = None) -> int:
-    """llmpy reads the flags, and then calls this file's new_model and train."""
+def main(argv: list[str] | None = None, from_python: bool = False) -> Any:
+    """The command line. llmpy.train calls it too, `from_python`, and takes the model from the job that it returns."""
     if importlib.util.find_spec("llmpy") is None:
         sys.exit("error: the command line needs the llmpy folder beside this file; without it, see this file's top")
-    from llmpy import imports
+    importlib.import_module("llmpy").use_trainer(globals())  # this file may be a renamed copy
+    from llmpy import checkpoints, flags, machine, memory, report, run, settings, twins
+    from llmpy.host_work import on_every_rank  # for work so slow that the other ranks would otherwise time out
 
-    return imports.main(argv, trainer=__file__)
+    with run.process(from_python) as cleanup:  # on the command line, it turns a UserError into a message
+        # Parse the flags. An export and a plan do not train
+        asked = flags.parse(argv)
+        if asked.export or asked.plan:
+            return run.export_named(asked) if asked.export else run.explain(asked)
+
+        # Join the ranks
+        ranks = cleanup.enter_context(join(asked.device, asked.timeout, stay=from_python))
+        device = ranks.device
+
+        # Find the run's folder, and the checkpoint that --resume 1 goes on from
+        folder = cleanup.enter_context(checkpoints.Folder(asked, ranks, by_default=not from_python))
+        resumed = folder.find_checkpoint()
+        asked = on_every_rank(ranks, run.complete, folder.asked, resumed, ranks.world)
+
+        # Find the model's shape and its tokenizer, and open the data
+        origin = on_every_rank(ranks, run.find_model, asked, resumed)
+        config = origin.config
+        asked, data = on_every_rank(ranks, run.open_data, asked, origin)
+        if resumed and not run.has_same_data(asked, data, origin.tokenizer, resumed):
+            folder.start_comparing_again()
+
+        # Fill in every default, and fit the run into --memory_budget. `s` has the value of every flag
+        s = settings.resolve(asked, config, device, ranks.world, rows=data.train.rows if data.train else 0)
+        s, prediction = memory.fit(s, memory.MemoryPredictor(config, device, ranks.world, data.hellaswag))
+        s = run.check(s, origin, data, ranks)
+        stored = on_every_rank(ranks, origin.weights, s.seed)  # None for random weights
+
+        # Nothing has been written until now
+        folder.claim()
+        ranks.configure(s.overlap == 1, s.zero_stage)
+        cleanup.enter_context(machine.tensor_cores(device, s.tensorcores))
+        log = cleanup.enter_context(closing(report.RunLog(s, config, ranks, prediction)))
+
+        # Choose the kernels and the store, and build the model
+        k = twins.choose(config, device, s)
+        store = run.new_store(config, ranks, s, k)
+        model = new_model(config, s.seed, ranks, k=k, store=store, stored=stored, **s.for_the_model)
+        run.apply_settings(model, s)
+        if not from_python:
+            cleanup.enter_context(device.cleanup(model.store.close))
+            machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
+
+        # Train, and report. The job is the Run that gives the loop its batches, validation and checkpoints
+        job = run.Job(s, origin, data, folder, log, model)
+        job.introduce()
+        with job.running():  # a stop during a validation or a sample ends the `with` early
+            metrics = train(model, job, s.for_the_loop, s.step)
+            log.say("\n".join(metrics.report()))
+        job.finish()
+    return job if from_python else None
 
 
-# Not part of the trainer: llmpy uses this copy of the file to notice later edits
+# Not part of the trainer: llmpy uses this record of the file to notice edits
 __source__ = Path(__file__).read_bytes() if "__file__" in globals() else b""
+__defined__ = dict(globals())
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

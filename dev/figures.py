@@ -13,8 +13,8 @@ from pathlib import Path
 from dev import bench_overlap, plot
 from dev.contenders import ROOT
 from llmpy import flags
-from llmpy.architectures import edits, sources
-from llmpy.run.plan import new_figure
+from llmpy.architectures import edits
+from llmpy.architectures.edits import Statement, digest, follow, statements
 
 DOCS = ROOT / "docs"
 
@@ -37,7 +37,7 @@ def overlap(folder: Path) -> None:
     """Rank 0's trace of one step, on two CPU ranks with a 4 Gbit/s link."""
     options = "--model d12 --device cpu --batch_size 4 --sequence_length 128 --num_iterations 4 --profile_steps 4:4"
     options += " --val_loss_every 0 --sample_every 0"
-    figure = new_figure(10, 4)
+    figure = plot.new_figure(10, 4)
     colours = {"forward": "C0", "loss": "C5", "backward": "C2", "update": "C4", "gloo:": "C3"}
     for on, axes in enumerate(figure.subplots(2, sharex=True)):
         run = folder / str(on)
@@ -58,9 +58,12 @@ def overlap(folder: Path) -> None:
 
 def flag_tables() -> str:
     lines = []
-    for group, rows in flags.described().items():
-        lines += [f"\n## {group}\n", "| Flag | Meaning |", "|---|---|"]
-        lines += [f"| `{usage}` | {text} |" for usage, text in rows]
+    for name in flags.DEFAULTS:
+        if name in flags.TITLES:
+            lines += [f"\n## {flags.TITLES[name]}\n", "| Flag | Meaning |", "|---|---|"]
+        kind, text = flags.described(name)
+        value = "{" + ",".join(map(str, kind)) + "}" if isinstance(kind, list) else "X"
+        lines.append(f"| `--{name} {value}` | {text} |")
     return "\n".join(lines) + "\n"
 
 
@@ -70,10 +73,14 @@ def flag_page(folder: Path) -> None:
 
 
 def digests(folder: Path) -> None:
-    kernels, step = edits.current_digests()
-    record = {"kernels": kernels, "step": step, "llama": edits.current_llama_digests()}
-    text = json.dumps(record | {"statements": sources.current_statements()}, indent=2)
-    edits.SHIPPED.write_text(text + "\n", encoding="utf-8")
+    known = {file: statements(module.__source__) for file, module in edits.FILES.items()}
+    forward: dict[tuple[str, str], Statement] = {}
+    for module in edits.FILES.values():
+        for name in [name for name in vars(module) if name in edits.FORWARD or name.endswith("_forward")]:
+            follow(vars(module), name, forward)
+    record = {"forward": digest(sorted(x.digest for x in forward.values()))}
+    record |= {file: " ".join(x.digest for x in found.values()) for file, found in known.items()}
+    edits.SHIPPED.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -19,18 +19,17 @@ def write_once(key: list[Any], write: Callable[[IO[bytes]], Any]) -> tuple[Path,
     partial, about = cached.with_suffix(".partial"), cached.with_suffix(".json")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)  # the tokens of a private file are as private as the file
         with FileLock(cached.with_suffix(".lock")):
-            if not (cached.exists() and about.exists()):
-                try:
-                    with open(partial, "wb") as out, open(about, "w") as facts:
-                        cached.unlink(missing_ok=True)
-                        json.dump(write(out), facts)
-                        for file in out, facts:
-                            file.flush()
-                            os.fsync(file.fileno())
-                    partial.replace(cached)
-                finally:
-                    partial.unlink(missing_ok=True)
+            if not (cached.exists() and about.exists() and about.stat().st_size):
+                for path in partial, about:
+                    path.touch(0o600)
+                with open(partial, "wb") as out:
+                    facts = write(out)
+                    out.flush()
+                    os.fsync(out.fileno())
+                partial.replace(cached)
+                about.write_text(json.dumps(facts))
             return cached, json.loads(about.read_bytes())
     except OSError as error:
         raise UserError(f"cannot write to the cache {folder}: {error}; make room, or set XDG_CACHE_HOME") from error

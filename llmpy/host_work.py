@@ -1,6 +1,5 @@
 """Work on the host that all ranks wait for, such as a download or a save."""
 
-import contextvars
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -11,29 +10,27 @@ from dist import Ranks, UserError
 _T = TypeVar("_T")
 
 
-def on_every_rank(ranks: Ranks, work: Callable[[], _T]) -> _T:
-    """Runs the work on every rank. If it fails on one rank, it fails on all.
+def on_every_rank(ranks: Ranks, work: Callable[..., _T], *args: object) -> _T:
+    """Calls work(*args) on every rank. If it fails on one rank, it fails on all.
 
     Meanwhile the ranks report to each other every second. So slow work never reaches the timeout, but a dead rank does.
     """
     if ranks.world == 1:
-        return work()
+        return work(*args)
     outcome: futures.Future[_T] = futures.Future()
 
     def attempt() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(work(*args))
         except BaseException as error:  # not only Exception: a library's panic must not leave us waiting
             outcome.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[attempt], daemon=True).start()
+    threading.Thread(target=attempt, daemon=True).start()
     while True:
-        futures.wait([outcome], timeout=1)
-        finished = outcome.done()
+        finished = bool(futures.wait([outcome], timeout=1).done)
         error = outcome.exception() if finished else None
-        problem = "" if error is None else str(error) or repr(error)
-        reports = ranks.collect((finished, problem))
-        if error is not None:
+        reports = ranks.collect((finished, error and (str(error) or repr(error))))
+        if error:
             raise error
         for rank, (_, their_problem) in enumerate(reports):
             if their_problem:
@@ -42,13 +39,13 @@ def on_every_rank(ranks: Ranks, work: Callable[[], _T]) -> _T:
             return outcome.result()
 
 
-def on_rank_0(ranks: Ranks, work: Callable[[], Any], failure: str, fix: str) -> Any:
-    """Rank 0 does the file work. The others wait, however long it takes, and fail if it does."""
+def on_rank_0(ranks: Ranks, failure: str, work: Callable[..., Any], *args: object) -> Any:
+    """Rank 0 does some work on files, and every rank gets its result. `failure` is a message, with {} for the cause."""
 
     def attempt() -> Any:
         try:
-            return work() if ranks.rank == 0 else None
+            return work(*args) if ranks.rank == 0 else None
         except OSError as error:
-            raise UserError(f"{failure}: {error.strerror or error}; {fix}") from error
+            raise UserError(failure.replace("{}", error.strerror or str(error))) from error
 
-    return on_every_rank(ranks, attempt)
+    return ranks.collect(on_every_rank(ranks, attempt))[0]

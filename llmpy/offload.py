@@ -1,18 +1,12 @@
-"""A store whose blocks live in host memory or on disk. The device is a small cache of equal chunks.
-
-The step always sweeps through the blocks, up or down, so what comes next is known and nothing has to be traced.
-Block l uses slot l mod n. Each slot has one chain of events: copy in, compute, reduce, copy out, and then reuse.
-The embeddings' chunk, which is needed at both ends of each pass, stays on the device.
-"""
+"""A store whose blocks live in host memory or on disk, and pass through slots on the device. See docs/19-offload.md."""
 
 import errno
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,18 +15,14 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
-import dist
-from dist import Device, UserError
+from dist import Device, Transfer, UserError
 from kernels import Kernels
 from llmpy import machine
-from llmpy.flags import MemoryFlags
+from llmpy.flags import Settings
 from profile_utils import Clock
 from train_gpt2 import Chunk, Layout, Store, Use
 
 _End = Event | Future  # the end of some work: an event, or a future of an event if a thread does the work
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The schedule
 
 # For each use: the buffers that it reads, the buffers that it changes, and its direction through the blocks
 _USES: dict[Use, tuple[set[str], set[str], int]] = {
@@ -64,7 +54,7 @@ class _Slot:
 
 class OffloadedStore(Store):
     def __init__(
-        self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool, memory: MemoryFlags
+        self, layouts: list[Layout], device: Device, dtype: torch.dtype, k: Kernels, training: bool, memory: Settings
     ) -> None:
         if any([*layout.shapes.items()] != [*layouts[0].shapes.items()] for layout in layouts[:-1]):
             raise UserError("--offload passes blocks through equal slots, and these blocks' tables differ; drop it")
@@ -77,19 +67,20 @@ class OffloadedStore(Store):
         self._having = {kind: [l for l, block in enumerate(each) if block[kind]] for kind in sizes}
         dtypes = dict.fromkeys(sizes, self.wide) | {"weights": self.dtype}
         self._squares = self.zeros(self.L, self.wide)  # each block's sum of squares, taken as it is copied out
-        lengths = {kind: size // dtypes[kind].itemsize for kind, size in sizes.items()}
         self._slots = {
-            kind: [_Slot(self.zeros(length, dtypes[kind]), device.event()) for _ in range(slots)]
-            for kind, length in lengths.items()
+            kind: [_Slot(self.zeros(size // dtypes[kind].itemsize, dtypes[kind]), device.event()) for _ in range(slots)]
+            for kind, size in sizes.items()
         }
         on_disk = memory.offload == "disk"
         counts = {kind: len(blocks) for kind, blocks in self._having.items()}
-        tier = {kind: size for kind, size in sizes.items() if size}, self.L, self.device, counts
+        needed = sum(sizes[kind] * counts[kind] for kind in sizes)
+        if not on_disk and 1.1 * needed > (free := machine.free_memory()):
+            raise UserError(f"--offload cpu needs {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free; use the disk")
+        tier = {kind: size for kind, size in sizes.items() if size}, counts, self.device
         self._tier = Files(folder, *tier) if on_disk else Pinned(*tier)
         self._inward, self._outward = Lane(self.device, on_disk), Lane(self.device, on_disk)
         self._zero = set(range(self.L))  # blocks whose gradient is zero, whatever the tier holds
         self._use: Use = "forward"
-        self.lock = threading.RLock()  # see one_at_a_time
         self._thread = 0  # the thread that fetched a block last
         self._in_slots = [{use: self._chunk(l, use) for use in _USES} for l in range(self.L)]  # each keeps its views
 
@@ -184,15 +175,6 @@ class OffloadedStore(Store):
         self._tier.close()
 
 
-def one_at_a_time(store: Store) -> AbstractContextManager[object]:
-    """Makes threads take turns with an offloaded store. Otherwise one would replace the block that another is using."""
-    return store.lock if isinstance(store, OffloadedStore) else nullcontext()
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# A lane is a queue of copies that runs beside the computation: a CUDA stream, a thread, or a thread with a stream
-
-
 def wait_for(end: _End, device: Device) -> None:
     """Makes the caller's next work on its current stream wait for `end`."""
     event = end.result() if isinstance(end, Future) else end
@@ -201,6 +183,8 @@ def wait_for(end: _End, device: Device) -> None:
 
 
 class Lane:
+    """A queue of copies that runs beside the computation: a CUDA stream, a thread, or a thread with a stream."""
+
     def __init__(self, device: Device, blocking: bool) -> None:
         """`blocking`: the jobs call the operating system, so even beside a GPU they need a thread."""
         self._device = device
@@ -215,7 +199,7 @@ class Lane:
         self.last = self._thread.submit(self._perform, *work) if self._thread else self._perform(*work)
         return self.last
 
-    def _perform(self, job: Callable[[], None], transfer: "dist.Transfer", after: _End) -> Event:
+    def _perform(self, job: Callable[[], None], transfer: Transfer, after: _End) -> Event:
         with self._device.on(self._stream):
             wait_for(after, self._device)
             with transfer:
@@ -229,12 +213,6 @@ class Lane:
         self._device.drain()
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# The tiers, where blocks are kept: pinned host memory, or files. All of it is set aside at start-up. `sizes` gives the
-# bytes of each kind of buffer, of which there are L unless `counts` says otherwise. read and write move `tensor` from
-# or to element `start` of buffer l.
-
-
 def _slabs(count: int, nbytes: int) -> Iterator[int]:
     """How many buffers to put in each allocation. Pinned ones round up to a power of two, so fill powers of two."""
     while count:
@@ -242,51 +220,28 @@ def _slabs(count: int, nbytes: int) -> Iterator[int]:
         count -= n
 
 
-def check_room(memory: MemoryFlags, offloaded: int, on_device: int, device: Device) -> None:
-    """Refuses an offload that would run out of room later. The ranks of a node share its memory and its disk."""
-    pinned = int(1.1 * offloaded) if memory.offload == "cpu" else 0
-    needed = machine.for_the_node(pinned if device.is_cuda else pinned + on_device)
-    if needed > (free := machine.free_memory()):
-        fix = "use --offload disk" if memory.offload == "cpu" else "use --memory_budget, or a shorter --sequence_length"
-        raise UserError(f"this needs {needed / 1e9:.2f} GB of host memory, and {free / 1e9:.2f} GB is free; {fix}")
-    if memory.offload == "disk":
-        with _explained(memory.offload_dir):
-            Path(memory.offload_dir).mkdir(parents=True, exist_ok=True)
-            disk, free = machine.for_the_node(offloaded), shutil.disk_usage(memory.offload_dir).free
-        if disk > free:
-            raise UserError(
-                f"--offload disk needs {disk / 1e9:.2f} GB in {memory.offload_dir}, and {free / 1e9:.2f} GB is free; "
-                "make room, or give another --offload_dir"
-            )
-
-
 @contextmanager
 def _explained(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
-            f"cannot use the scratch files in {folder}: {error.strerror}; make room or give another --offload_dir, "
-            "then use --resume 1 if there is a checkpoint"
-        ) from error
+        raise UserError(f"cannot use {folder}: {error.strerror}; make room, or give another --offload_dir") from error
 
 
 class Pinned:
-    def __init__(self, sizes: dict[str, int], L: int, device: Device, counts: dict[str, int] | None = None) -> None:
-        counts = counts or dict.fromkeys(sizes, L)
+    """Where blocks are kept. `sizes` has the bytes of each kind of buffer. A copy begins at element `start`."""
+
+    def __init__(self, sizes: dict[str, int], counts: dict[str, int], device: Device) -> None:
         self._buffers = {
             kind: [row for n in _slabs(counts[kind], size) for row in device.pinned((n, size), torch.uint8).zero_()]
             for kind, size in sizes.items()
         }
 
-    def _part(self, kind: str, l: int, start: int, tensor: Tensor) -> Tensor:
-        return self._buffers[kind][l].view(tensor.dtype)[start : start + len(tensor)]
-
     def read(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
-        tensor.copy_(self._part(kind, l, start, tensor), non_blocking=True)
+        tensor.copy_(self._buffers[kind][l].view(tensor.dtype)[start : start + len(tensor)], non_blocking=True)
 
     def write(self, kind: str, l: int, start: int, tensor: Tensor) -> None:
-        self._part(kind, l, start, tensor).copy_(tensor, non_blocking=True)
+        self._buffers[kind][l].view(tensor.dtype)[start : start + len(tensor)].copy_(tensor, non_blocking=True)
 
     def close(self) -> None:
         self._buffers.clear()
@@ -295,10 +250,7 @@ class Pinned:
 class Files:
     """One file for each kind. They have no names, so runs cannot collide, and even kill -9 leaves nothing behind."""
 
-    def __init__(
-        self, folder: str, sizes: dict[str, int], L: int, device: Device, counts: dict[str, int] | None = None
-    ) -> None:
-        counts = counts or dict.fromkeys(sizes, L)
+    def __init__(self, folder: str, sizes: dict[str, int], counts: dict[str, int], device: Device) -> None:
         self._folder, self._sizes, self._device = folder, sizes, device
         with _explained(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)

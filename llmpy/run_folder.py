@@ -1,10 +1,7 @@
 """The names of the files in a run's folder (--output_dir), and the reader of its metrics.jsonl."""
 
 import json
-import math
-import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,16 +15,12 @@ _WRITTEN_BY_A_RUN = re.compile(
 
 def checkpoints(folder: Path) -> list[Path]:
     """Oldest first. A broken link counts too, since it may lead to a disk that is not mounted."""
-    named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted((path for path in named if path.is_dir() or path.is_symlink()), key=step_of)
+    named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name) and not path.is_file()]
+    return sorted(named, key=lambda path: int(path.name[5:]))
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step_"))
-
-
-def checkpoint_path(output_dir: str, step: int) -> Path:
-    return Path(output_dir) / f"step_{step:06}"
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step_{step:06}"
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -48,14 +41,3 @@ def read_metrics(path: Path) -> dict[int, dict[str, Any]]:
                 rows[offset] = row
         offset += len(line)
     return rows
-
-
-def best_checkpoint(folder: Path, rows: Iterable[dict[str, Any]], state: dict[str, Any]) -> tuple[float, int]:
-    """The lowest validation loss of a checkpoint that exists, and its step or 0.
-
-    `rows` are those of the folder's metrics.jsonl, and `state` is its newest state.json.
-    """
-    scores = [(row["val_loss"], row["step"]) for row in rows if row.get("val_loss") is not None]
-    scores += [tuple(state["best"])] if state.get("best") else []
-    comparable = [(loss, step) for loss, step in scores if step > state.get("comparable_after", 0)]
-    return min((x for x in comparable if os.path.lexists(checkpoint_path(str(folder), x[1]))), default=(math.inf, 0))

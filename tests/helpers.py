@@ -26,15 +26,16 @@ from dev import oracle
 from dist import Device
 from llmpy import data, flags, memory, run_folder
 from llmpy.data.tokens import tokenize_once
-from llmpy.memory.tracker import Tracker
-from llmpy.run.model import build_model
-from llmpy.settings import settle
+from llmpy.memory import Tracker
+from llmpy.run import build_model
+from llmpy.settings import resolve
 from llmpy.tokenizer import Tokenizer
 from tests import fake_cuda, warm
 from train_gpt2 import Config, Stored
 
 ROOT = Path(__file__).resolve().parent.parent
 SMALL = "--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 12 --sequence_length 8 --sample_every 0"
+SMALL += " --output_dir none"  # a later --output_dir takes its place
 CONFIG = Config(L=2, NH=2, C=16, V=201, maxT=12)
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456\n"
 BYTES = Tokenizer("bytes")
@@ -47,7 +48,7 @@ def slow(*values):
 
 
 def settings_for(config=CONFIG, options="", device=CPU, world=1):
-    return settle(flags.parse(shlex.split(options)), config, device, world)
+    return resolve(flags.parse(shlex.split(options)), config, device, world)
 
 
 def build(config=CONFIG, options="", dtype=None, device=CPU, stored=None):
@@ -167,7 +168,12 @@ def tokens_of(*paths, **given):
 
 def run(options):
     """train_gpt2.py in this process. Returns its exit status."""
-    return train_gpt2.main(shlex.split(options))
+    has_no_folder = "--input_" in options and not re.search("--(output_dir|export|plan)", options)
+    try:
+        train_gpt2.main(shlex.split(options) + ["--output_dir", "none"] * has_no_folder)
+    except SystemExit as stop:
+        return stop.code
+    return 0
 
 
 def metrics(folder, key="loss"):
@@ -300,7 +306,7 @@ def predicted_and_counted(config, options, device, world):
         settings, _ = memory.fit(settings_for(config, options, device, world), predict)
         batches = [random_batch(config, settings.batch_size, settings.sequence_length)] * settings.micro_steps(world)
         with Tracker(device.where) as tracker:
-            model = build(config, f"{options} {memory.describe(vars(settings))}", device=device)
+            model = build(config, f"{options} {memory.describe(settings)}", device=device)
             model.clock = tracker
             with closing(model.store):
                 for _ in range(2):

@@ -17,7 +17,6 @@ import dist
 import train_gpt2
 from llmpy import inference
 from llmpy.data import inputs, tokens
-from llmpy.inference import sampling
 from tests import fake_cuda
 from tests.helpers import run, tensors
 
@@ -77,7 +76,7 @@ def main(scenario, *runs):
         if scenario == "panic" and RANK == 1:
             inputs.tokenize_once = panic
         if scenario == "late":
-            sampling._pick = signalling_pick
+            inference.Sampling.pick = signalling_pick
         if scenario == "scores":
             inference.HellaSwag.scores = checked_scores
         if scenario == "cuda":

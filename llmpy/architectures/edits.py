@@ -1,72 +1,152 @@
-"""Finds a reader's edits to the model and the step, by comparing digests with those of the shipped code.
+"""Finds a reader's edits, by three rules.
 
-The twins, the KV cache, the memory formulas and the name GPT-2 are valid only for the shipped code.
-A model that has Llama's fields is compared with the shipped Llama, and any other model with GPT-2.
+1. A function is edited if its statement, or one that it mentions, is not the shipped one, or if its module now holds
+   another object under that name. The twins, the KV cache and the names GPT-2 and Llama are only for unedited code.
+2. An edited function runs as written. A checkpoint has a copy of each edited file and of the architecture's file.
+3. A file that has changed since it was imported is refused. So is a checkpoint that had another forward pass.
 """
 
 import ast
-import dataclasses
+import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+
+import dist
+import kernels
+import profile_utils
 import train_gpt2
 from dist import UserError
 from kernels import Kernels
 from llmpy.architectures import llama
-from llmpy.architectures.defaults import default_kernels
-from llmpy.architectures.definitions import GivenConfig, as_written, family, head_name, stock_fields, tables
-from llmpy.architectures.digests import Digest
+from llmpy.architectures.definitions import (
+    DEFINITIONS,
+    LLAMA_FIELDS,
+    Module,
+    family,
+    files_of,
+    head_name,
+    homes,
+    tables,
+)
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
 
+# A statement's digest is a short hash of its code. Comments, docstrings, annotations and formatting do not count
+
+UNNAMED = "other statements"  # those that define no name. They may change anything in their file
+_IGNORED = {"annotation", "returns", "type_comment", "simple", "kind", "ctx"}
+
+
+class Statement(NamedTuple):
+    digest: str
+    names: set[str]  # the names and the attributes that it mentions
+    attributes: set[str]
+
+
+Found = dict[tuple[str, str], Statement]  # by file and name
+
+
+def record(module: Module) -> None:
+    """Notes a module's text and objects as they are now. Each of the four files does this for itself."""
+    module.update(__source__=Path(module["__file__"]).read_bytes(), __defined__=dict(module))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+
+def _syntax(node: object) -> object:
+    """Like ast.dump, but without docstrings, annotations, and the empty fields that versions of Python add."""
+    if isinstance(node, list):
+        return [_syntax(x) for x in node if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
+    if isinstance(node, ast.FunctionDef) and node.name == "new_model":  # its defaults become those of the flags
+        return _syntax(node.body)
+    if isinstance(node, ast.AST):
+        fields = [(name, x) for name, x in ast.iter_fields(node) if name not in _IGNORED and x not in (None, [])]
+        return type(node).__name__, [(name, _syntax(x)) for name, x in fields]
+    return node
+
+
+def _defined_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return [node.id]
+    return [name for child in ast.iter_child_nodes(node) for name in _defined_by(child)]
+
+
+@lru_cache(32)
+def statements(source: bytes) -> dict[str, Statement]:
+    """By the names that they define. Several statements that define one name count as one."""
+    nodes: dict[str, list[object]] = {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = (getattr(node, "module", None) or "").removeprefix("llmpy").lstrip(".")  # as the wheel has it
+            for alias in node.names:
+                nodes.setdefault(alias.asname or alias.name.split(".")[0], []).append(f"{module} {alias.name}")
+        elif _syntax([node]) and not re.match(r"(if )?__\w+__", ast.unparse(node)):
+            for name in _defined_by(node) or [UNNAMED]:
+                nodes.setdefault(name, []).append(node)
+    texts = {name: repr(_syntax(defining)) for name, defining in nodes.items()}
+    return {
+        name: Statement(digest(text), *({*re.findall(rf"'{field}', '(\w+)'", text)} for field in ("id", "attr")))
+        for name, text in texts.items()
+    }
+
+
+def of_object(value: object) -> str:
+    """For a value that a program has assigned, and that no file's text describes."""
+    code = getattr(getattr(value, "fget", value), "__code__", None)  # a property has its function in fget
+    text = repr((code.co_code, code.co_names, code.co_consts) if code else value)
+    return digest(re.sub(r" at 0x[^>]*", "", text))
+
+
+def follow(module: Module, name: str, found: Found) -> None:
+    """Adds to `found` the statement that defines a name, and all that it mentions."""
+    key, known = (module.get("__file__", ""), name), statements(module.get("__source__", b""))
+    if key in found or name not in known:
+        return
+    found[key], value = known[name], module.get(name)
+    is_imported_number = isinstance(value, int | float) and not known[name].names
+    if is_imported_number or value is not module.get("__defined__", module).get(name):
+        found[key] = known[name]._replace(digest=digest((known[name].digest, of_object(value))))
+    follow(getattr(value, "__globals__", {}), getattr(value, "__name__", ""), found)  # it may have been imported
+    for other in [*known[name].names, UNNAMED]:
+        follow(module, other, found)
+        for attribute in known[name].attributes:  # as in llama.rope_forward
+            follow(getattr(module.get(other), "__dict__", {}), attribute, found)
+
+
+record(vars(llama))
+FILES = {"kernels.py": kernels, "dist.py": dist, "profile_utils.py": profile_utils, "train_gpt2.py": train_gpt2}
+FILES["llama.py"] = llama
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
-_STOCK = json.loads(SHIPPED.read_bytes())
-STOCK_KERNELS, STOCK_STEP = _STOCK["kernels"], _STOCK["step"]
-STOCK_LLAMA, STOCK_STATEMENTS = _STOCK["llama"], _STOCK["statements"]
-_NOT_DIGESTED = {"Tensors", "UserError", "fixed_order"}
-_OUR_TWINS = ("llmpy.twins.fused", "llmpy.twins.fused_llama", "llmpy.twins.triton_kernels", "llmpy.twins.compiled")
-_FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "head_matrix", "forward", "chunked_loss"}
-_TRAINING_ONLY = {*STOCK_STEP, "sum_of_squares", "adamw", "muon"} - _FORWARD
-_BACKWARD = {name for name in STOCK_STEP if "backward" in name} - {"forward_backward"}
-_GIVEN_K = {"grouped_attention_forward", "grouped_attention_backward"}  # kernels that call other kernels
-_WIRING = _FORWARD | _BACKWARD | _GIVEN_K | {"drop_activations", "restore_activations"}  # these call the kernels
-# Llama's block pair, and Layout, in the source that a checkpoint of a338ae4 stores. They give today's results
-_NOT_EDITS = {"1a5710553a15", "ef5d4816bf49", "78a02c8f0285"}
-_WEIGHT = "weight "  # the prefix of an edit to the shape table
-_FIELD = "Config."  # the prefix of a field that has been added to Config
-
-
-def gpt2_shapes(config: Config) -> tuple[Shapes, Shapes]:
-    """GPT-2's block table and outer table, in llm.c's order. Other projects' files hold these, whatever we edit."""
-    C, block = config.C, Shapes()
-    layers = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
-    for name, shape in layers.items():
-        block |= {f"{name}w": shape, f"{name}b": shape[:1]}
-    return block, {"wte": (config.Vp, C), "wpe": (config.maxT, C), "lnfw": (C,), "lnfb": (C,)}
-
-
-def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
-    """The same two tables for the model's family, GPT-2 or Llama."""
-    if family(config) == "gpt2":
-        return gpt2_shapes(config)
-    C, F, shared = config.C, vars(config)["F"], vars(config)["NKV"] * config.C // config.NH
-    rows = {"qw": C, "kw": shared, "vw": shared, "attprojw": C, "gatew": F, "upw": F}
-    block = {name: (n, C) for name, n in rows.items()} | {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
-    return block, {"wte": (config.Vp, C), "lnfw": (C,), head_name(config): (config.Vp, C)}
+_RECORD = json.loads(SHIPPED.read_bytes())
+_STOCK = {file: set(_RECORD[file].split()) for file in FILES}
+_PASSES = ("forward", "chunked_loss", "backward", "backward_and_reduce_block")
+FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "head_matrix", "forward", "chunked_loss"}
+_ONLY_IN_TRAINING = ("classifier", "sum_of_squares", "adamw", "muon")  # the classifier turns logits into a loss
 
 
 @dataclass(frozen=True)
 class Edits:
-    parts: dict[str, str]  # each edit: a function's digest, a weight's shape or a new field's value
-    called: tuple[str, ...]  # the names of the kernels that the step calls
+    parts: dict[str, str]  # by name, each edited function's digest, changed weight's shape or new field's value
+    called: tuple[str, ...]  # the kernels that the step calls
+    files: dict[str, bytes]  # the text of each edited file, and of the architecture's file
+    used: set[tuple[str, str]]  # the file and the name of each statement that the model's functions mention
+    shipped: str = _RECORD["forward"]  # identifies this release's forward pass, against which the edits were found
 
     @property
     def to_forward_pass(self) -> dict[str, str]:
-        return forward_edits(self.parts)
+        return _to_forward_pass(self.parts)
 
     @property
     def ops(self) -> set[str]:
@@ -74,24 +154,21 @@ class Edits:
         return {op_of(name) for name in self.called if name in self.parts}
 
     @property
-    def may_split(self) -> bool:
-        """Whether the embedding split is safe. An edited backward pass may add to the outer gradient at any time."""
-        return not self.parts.keys() & {"backward", "backward_and_reduce_block", "embedding_backward"}
-
-    @property
-    def weights(self) -> list[str]:
-        """The names of the weights that are new, absent or of another shape."""
-        return [name.removeprefix(_WEIGHT) for name in self.parts if name.startswith(_WEIGHT)]
-
-    @property
-    def changes_calls(self) -> bool:
+    def to_block(self) -> bool:
         """Whether the step may call a kernel in a way that its twin has not been tested for."""
-        return bool(self.weights or self.parts.keys() & _WIRING)
+        return bool(self.parts.keys() & {*DEFINITIONS, *_PASSES} - {"initialize"}) or "grouped_attention" in self.ops
+
+    @property
+    def to_backward_pass(self) -> set[str]:
+        """These may add to a gradient after the ranks have started to sum it."""
+        return self.parts.keys() & {"backward", "backward_and_reduce_block", "embedding_backward"}
 
 
-def forward_edits(parts: dict[str, str]) -> dict[str, str]:
-    """The edits that change the forward pass, as opposed to edits that only change training."""
-    return {name: x for name, x in parts.items() if name not in _TRAINING_ONLY and not name.endswith("_backward")}
+def _to_forward_pass(parts: dict[str, str], fields: bool = True) -> dict[str, str]:
+    """Those that can change a model's output. Without `fields`, it leaves out the values of Config's new fields."""
+    others = {*vars(train_gpt2), *_ONLY_IN_TRAINING} - {*FORWARD, "new_model"}
+    found = {name: x for name, x in parts.items() if not (name in others or " in " in name or "_backward" in name)}
+    return {name: x for name, x in found.items() if fields or "." not in name or x[0] == "<"}
 
 
 def op_of(kernel: str) -> str:
@@ -103,126 +180,105 @@ def functions_of(k: object) -> dict[str, Callable[..., Any]]:
     return {name: x for name, x in vars(k).items() if name[0] != "_" and callable(x) and not isinstance(x, type)}
 
 
-def kernel_digest(k: object, name: str) -> str:
-    """The digest of one of k's functions. For a twin, it is the digest of the function that the twin replaces."""
-    function = getattr(k, name)
-    chosen, noted = getattr(k, "stands_for", {}).get(name, (None, ""))
-    if function is chosen:
-        return noted
-    if getattr(function, "__globals__", {}).get("__name__") in _OUR_TWINS and name in STOCK_KERNELS | STOCK_LLAMA:
-        return (STOCK_KERNELS | STOCK_LLAMA)[name]
-    return Digest(function.__wrapped__ if isinstance(function, GivenConfig) else function).value
+def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
+    """The shipped block table and outer table. Other projects' files hold these, whatever a reader edits."""
+    C, block = config.C, Shapes()
+    if family(config) == "llama":
+        F, shared = vars(config)["F"], vars(config)["NKV"] * C // config.NH
+        rows = {"qw": C, "kw": shared, "vw": shared, "attprojw": C, "gatew": F, "upw": F}
+        block = {name: (n, C) for name, n in rows.items()} | {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
+        return block, {"wte": (config.Vp, C), "lnfw": (C,), head_name(config): (config.Vp, C)}
+    layers = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
+    for name, shape in layers.items():  # in llm.c's order
+        block |= {f"{name}w": shape, f"{name}b": shape[:1]}
+    return block, {"wte": (config.Vp, C), "wpe": (config.maxT, C), "lnfw": (C,), "lnfb": (C,)}
 
 
-def step_digests(config: Config | None = None) -> dict[str, Digest]:
-    """A digest for each function and class that this model's step uses, apart from the kernels."""
-    found = vars(train_gpt2) | (as_written(config) if config else {})
-    return {name: Digest(x, {*STOCK_STEP, *_NOT_DIGESTED}) for name in STOCK_STEP if (x := found.get(name))}
+def _changes_to_shape(config: Config) -> dict[str, str]:
+    """The weights that are new, absent or of another shape, and what has been added to Config."""
+    block, outer = stock_shapes(config)
+    ours, stock, parts = tables(config), [block] * config.L + [outer], {}
+    for name in {name: None for table in ours + stock for name in table}:
+        if (shapes := [table.get(name) for table in ours]) != [table.get(name) for table in stock]:
+            parts[f"weight {name}"] = ", ".join(dict.fromkeys(str(x) for x in shapes if x is not None)) or "absent"
+    known = {"Vp", "outer", "arch", *(LLAMA_FIELDS if family(config) == "llama" else LLAMA_FIELDS[:5])}
+    for name in [name for name in dir(config) if name[:2] != "__" and name not in known]:
+        code = f"<{of_object(getattr(type(config), name, 0))}>"
+        parts[f"Config.{name}"] = repr(getattr(config, name)) if name in config.__dataclass_fields__ else code
+    return parts
 
 
 def find_edits(config: Config, k: Kernels | None = None) -> Edits:
-    """Looks in train_gpt2.py, the architecture's file and `k`. By default, k has the kernels that new_model chooses."""
-    weights = _changed_weights(config)  # first, since it refuses a table that new_model would fail on
-    k, step = k or default_kernels(config), step_digests(config)
-    names = {caller: one.names for caller, one in step.items()}
-    if not any("update_with_muon" in found for found in names.values()):
-        names.pop("update_with_muon", None)
-    mentioned = set[str]().union(*names.values())
-    for name in mentioned & _GIVEN_K:
-        mentioned |= Digest(config.arch.new_kernels.get(name)).names
-    called = [
-        name for name in functions_of(k) if name in mentioned or (name in STOCK_KERNELS and "getattr" in mentioned)
-    ]
-    digests = {name: kernel_digest(k, name) for name in called} | {name: one.value for name, one in step.items()}
-    stock = STOCK_KERNELS | STOCK_STEP | (STOCK_LLAMA if family(config) == "llama" else {})
-    parts = {name: x for name, x in digests.items() if x != stock.get(name) and x not in _NOT_EDITS}
-    for name, value in (added_members(config) | added_fields(config)).items():
-        parts[_FIELD + name] = repr(value) if _literal(repr(value)) == [value] else f"<{Digest(value).value}>"
-    return Edits(parts | weights, tuple(called))
+    """The edits to this model's code. `k` is the model's kernels, if it has been built."""
+    # The model's own functions, and the kernels that they and the step call
+    where, parts, used = homes(config) | dict.fromkeys(_PASSES, vars(train_gpt2)), dict[str, str](), Found()
+    step = [x.attributes for name, x in statements(train_gpt2.__source__).items() if name not in (*DEFINITIONS, "main")]
+    wanted = {*DEFINITIONS, *_PASSES}.union(*step)
+    while name := next((name for name in where if name in wanted), ""):  # a kernel may call further kernels
+        follow(where.pop(name), name, found := Found())
+        wanted, used = wanted.union(*(x.attributes for x in found.values())), used | found
+        file = "train_gpt2.py" if name in vars(train_gpt2) else "kernels.py"
+        digests = {x.digest for x in found.values()} or {name}
+        if not digests <= _STOCK["llama.py" if family(config) == "llama" and name in vars(llama) else file]:
+            parts[name] = digest(sorted(digests.difference(*_STOCK.values())))  # so that an upgrade leaves it as it is
+    called = {name: home[name] for name, home in homes(config).items() if name in wanted and name not in DEFINITIONS}
+
+    # Every other statement of the shipped files
+    files = {Path(x["__file__"]).name: x["__source__"] for x in files_of(config) if x is not vars(llama)}
+    for file, module in list(FILES.items())[: None if files_of(config) else -1]:
+        known, now = statements(module.__source__), vars(module)
+        if edited := {name: x.digest for name, x in known.items() if x.digest not in _STOCK[file]}:
+            files.setdefault(file, module.__source__)
+        edited |= {name: name for name, x in now.get("__defined__", {}).items() if name in known and now[name] is not x}
+        parts |= {x if x == "new_model" else f"{x} in {file}": edited[x] for x in edited if x not in parts}
+
+    # Kernels that have been assigned in `k`. A twin stands for the code that there was when it was chosen
+    for name, function in functions_of(k if k and "new_model" not in parts else object).items():
+        if name in called and called[name] not in (function, getattr(function, "__wrapped__", None)):
+            twin, noted = getattr(k, "stands_for", {}).get(name, (None, ""))
+            parts[name] = noted if function is twin else of_object(function)
+    return Edits({name: x for name, x in (parts | _changes_to_shape(config)).items() if x}, (*called,), files, {*used})
 
 
-def added_fields(config: Config) -> dict[str, Any]:
-    stock = stock_fields(config)
-    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in stock}
+@contextmanager
+def seeded(where: torch.device, *seeds: int) -> Iterator[None]:
+    """For an edited step that uses random numbers, as dropout does. Afterwards the generators are as they were."""
+    with torch.random.fork_rng([where] if where.type == "cuda" else []):
+        torch.default_generator.manual_seed(hash(seeds) % 2**63)
+        if where.type == "cuda":
+            torch.cuda.manual_seed(hash(seeds) % 2**63)
+        yield
 
 
-def added_members(config: Config) -> dict[str, Any]:
-    """The properties, methods and constants that a reader has given Config."""
-    known = {"Vp", "outer", "arch", *(x.name for x in dataclasses.fields(config))}
-    known.add("check")  # the train_gpt2.py in the checkpoints of a338ae4 has it, and they do not list it as an edit
-    return {name: getattr(type(config), name) for name in dir(type(config)) if name[:2] != "__" and name not in known}
+def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: bool) -> bool:
+    """Refuses a stored model that had other weights or another forward pass. Returns whether any code differs.
 
-
-def _literal(text: str) -> list[object]:
-    """A list of the value that this text spells, or an empty list."""
-    try:
-        return [ast.literal_eval(text)]
-    except (ValueError, SyntaxError):
-        return []
-
-
-def with_saved_fields(config: Config, saved: dict[str, str]) -> Config:
-    """A field that has been added to Config takes the stored model's value, as the number of blocks does."""
-    values: dict[str, Any] = {name: x for name in added_fields(config) for x in _literal(saved.get(_FIELD + name, ""))}
-    return dataclasses.replace(config, **values)
-
-
-def _changed_weights(config: Config) -> dict[str, str]:
-    block, outer = stock_shapes(config)
-    ours, stock = tables(config), [block] * config.L + [outer]
-    for name, shape in {name: shape for table in ours for name, shape in table.items()}.items():
-        if not isinstance(shape, tuple | list) or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
-            fix = "give a tuple of whole numbers above 0, such as (C,) or (8 * C // 3, C)"
-            raise UserError(f"parameter_shapes gives {name} the shape {shape}; {fix}")
-    changed = {}
-    for name in {name: None for table in ours + stock for name in table}:
-        shapes = [tuple(table[name]) if name in table else None for table in ours]
-        if shapes != [table.get(name) for table in stock]:
-            changed[_WEIGHT + name] = ", ".join(dict.fromkeys(str(x) for x in shapes if x is not None)) or "absent"
-    return changed
-
-
-def current_digests() -> tuple[dict[str, str], dict[str, str]]:
-    """What STOCK_KERNELS and STOCK_STEP would be, were the files shipped as they are now."""
-    k = Kernels()
-    step = {name: x.value for name, x in step_digests().items()}
-    return {name: kernel_digest(k, name) for name in functions_of(k)}, step
-
-
-def current_llama_digests() -> dict[str, str]:
-    """What STOCK_LLAMA would be."""
-    config = llama.Config(L=1, NH=1, C=2)
-    found = {name: x.value for name, x in step_digests(config).items() if name in vars(llama)}
-    return found | {name: Digest(x).value for name, x in config.arch.new_kernels.items()}
-
-
-def new_weights(config: Config, saved: dict[str, str]) -> list[str]:
-    """The names of our weights that neither the shipped model has, nor a stored model with these edits."""
-    stock = {name for table in stock_shapes(config) for name in table}
-    added = [name.removeprefix(_WEIGHT) for name in _changed_weights(config) if name not in saved]
-    return [name for name in added if name not in stock]
-
-
-def compare_edits(config: Config, saved: dict[str, str], source: str, resuming: bool, copy: str = "") -> None:
-    """Compares our edits with a stored model's. Different weight shapes are refused; different code gets a warning.
-
-    A new run may add weights. `copy` is the folder with the stored model's source, if it has one.
+    `stored` is its config.json. Unless `strict`, a model whose functions were not edited may start an experiment.
     """
-    now = find_edits(config).parts
-    allowed = ["initialize"]
-    if not resuming:
-        now, saved = forward_edits(now), forward_edits(saved)
-        allowed += [_WEIGHT + name for name in new_weights(config, saved)]
-    differing = [name for name in saved | now if saved.get(name) != now.get(name) and name not in allowed]
-    fix = "use the code that made it" + (f", of which {copy} has a copy" if copy else "")
-    if weights := [name for name in differing if name.startswith(_WEIGHT)]:
-        block, outer = stock_shapes(config)
-        stock = {_WEIGHT + name: str(shape) for name, shape in (block | outer).items()}
-        there, here = stock | saved, stock | now
-        each = [f"{x} is {there.get(x, 'absent')} there and {here.get(x, 'absent')} here" for x in weights]
-        raise UserError(
-            f"{source} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}; or start from scratch"
-        )
+    edits, saved, copy = find_edits(config), stored.get("edits", {}), Path(folder) / "source"
+    then, now = _to_forward_pass(saved, fields=False), _to_forward_pass(edits.parts, fields=False)
+    differing = [name for name in then | now if then.get(name) != now.get(name)]
+    copies = [name for name in {stored.get("architecture_file", ""), *FILES} if (copy / name).is_file()]
+    changed = {x for x in copies if statements((copy / x).read_bytes()) != statements(edits.files.get(x, b""))}
+    fix = "use the code that made it" if then else "undo the edits, or start from random weights"
+    if then and changed:
+        fix = "put back " + ", ".join(str(copy / name) for name in sorted(changed))
+        fix += " (give an architecture's file to --architecture)" if changed - FILES.keys() else ""
+
+    stock = {f"weight {name}" for table in stock_shapes(config) for name in table}
+    if reshaped := [x for x in differing if x.startswith("weight ") and (strict or x in then or x in stock)]:
+        each = [f"{x} is {then.get(x, 'as shipped')} there and {now.get(x, 'as shipped')} here" for x in reshaped]
+        raise UserError(f"{folder} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}")
+    if then and stored.get("shipped") != edits.shipped:  # another release's digests cannot be compared with ours
+        if copies and not changed and edits.files.keys() == set(copies):
+            return False
+        upgraded = FILES.keys() - (() if "shipped" in stored else ["kernels.py"])  # the files that may have changed
+        if changed <= upgraded and then.keys() - FORWARD == now.keys() - FORWARD and now:
+            warn(f"{folder} is from another release, so its edits cannot be compared with yours; they must be the same")
+            return True
+    message = f"{folder} was made with different code in {', '.join(differing)}"
+    if differing and (strict or any(not name.startswith("weight ") for name in then)):
+        raise UserError(f"{message}, so its results here would be wrong; {fix}")
     if differing:
-        was = f"{source} was made with different code in {', '.join(differing)}"
-        warn(f"{was}; unless that is the experiment, {fix}")
+        warn(f"{message}; unless that is the experiment, undo the edits")
+    return saved != edits.parts

@@ -73,10 +73,8 @@ class Reading:
     def records(self, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         """A bare text or a bare list of turns stands for a record that has only that field."""
         if kind_of(path, self.encoding, self.wanted) == PLAIN_TEXT:
-            raise UserError(
-                f"{path} is plain text, but chats, --text_template and --loss_on answers need records; name only files "
-                "that end in .csv, .tsv, .json, .jsonl, .parquet or .arrow"
-            )
+            fix = "name only files that end in .csv, .tsv, .json, .jsonl, .parquet or .arrow"
+            raise UserError(f"{path} is plain text, but chats and --text_template need records; {fix}")
         for where, record in read_records(path, self.encoding, self.wanted):
             record = {self.wanted[0][0]: record} if isinstance(record, str | list) and not self.names else record
             record = record if isinstance(record, dict) else {}
@@ -99,10 +97,8 @@ class Reading:
             return value if isinstance(value, str) else ""
         if self.names and isinstance(value, int | float):
             return json.dumps(value)
-        raise UserError(
-            f'{where} has a {type(value).__name__} in "{name}", and not text. To read one item, write {name}.0 or '
-            f'{name}.KEY. A chat needs no --text_template. Save the records as a list, as orient="records" does'
-        )
+        fix = f'To read one item, write {name}.0 or {name}.KEY. Save the records as a list, as orient="records" does'
+        raise UserError(f'{where} has a {type(value).__name__} in "{name}", and not text. {fix}')
 
 
 def _is_turns(value: Any) -> bool:
@@ -172,10 +168,8 @@ def read_turn(turn: Any, where: str) -> Turn:
     turn = turn if isinstance(turn, dict) else {}
     role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
     if not (isinstance(role, str) and isinstance(content, str)) or turn.get("tool_calls") or turn.get("function_call"):
-        raise UserError(
-            f'{where} is not just a "role" and its text in "content" (its fields are {list(turn)}); '
-            'write tool calls and the like into "content", or leave the record out'
-        )
+        fix = 'write tool calls and the like into "content", or leave the record out'
+        raise UserError(f'{where} is not just a "role" and its text in "content" (its fields are {list(turn)}); {fix}')
     if role.lower() not in _ROLES:
         raise UserError(f'{where} has the role "{role}"; use one of {", ".join(_ROLES)}')
     if (weight := turn.get("weight")) not in (None, 0, 1):

@@ -1,35 +1,127 @@
-"""What a run trains on, and what it validates on or scores. Validation leaves out the records that training has too."""
+"""Which files the flags name, and what a run trains on, validates on or scores."""
 
+import glob
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from dist import UserError
 from llmpy.cache import write_once
 from llmpy.console import first_of, warn
-from llmpy.data.conversations import Conversations, tokenize_chats
 from llmpy.data.documents import Reading
-from llmpy.data.files import Files
 from llmpy.data.shards import Dataset, Shard, open_shard
-from llmpy.data.tokens import Text, tokenize_once
+from llmpy.data.tokens import Conversations, Text, tokenize_chats, tokenize_once
 from llmpy.flags import Settings
+from llmpy.run_folder import written_by_a_run
 from llmpy.tokenizer import ChatTemplate, Tokenizer
 from train_gpt2 import Config
+
+_SPLIT = re.compile(
+    r"\b(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev(?:el)?|h[eo]ld ?out)"
+    r"|(?P<test>test(?:ing|a|b)?|eval(?:uation)?))(?:sets?|data|dataset)?\b"
+)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(state|dataset_(infos?|dict))\.json|cache-\w+\.arrow", re.I)
+
+
+def splits_in(name: str) -> list[str]:
+    """The splits that the words of a name stand for. The words of myTest_2.csv are my, test and csv."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [str(match.lastgroup) for match in _SPLIT.finditer(" ".join(words))]
+
+
+def _split_of(below: Path) -> str:
+    """In a file's name the last such word counts. A folder that is also named for training holds nothing out."""
+    named = splits_in(below.name)[-1:]
+    for words in map(splits_in, below.parent.parts):
+        named += ["train"] if "train" in words else words
+    return next((split for split in ("test", "val", "train") if split in named), "")
+
+
+def _matches(pattern: str, top: Path) -> Iterator[Path]:
+    for path in map(Path, glob.iglob(pattern, recursive=True)):
+        if len(path.parts) > len(top.parts) + 30:
+            raise UserError(f"{path} is over 30 folders deep; remove the link that leads round in a loop")
+        if not path.is_dir():
+            yield path
+
+
+@dataclass
+class Files:
+    train: list[Path] = field(default_factory=list)
+    val: list[Path] = field(default_factory=list)
+    left_out: dict[Path, str] = field(default_factory=dict)  # each with the reason
+
+    def find(self, flag: str, pattern: str, output_dir: str = "") -> dict[Path, str]:
+        """The data that a path, a folder or a glob names, in order. Each file has its split, or ""."""
+        path, output = Path(pattern), Path(output_dir).resolve() if output_dir else None
+        if not pattern or path.is_file():
+            return {path: ""} if pattern else {}
+        if (path / "blobs").is_dir() and (revision := next(path.glob("snapshots/*"), None)):
+            raise UserError(f"{path} is a folder of the Hugging Face cache; give one revision in it: {revision}")
+        top = next(folder for folder in [path, *path.parents] if folder.is_dir())
+        inside = "**/*" if not flag.endswith("_bin") else "*.bin" if any(top.glob("*.bin")) else "*.npy"
+        names = _matches(f"{glob.escape(pattern)}/{inside}" if path == top else pattern, top)
+        found: dict[Path, str] = {}
+        for file in sorted(names, key=str):
+            in_output = output and top.resolve() in output.parents and file.parent.resolve().is_relative_to(output)
+            if not file.exists():
+                self.left_out[file] = "a link to a file that is not there"
+            elif in_output or written_by_a_run(file, output) or written_by_a_run(file.parent, output):
+                self.left_out[file] = "the output of a run"
+            elif _NOT_DATA.fullmatch(file.name):
+                self.left_out[file] = "part of a data set that is not its data"
+            else:
+                found[file] = _split_of(file.relative_to(top))
+        if not found:
+            raise UserError(f"{flag} {pattern} matches no file of data; check the path, and put a glob in quotes")
+        is_typed = path != top and set(found.values()) <= set(splits_in(path.name)[-1:])  # as in 'test-*.csv'
+        return dict.fromkeys(found, "") if is_typed else found
+
+
+def choose_files(train: tuple[str, str], val: tuple[str, str], output_dir: str = "", scoring: bool = False) -> Files:
+    """`train` and `val` are each a flag and its value. With `scoring`, `val` of the result is what is scored."""
+
+    def named(found: dict[Path, str], *splits: str) -> list[Path]:
+        return [path for path in found if found[path] in splits]
+
+    files = Files()
+    given = files.find(*train, output_dir)
+    other = files.find(*val, output_dir) or (given if scoring else {})
+    files.val = named(other, "val") or named(other, "test") or list(other) or named(given, "val")
+    if not scoring:
+        held_out = {path.resolve() for path in files.val + named(given, "val", "test")}
+        # Beside the splits of a data set, a file with no such word may be the whole of the data
+        wanted = (named(given, "val", "test") and named(given, "train")) or named(given, "train", "")
+        files.train = [path for path in wanted if path.resolve() not in held_out or path == Path(train[1])]
+        if given and not files.train:
+            fix = "To train on such a file, rename it or give its own path"
+            raise UserError(f"every file of {' '.join(train)} is held out: {first_of(list(given))}. {fix}")
+    for used in files.train, files.val:  # one path for each file. A path that is not a link is preferred
+        used[:] = sorted({x.resolve(): x for x in sorted(used, key=Path.is_symlink)[::-1]}.values(), key=str)
+    targets = {path.resolve() for path in files.train + files.val}
+    for path in sorted((given | other).keys() - {*files.train, *files.val}):
+        files.left_out[path] = "a second path to a file" if path.resolve() in targets else "not named for this split"
+    return files
+
 
 Rows = Dataset | Conversations
 _MAX_HELD_TOKENS, _MAX_HELD_CHATS = 1 << 24, 1 << 14
 
 
 class Inputs(NamedTuple):
+    files: Files
     train: Rows | None
     val: Rows | None
     copies: int = 0  # the records that are left out of validation, as training has them too
     text: Text | None = None  # what is trained on or scored, if that is a text
+    template: ChatTemplate | None = None  # for a run on chats, and for --chat 1
+    hellaswag: Any = None
 
 
 def _times_in(train: Iterator[int], val: np.ndarray) -> np.ndarray:
@@ -86,7 +178,7 @@ def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inpu
     if val and is_asked_for and max(shard.count for shard in val) <= (1 if s.inference_only else T):
         raise UserError(f"{first_of(files.val)} is too short for one sequence of {T} tokens; lower --sequence_length")
     if s.inference_only:
-        return Inputs(None, Dataset(val, T, V) if val else None, text=val_text)
+        return Inputs(files, None, Dataset(val, T, V) if val else None, text=val_text)
 
     copies = 0
     if text and (val_text or not val):
@@ -104,19 +196,19 @@ def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inpu
             path, copies = write_once(["validation", whole, trained, source], write)
             train, val = [replace(whole, count=trained.stop)], [Shard(path, 0, path.stat().st_size // 2)]
     validation = Dataset(val, T, V)
-    return Inputs(Dataset(train, T, V, s.shuffle_seed), validation if validation.rows else None, copies, text)
+    return Inputs(files, Dataset(train, T, V, s.shuffle_seed), validation if validation.rows else None, copies, text)
 
 
 def open_conversations(s: Settings, files: Files, template: ChatTemplate, config: Config) -> Inputs:
     template.tokenizer.require_fit(config.V)
-    how = template, config.maxT, s.sequence_length
+    how = template, config.maxT, s.sequence_length or config.maxT
     train = tokenize_chats(files.train, Reading(s), *how) if files.train else None
     val = tokenize_chats(files.val, Reading(s, for_validation=bool(train)), *how) if files.val else None
     if train is None:
-        return Inputs(None, val)
+        return Inputs(files, None, val)
     if val is None:
         cut = train.rows - min(train.rows // 10, _MAX_HELD_CHATS)
         train, val = replace(train, index=train.index[:cut]), replace(train, index=train.index[cut:], first=cut)
     is_new = _times_in(iter(train.index[:, 3]), val.index[:, 3]) == 0 if val.rows else []
     kept = replace(val, index=val.index[is_new])
-    return Inputs(replace(train, seed=s.shuffle_seed), kept if kept.rows else None, val.rows - kept.rows)
+    return Inputs(files, replace(train, seed=s.shuffle_seed), kept if kept.rows else None, val.rows - kept.rows)

@@ -54,11 +54,9 @@ def opened(path: Path, encoding: str) -> Iterator[IO[str]]:
     except LookupError as error:
         raise UserError(f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16-le") from error
     except UnicodeError as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). If it is text, name its encoding with "
-            "--encoding, such as cp1252 or utf-16-le. Otherwise unpack an archive, save a spreadsheet as CSV, give "
-            "token shards to --input_bin, or name only the text files, with a glob in quotes such as 'folder/**/*.txt'"
-        ) from error
+        fix = "If it is text, name its encoding with --encoding, such as cp1252 or utf-16-le. Otherwise unpack it, save"
+        fix += " a spreadsheet as CSV, give token shards to --input_bin, or give a glob such as 'folder/**/*.txt'"
+        raise UserError(f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). {fix}") from error
     except (EOFError, zlib.error, OSError) as error:
         raise UserError(f"cannot read {path} ({error}); if it is cut off or damaged, download it again") from error
 
@@ -176,10 +174,8 @@ def _table_rows(path: Path, encoding: str, wanted: Wanted, columns: list[str]) -
                 yield f"{path}, line {line}", {name: row[i] for name, i in places.items()}
             line = at + rows.line_num + 2
     except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line} is not a row of the table ({error}). Give each row one cell for each column. Put a "
-            'cell that holds the delimiter, a line break or a " in quotes, and write each " inside it as ""'
-        ) from error
+        fix = 'Put a cell that holds the delimiter, a line break or a " in quotes, and write each " inside it as ""'
+        raise UserError(f"{path}, line {line} is not a row of the table ({error}). {fix}") from error
     finally:
         csv.field_size_limit(limit)
 
@@ -193,7 +189,7 @@ def _batches(pyarrow: Any, raw: Any, kind: str, columns: list[str]) -> Iterator[
             unpacked = file.metadata.row_group(group).total_byte_size
             may_have_a_huge_cell = unpacked > 100 * raw.size()  # ordinary text does not compress so well
             if may_have_a_huge_cell and unpacked > MAX_RECORD:
-                raise OverflowError(f"a row group of {unpacked:,} bytes, once it is unpacked")
+                raise ValueError(f"a row group unpacks to {unpacked:,} bytes, over the limit of {MAX_RECORD:,}")
             yield from file.iter_batches(1 if may_have_a_huge_cell else 32, [group], used, use_threads=False)
         return
     is_a_file = raw.read(6) == b"ARROW1"
@@ -206,8 +202,6 @@ def _batches(pyarrow: Any, raw: Any, kind: str, columns: list[str]) -> Iterator[
 
 def _decoded(value: Any, kind: Any) -> Any:
     """The datasets library stores an object whose keys vary in Arrow's JSON type, which pyarrow returns as a string."""
-    if isinstance(value, str) and len(value) > MAX_RECORD:
-        raise OverflowError(f"a text of {len(value):,} characters")
     if isinstance(value, list):
         return [_decoded(item, kind.value_type) for item in value]
     if isinstance(value, dict):
@@ -222,7 +216,5 @@ def _columnar_rows(path: Path, kind: str, columns: list[str]) -> Records:
         with pyarrow.OSFile(str(path)) as raw:
             for batch in _batches(pyarrow, raw, kind, [*columns, *(name.split(".")[0] for name in columns)]):
                 yield from ((f"{path}, row {next(number)}", _decoded(row, batch.schema)) for row in batch.to_pylist())
-    except OverflowError as error:
-        raise UserError(f"{path} has {error}, over the limit of {MAX_RECORD:,}; split it") from error
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"{path} is not a valid {kind} file ({error}); download it again") from error
+        raise UserError(f"{path} is not a valid {kind} file ({error}); download it again, or split it") from error

@@ -1,9 +1,4 @@
-"""Token shards, and the order in which a run reads them.
-
-The data is cut into rows of T + 1 tokens that start T apart. Which row comes at a given position depends on the
-seed alone, so any number of ranks with any micro-batch size see the same global batches, and the position is all
-that a checkpoint must keep. Rows are read when needed: memory does not grow with the data.
-"""
+"""Token shards, cut into rows of T + 1 tokens that start T apart. Their order depends only on the seed."""
 
 import bisect
 import hashlib
@@ -21,17 +16,13 @@ from llmpy.hub import refuse_lfs_pointer
 from llmpy.tokenizer import MAX_VOCAB
 
 HEADER_BYTES = 1024  # llm.c's files begin with 256 little-endian int32
-_MAGIC = 20240520
+SHARD_MAGIC = 20240520
 _OTHER_MAGICS = {20240801: "a Llama-3 shard of uint32 tokens", 20240326: "an llm.c model (which goes to --model)"}
 _BLOCK, _READ_WHOLE = 1 << 16, 1 << 25  # tokens
 
 
 def header(*fields: int) -> bytes:
     return np.array([*fields] + [0] * (256 - len(fields)), "<i4").tobytes()
-
-
-def shard_header(count: int) -> bytes:
-    return header(_MAGIC, 1, count)
 
 
 @dataclass(frozen=True)
@@ -75,7 +66,7 @@ def open_shard(path: Path) -> Shard:
         if array.dtype.kind in "iu" and array.ndim == 1:
             return Shard(path, array.offset, len(array), array.dtype.str)
         what = f"an array of {array.dtype}, of shape {array.shape}"
-    elif magic == _MAGIC:
+    elif magic == SHARD_MAGIC:
         if version == 1 and size == HEADER_BYTES + 2 * count >= HEADER_BYTES:
             return Shard(path, HEADER_BYTES, count)
         what = f"truncated or damaged (it has {size} bytes, and promises {count} tokens in version {version})"
@@ -117,6 +108,11 @@ class Dataset:
             i = bisect.bisect_right(self._first_row, row) - 1
             rows.append(self.shards[i].read((row - self._first_row[i]) * self.T, self.T + 1, self.V).astype(np.int64))
         return torch.from_numpy(np.stack(rows))
+
+    def tails(self) -> list[Tensor]:
+        """The ends of the shards, too short to be rows. Each is a batch of one."""
+        lengths = [(shard, (shard.count - 1) % self.T + 1) for shard in self.shards if shard.count]
+        return [torch.tensor([shard.read(shard.count - n, n, self.V).tolist()]) for shard, n in lengths if n > 1]
 
     def micro_batches(self, position: int, count: int, B: int, rank: int = 0, world: int = 1) -> list[Tensor]:
         """This rank's share of `count` rows from `position` on. Ranks take turns, B rows at a time."""

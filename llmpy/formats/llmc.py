@@ -10,11 +10,9 @@ from torch import Tensor
 
 import train_gpt2
 from dist import UserError
-from llmpy.architectures import family, find_edits, gpt2_shapes
+from llmpy.architectures import family, find_edits, stock_shapes
 from llmpy.data import HEADER_BYTES, header
-from llmpy.formats import source
-from llmpy.formats.gather import whole_chunk
-from llmpy.formats.source import check_limits
+from llmpy.formats import huggingface, source
 from llmpy.host_work import on_rank_0
 from llmpy.tokenizer import Tokenizer
 from train_gpt2 import Config, Fill, Model
@@ -26,7 +24,7 @@ _SIZES = {"gpt2": "124M", "gpt2-medium": "355M", "gpt2-large": "774M", "gpt2-xl"
 
 def _offsets(config: Config, Vp: int) -> tuple[dict[tuple[int, str], int], int]:
     """Where each (chunk, tensor) starts, and the total, in values. All layers of a tensor come before the next."""
-    L, C, (block, _) = config.L, config.C, gpt2_shapes(config)
+    L, C, (block, _) = config.L, config.C, stock_shapes(config)
     sizes = {(L, "wte"): Vp * C, (L, "wpe"): config.maxT * C}
     sizes |= {(l, name): math.prod(shape) for name, shape in block.items() for l in range(L)}
     sizes |= {(L, "lnfw"): C, (L, "lnfb"): C}
@@ -39,23 +37,18 @@ class Source(source.Source):
 
     def __init__(self, path: Path) -> None:
         self.location = str(path)
-        try:
-            with open(path, "rb") as file:
-                magic, version, maxT, V, L, NH, C, Vp = np.frombuffer(file.read(32).ljust(32, b"\0"), "<i4").tolist()
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}; give --model a file that you may read") from error
+        with open(path, "rb") as file:
+            magic, version, maxT, V, L, NH, C, Vp = np.frombuffer(file.read(32).ljust(32, b"\0"), "<i4").tolist()
         if magic != _MODEL:
             raise UserError(f"{path} is not an llm.c model; for a Hugging Face model or a checkpoint, give its folder")
         if version not in _VERSIONS:
             raise UserError(f"{path} has version {version}; export it again as version 3 (fp32) or 5 (bf16)")
         self.config, self._dtype = Config(L, NH, C, V, maxT), _VERSIONS[version]
-        check_limits(self.config, str(path))
+        source.check_limits(self.config, str(path))
         self._starts, total = _offsets(self.config, Vp)
         expected, size = HEADER_BYTES + total * self._dtype.itemsize, path.stat().st_size
         if Vp < V or size != expected:
-            raise UserError(
-                f"{path} is truncated or damaged: {size} bytes, where {expected} are expected; get it again"
-            )
+            raise UserError(f"{path} is truncated or damaged: it has {size} bytes, and not {expected}; get it again")
 
     def open_weights(self) -> Fill:
         def fill(l: int, tensors: dict[str, Tensor]) -> None:
@@ -81,59 +74,34 @@ def _put(path: Path, at: int, config: Config, l: int, tensors: dict[str, Tensor]
             file.write(_raw(tensor, dtype))
 
 
-def _append(path: Path, data: bytes | memoryview) -> None:
-    with open(path, "ab") as file:
-        file.write(data)
-
-
-def check_exportable(config: Config) -> None:
-    if family(config) != "gpt2":
-        raise UserError("llm.c's files hold GPT-2, and this model is a Llama; drop --write_tensors")
-    if edited := find_edits(config).to_forward_pass:
-        raise UserError(
-            f"llm.c's files hold GPT-2, and this model has edits ({', '.join(edited)}); drop --write_tensors"
-        )
-
-
 def export(model: Model, batch: Tensor, name: str, tokenizer: Tokenizer, folder: Path) -> None:
-    """Writes the files that llm.c's test reads: the model, and its results on `batch`. Every rank must call this.
-
-    `name` is the value of --model.
-    """
+    """Writes what llm.c's test reads: the model `name`, and its results on `batch`. Every rank must call this."""
     config, store = model.config, model.store
     stem = "gpt2_" + _SIZES.get(name, Path(name).stem.removeprefix("gpt2_").removesuffix("_bf16"))
-    models = {3: folder / f"{stem}.bin", 5: folder / f"{stem}_bf16.bin"}
-    state = folder / f"{stem}_debug_state.bin"
-    do = partial(on_rank_0, model.ranks, failure=f"cannot write llm.c's files to {folder}", fix="make room")
+    models, state = {3: folder / f"{stem}.bin", 5: folder / f"{stem}_bf16.bin"}, folder / f"{stem}_debug_state.bin"
+    do = partial(on_rank_0, model.ranks, f"cannot write llm.c's files to {folder}: {{}}; make room")
+    tokenizer.require_fit()
+    if family(config) != "gpt2" or find_edits(config).to_forward_pass:
+        raise UserError("llm.c's files hold GPT-2, and this model is a Llama or has edits; drop --write_tensors")
     if any(path.resolve() == Path(name).resolve() for path in models.values()):
         raise UserError(f"--write_tensors would overwrite {name}; give another --output_dir")
 
-    def write_tokenizer() -> None:
-        spellings = (tokenizer.token_bytes(token)[:255] for token in range(tokenizer.size))  # a length is one byte
-        words, start = b"".join(bytes([len(word)]) + word for word in spellings), tokenizer.encode_prompt("")[0]
-        (folder / "gpt2_tokenizer.bin").write_bytes(header(_TOKENIZER, 2, tokenizer.size, start) + words)
-
-    do(write_tokenizer)
+    spellings = (tokenizer.token_bytes(token)[:255] for token in range(tokenizer.size))  # a length is one byte
+    words, start = b"".join(bytes([len(word)]) + word for word in spellings), tokenizer.encode_prompt("")[0]
+    do((folder / "gpt2_tokenizer.bin").write_bytes, header(_TOKENIZER, 2, tokenizer.size, start) + words)
     for version, path in models.items():
-        fields = config.maxT, config.V, config.L, config.NH, config.C, config.Vp
-        do(partial(path.write_bytes, header(_MODEL, version, *fields)))
-    for l in range(config.L + 1):
-        weights = whole_chunk(model, l, "master")["master"]
-        for version, path in models.items():
-            do(partial(_put, path, HEADER_BYTES, config, l, weights, _VERSIONS[version]))
+        do(path.write_bytes, header(_MODEL, version, config.maxT, config.V, config.L, config.NH, config.C, config.Vp))
+        for l in range(config.L + 1):
+            do(_put, path, HEADER_BYTES, config, l, huggingface.whole_chunk(model, l, "master"), _VERSIONS[version])
 
     x, y = batch[:, :-1], batch[:, 1:]
-    do(partial(state.write_bytes, header(_DEBUG_STATE, 2, *x.shape) + _raw(torch.stack([x, y]), torch.int32)))
-    wte = store.fetch(config.outer, "forward").w.wte[: config.V]
-    for rows in train_gpt2.forward(model, store.device.upload(x)).split(256):
-        do(partial(_append, state, _raw(rows @ wte.T, torch.float32)))
+    logits = train_gpt2.forward(model, store.device.upload(x)) @ store.fetch(config.outer, "forward").w.wte.T
     store.zero_gradients()
     loss, _ = train_gpt2.forward_backward(model, batch)
-    do(partial(_append, state, _raw(loss / x.numel(), torch.float32)))
-    at = HEADER_BYTES + 4 * (x.numel() * (2 + config.V) + 1)
+    results = _raw(logits[:, : config.V], torch.float32), _raw(loss / x.numel(), torch.float32)
+    tokens = _raw(torch.stack([x, y]), torch.int32)
+    at = do(state.write_bytes, b"".join([header(_DEBUG_STATE, 2, *x.shape), tokens, *results]))
     for l, layout in enumerate(store.layouts):
-        grad = store.fetch(l, "reduce").grad
-        assert grad is not None
-        mean = grad.cpu() / x.numel()
+        mean = vars(store.fetch(l, "reduce"))["grad"].cpu() / x.numel()
         store.release(l)
-        do(partial(_put, state, at, config, l, layout.views(mean), torch.float32))
+        do(_put, state, at, config, l, layout.views(mean), torch.float32)

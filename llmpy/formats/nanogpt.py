@@ -7,8 +7,7 @@ from torch import Tensor
 from dist import UserError
 from llmpy.console import warn
 from llmpy.formats import huggingface, source
-from llmpy.formats.source import check_limits
-from llmpy.formats.weights import PickledConfig, Weights, unpickle
+from llmpy.formats.source import PickledConfig, Weights, unpickle
 from llmpy.tokenizer import Tokenizer, read_meta_pkl
 from train_gpt2 import Config, Fill
 
@@ -23,16 +22,12 @@ class Source(source.Source):
             args = vars(run)
         self._exact_gelu = not isinstance(run, PickledConfig) or "bias" in vars(run)  # only nanoGPT has that field
         if not (isinstance(args, dict) and isinstance(saved.get("model"), dict) and set(_SHAPE.values()) <= set(args)):
-            raise UserError(
-                f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt, which has the model's shape in model_args, "
-                "nor build-nanogpt's model_*.pt; for a Hugging Face model, give its folder"
-            )
+            fix = "for a Hugging Face model, give its folder"
+            raise UserError(f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt nor build-nanogpt's; {fix}")
         if others := sorted(set(args) - {*_SHAPE.values(), "bias", "dropout"}):
-            raise UserError(
-                f"{path} is from a changed nanoGPT, with {others[0]} among its settings; give a plain GPT-2"
-            )
+            raise UserError(f"{path} is from a changed nanoGPT, with the setting {others[0]}; give a plain GPT-2")
         self.config = Config(**{ours: args[theirs] for ours, theirs in _SHAPE.items()})
-        check_limits(self.config, str(path))
+        source.check_limits(self.config, str(path))
         self._has_biases = args.get("bias", True)
         self._dataset = str(run.get("dataset", "")) if isinstance(run, dict) else ""
         self.dropout = args.get("dropout", 0)
@@ -46,16 +41,15 @@ class Source(source.Source):
     def open_weights(self) -> Fill:
         if self._exact_gelu:
             biases = "" if self._has_biases else "Its missing biases start at zero, and are trained. "
-            warn(
-                f"{self.location} is nanoGPT's, whose GELU is exact where GPT-2's is a tanh, so its loss here differs "
-                f"a little. {biases}Its optimizer state is not used"
-            )
+            gelu = "whose GELU is exact where GPT-2's is a tanh, so its loss here differs a little"
+            warn(f"{self.location} is nanoGPT's, {gelu}. {biases}Its optimizer state is not used")
         weights = Weights([Path(self.location)], inside="model")
         weights.check_unused(huggingface.stored_names(self.config))
 
         def fill(l: int, tensors: dict[str, Tensor]) -> None:
             for name, tensor in tensors.items():
-                stored, ours = huggingface.stored_name(l, name), tensor[: self.config.V] if name == "wte" else tensor
+                stored = huggingface.stored_name(self.config, l, name)
+                ours = tensor[: self.config.V] if name == "wte" else tensor
                 if stored.endswith(".bias") and not self._has_biases:
                     ours.zero_()
                 else:

@@ -1,53 +1,125 @@
-"""What a run needs from a stored model, whatever its format."""
+"""A stored model, whatever its format; and named tensors, read a few at a time from safetensors files and pickles."""
 
-from typing import Protocol
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dist import UserError
-from llmpy.architectures import family
-from llmpy.flags import LIMITS
-from llmpy.settings import tokenizer_for
-from llmpy.tokenizer import BYTE_VOCAB, MissingTokenizer, Tokenizer
-from train_gpt2 import GPT2_VOCAB, Config, Fill
+from llmpy import flags, hub, tokenizer
+from llmpy.console import warn
+from train_gpt2 import Config, Fill
+
+# The causal mask and RoPE's speeds, which older code saved among the weights
+_CONSTANTS = re.compile(r"h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
 
 
-class Source(Protocol):
-    """A stored model. Opening one reads only its shape. A format that subclasses this inherits the defaults."""
+class PickledConfig:
+    """Takes the place of the class GPTConfig, which build-nanogpt saves beside its weights. It only holds fields."""
+
+
+def unpickle(path: Path) -> dict[str, Any]:
+    """With weights_only, nothing in the file is executed. Only the format from before PyTorch 1.6 is read whole."""
+    hub.refuse_lfs_pointer(path)
+    mapped = zipfile.is_zipfile(path)
+    try:
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
+        with torch.serialization.safe_globals([(PickledConfig, x) for x in classes if x.endswith(".GPTConfig")]):
+            found = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # a damaged pickle can raise any kind
+        if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            fix = "if you trust the file, open it with torch.load(..., weights_only=False), and save it without that"
+            raise UserError(f"{path} holds more than weights ({code[1]}), and would run code; {fix}") from error
+        raise UserError(f"{path} is not a valid PyTorch file ({type(error).__name__}); download it again") from error
+    if not isinstance(found, dict):
+        raise UserError(f"{path} holds a {type(found).__name__}, and not named tensors; save a model's state_dict")
+    return found
+
+
+def _open(path: Path) -> Any:
+    hub.refuse_lfs_pointer(path)
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a valid safetensors file ({error}); copy or download it again") from error
+
+
+class Weights:
+    """`inside` is the key of the weights in a pickle. `tied_to` names the embedding, if the head is that matrix too."""
+
+    def __init__(self, paths: list[Path], inside: str = "", tied_to: str = "wte.weight") -> None:
+        self._tied_to = tied_to
+        self.paths, self._inside, self._pickles = paths, inside, dict[Path, dict[str, Any]]()
+        self.places = {
+            re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # torch.compile adds _orig_mod
+            for path in paths
+            for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
+        }
+        if tied_to and tied_to not in self.places and "lm_head.weight" in self.places:  # either may be left out
+            self.places[tied_to] = self.places.pop("lm_head.weight")
+
+    def _is_pickle(self, path: Path) -> bool:
+        """A safetensors file may have any other name, or none, as in the hub's cache."""
+        return bool(self._inside) or str(path).endswith((".bin", ".pt", ".pth"))
+
+    def _pickle(self, path: Path) -> dict[str, Any]:
+        if path not in self._pickles:
+            self._pickles[path] = unpickle(path)[self._inside] if self._inside else unpickle(path)
+        return self._pickles[path]
+
+    def get(self, name: str, shape: torch.Size | None = None) -> Tensor:
+        if name not in self.places:
+            raise UserError(f"{self.paths[0]} has no tensor {name}; give a model that matches its config.json")
+        path, key = self.places[name]
+        found = self._pickle(path)[key] if self._is_pickle(path) else _open(path).get_tensor(key)
+        if not (isinstance(found, Tensor) and found.is_floating_point() and found.itemsize > 1):
+            kind = found.dtype if isinstance(found, Tensor) else type(found).__name__
+            raise UserError(f"{key} in {path} is {kind}; give a model that is not quantized")
+        if shape is not None and found.shape != shape:
+            fix = "use the config.json that was saved with it"
+            raise UserError(f"{key} in {path} is {tuple(found.shape)}, and config.json implies {tuple(shape)}; {fix}")
+        return found
+
+    def release(self, last: bool) -> None:
+        """Closes mapped pickles, so that their pages do not pile up. After the `last` read, closes all pickles."""
+        self._pickles = {path: x for path, x in self._pickles.items() if not (last or zipfile.is_zipfile(path))}
+
+    def check_unused(self, used: set[str]) -> None:
+        """Warns of the tensors that are not in `used`. Refuses an unused head, which would change the loss."""
+        tied = self._tied_to
+        if tied and "lm_head.weight" in self.places and not self.get("lm_head.weight").equal(self.get(tied)):
+            fix = "give a model with tied embeddings, or for a Llama, set tie_word_embeddings to false in config.json"
+            raise UserError(f"lm_head.weight in {self.paths[0]} differs from {tied}, which is also our head; {fix}")
+        self.release(last=False)
+        if extra := [x for x in self.places if x not in used and x != "lm_head.weight" and not _CONSTANTS.fullmatch(x)]:
+            warn(f"{self.paths[0]} has {len(extra)} tensors that this model does not use: {', '.join(extra[:4])}")
+
+
+class Source:
+    """A stored model. Opening one reads only its shape."""
 
     location: str  # a file, a folder or a hub id
     config: Config
-    edits: dict[str, str] = {}  # the edits to the four files that it was trained with
-    architecture_file: str = ""  # the name of the file that defined it, if --architecture gave one
-    window: int | None = None  # how many positions have been trained, if that is known
+    stored: dict[str, Any] = {}  # its config.json, which names the edits that it was trained with
+    settings: dict[str, Any] = {}  # the flags of the run that made it, if it is a checkpoint of ours
     dropout: float = 0  # the rate that its files ask for
 
-    def open_weights(self) -> Fill: ...
+    def open_weights(self) -> Fill:
+        raise NotImplementedError
 
-    def tokenizer(self, name: str) -> Tokenizer | None:
+    def tokenizer(self, name: str) -> tokenizer.Tokenizer | None:
         """Its own tokenizer, if it has the files of one. Messages call the model `name`."""
-        return None
-
-    def assumed_tokenizer(self, name: str) -> Tokenizer:
-        """For a model that has no tokenizer files."""
-        if (V := self.config.V) == BYTE_VOCAB or GPT2_VOCAB <= V <= Config(1, 1, 1).Vp:
-            return Tokenizer(tokenizer_for(V))
-        return MissingTokenizer(
-            f"{name} has {V:,} tokens, and no tokenizer files to say what they are; "
-            "give --tokenizer a tokenizer.json, or nanoGPT's meta.pkl"
-        )
-
-    def source_copy(self) -> str:
-        """The folder with a copy of the edited code that made it, or ""."""
-        return ""
-
-    def trained_with(self, flag: str) -> str | None:
-        """The value of a flag in the run that made it, if that is known."""
         return None
 
 
 def check_limits(config: Config, source: str) -> None:
     """Refuses a shape from a file that is impossible or too large, before anything is allocated for it."""
-    for name, limit in (LIMITS | {"F": 16 * LIMITS["C"]} if family(config) == "llama" else LIMITS).items():
-        value = getattr(config, name)
+    for name, limit in flags.LIMITS.items():
+        value = getattr(config, name, 1)
         if not isinstance(value, int) or not 1 <= value <= limit:
             raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a model of that range")
     if config.C % config.NH != 0:

@@ -1,6 +1,6 @@
-"""A whole run, from the flags to the last checkpoint."""
+"""The parts of a run, which train_gpt2.main puts together."""
 
-from llmpy.run.export import export_named, refuse_other_code, write_export
-from llmpy.run.job import tokenizer_files
-from llmpy.run.loop import command, execute
-from llmpy.run.model import build_model, find_model, predict_and_check, starting_weights, trained_positions
+from llmpy.run.commands import explain, export_named, write_export
+from llmpy.run.job import Job, process
+from llmpy.run.model import Origin, apply_settings, build_model, find_model, new_store
+from llmpy.run.setup import check, complete, has_same_data, open_data

@@ -1,253 +1,240 @@
-"""Turns the flags into a Job. Everything is found, downloaded and checked here, before training starts."""
+"""Gives train_gpt2.train its batches, its log, validation, samples and checkpoints."""
 
-from argparse import Namespace
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+import atexit
+import gc
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from dist import Ranks, UserError
-from llmpy import checkpoints, flags, inference, memory
-from llmpy.architectures import files_digest
-from llmpy.checkpoints import Checkpoint, check_savable
-from llmpy.console import first_of, warn
-from llmpy.data import Files, Inputs, Rows, choose_files, open_conversations, open_tokens
+import torch
+from torch import Tensor
+
+import dist
+import train_gpt2
+from dist import UserError
+from llmpy import console, formats, inference, run_folder
+from llmpy.architectures import find_edits, seeded
+from llmpy.checkpoints import Folder
+from llmpy.data import Conversations, Dataset, Inputs, Rows
 from llmpy.flags import Settings
-from llmpy.formats import Source, llmc
-from llmpy.host_work import on_every_rank
-from llmpy.memory import Examples, MemoryPredictor, Prediction
-from llmpy.report import describe_data, tensorboard
-from llmpy.run.lengths import (
-    chat_template,
-    describe_passes,
-    files_of,
-    steps_for_epochs,
-    with_kind_of_data,
-    with_sequence_length,
-)
-from llmpy.run.model import find_model, predict_and_check, starting_weights, trained_positions
-from llmpy.run.resume import checked_data, resumed_flags, with_whole_conversations
-from llmpy.settings import settle
-from llmpy.tokenizer import ChatTemplate, Tokenizer
-from train_gpt2 import Config, Stored
-
-_SAME_ON_ALL_RANKS = [*flags.GROUPS["Step"], *flags.GROUPS["Optimizer"], "seed", "shuffle", "overfit_single_batch"]
-_SAME_ON_ALL_RANKS += ["dtype", "overlap", "zero_stage", "memory_budget"]
-_SAME_ON_ALL_RANKS += ["val_loss_every", "val_max_steps", "checkpoint_every", "keep_best", "inference_only"]
-_SAME_ON_ALL_RANKS += ["sample_every", "sample_tokens", "num_samples", "stop_at_end", "loss_on"]
+from llmpy.report import KernelTimes, RunLog, banner
+from llmpy.run.model import Origin
+from llmpy.run.setup import READING, changes
+from llmpy.tokenizer import HFTokenizer, Turn
+from profile_utils import Record
+from train_gpt2 import Batch, Model, Schedule
 
 
-@dataclass(frozen=True)
-class Job:
-    settings: Settings
-    config: Config
-    window: int  # how many positions have been trained, and so how far back a sample may look
-    memory: Prediction
-    stored: Stored | None  # None for a model that is trained from scratch
-    tokenizer: Tokenizer
-    vocabulary: dict[str, bytes]  # the tokenizer's files, if there will be checkpoints
-    inputs: Inputs
-    hellaswag: inference.HellaSwag | None
-    machine: str  # the device and the ranks, in words
-    notes: dict[str, str]  # more lines for the banner, by their titles
-    resumed: Checkpoint | None = None
-    step: int = 0  # steps done before this process began
-    position: int = 0  # the rows of the training data that they used
-    template: ChatTemplate | None = None  # for a run on chats, and for --chat 1
-
-    @property
-    def train(self) -> Rows | None:
-        return self.inputs.train
-
-    @property
-    def val(self) -> Rows | None:
-        return self.inputs.val
-
-    def validation(self, settings: Settings) -> str:
-        """Identifies the tokens that a validation scores under these settings."""
-        if not self.val:
-            return ""
-        rows = len(settings.validation_rows(self.val.rows))
-        return f"{self.val.fingerprint}:{rows}" + (":spread" if settings.spread and rows < self.val.rows else "")
-
-    @property
-    def validation_changed(self) -> bool:
-        """Whether validation now scores other tokens than it did before the resume."""
-        if not self.resumed:
-            return False
-        state = self.resumed.state
-        before = replace(self.settings, **{x: state["settings"][x] for x in ("val_max_steps", "total_batch_size")})
-        return state.get("validation", self.validation(before)) not in ("", self.validation(self.settings))
+@contextmanager
+def process(from_python: bool) -> Iterator[ExitStack]:
+    """Surrounds a run. On the command line, an error ends the program with a message."""
+    if from_python and not torch.cuda.is_available():  # after an error, leaving NCCL could wait for ever
+        atexit.register(dist.leave)
+    if not (from_python or gc.get_freeze_count()):
+        gc.freeze()  # the garbage collector would spend a third of a second searching the objects of torch's import
+    exiting = nullcontext() if from_python else console.exiting()
+    with console.safe_printing(), exiting, console.explained(), ExitStack() as cleanup:
+        yield cleanup
 
 
-def prepare(asked: Namespace, ranks: Ranks) -> Job:
-    """Every rank must call it."""
-    look = partial(checkpoints.starting_point, asked.output_dir, asked.resume, asked.inference_only)
-    found = checkpoints.in_output_dir(Path(asked.output_dir), ranks, look)
-    job = on_every_rank(ranks, lambda: _prepare(asked, found, ranks))
-    if not all(ranks.collect(job.settings.sample_every)):  # a node may lack the tokenizer; sampling needs all ranks
-        job = replace(job, settings=replace(job.settings, sample_every=0))
-    ours: dict[str, object] = {"model shape": repr(job.config), "training data": job.train and job.train.fingerprint}
-    ours |= {"having an --output_dir": bool(asked.output_dir), "--hellaswag": job.hellaswag and job.hellaswag.labels}
-    ours |= {"validation data": job.val and job.val.fingerprint}
-    ours |= files_digest(job.config) if ranks.world > 1 else {}
-    ours |= {"--" + name: getattr(job.settings, name) for name in _SAME_ON_ALL_RANKS}
-    for rank, theirs in enumerate(everyone := ranks.collect(ours)):
-        if different := [name for name in ours if theirs[name] != everyone[0][name]]:
-            raise UserError(f"ranks 0 and {rank} differ in {different[0]}; give every node the same flags and files")
-    return job
+class _Stop(Exception):
+    """A validation or a sample was abandoned, because the run was asked to stop."""
 
 
-def _prepare(asked: Namespace, found: Checkpoint | None, ranks: Ranks) -> Job:
-    if found and not found.path.exists():
-        raise UserError(f"{found.path} is not on this node; to resume, put --output_dir where every node can read it")
-    if found and asked.inference_only:
-        asked, found = Namespace(**vars(asked) | {"model": str(found.path)}), None
-    asked = resumed_flags(asked, found, ranks.world) if found else with_kind_of_data(asked)
-    step, position = (found.state["step"], found.state["position"]) if found else (0, 0)
-    source, config, tokenizer, asked = find_model(asked, found)
-    if found:
-        asked = with_whole_conversations(asked, found, config, tokenizer, ranks.device)
-    asked = with_sequence_length(asked, config, tokenizer, ranks.device, trained_positions(source))
-    settings = settle(asked, config, ranks.device, ranks.world)
-    hellaswag = read_hellaswag(settings, tokenizer, config)
-    predict = MemoryPredictor(config, ranks.device, ranks.world)
-    predict.examples = Examples.of(hellaswag)
-    settings, _ = memory.fit(settings, predict)
-    prediction = predict_and_check(settings, predict)
-    if settings.output_dir and not settings.inference_only:
-        check_savable(config)
-    if settings.write_tensors:
-        llmc.check_exportable(config)
-        tokenizer.require_fit()
-    if settings.tensorboard:
-        tensorboard.writer_class()
+class Job(train_gpt2.Run):
+    def __init__(self, s: Settings, origin: Origin, data: Inputs, folder: Folder, log: RunLog, model: Model) -> None:
+        self.settings, self.model, self.tokenizer, self.window = s, model, origin.tokenizer, origin.window_after(s)
+        self._origin, self._data, self._folder, self._log, self._ranks = origin, data, folder, log, model.ranks
+        self.latest = s.step  # the latest step whose batches were handed out
+        self.was_stopped = False
+        self._rows = s.total_batch_size // s.sequence_length  # in one step
+        self._is_edited, self._kernel_times = bool(find_edits(model.config).parts), KernelTimes(model, log.limits)
+        self._sampling: dict = s.sampling() | {"window": self.window}
+        self._saves = bool(s.output_dir and data.train)
+        self._vocabulary = self.tokenizer.files_to_store(model.config.V) if self._saves else {}
+        self._machine = f"{model.ranks.device.name} with {model.ranks.world} rank{'s' * (model.ranks.world > 1)}"
+        count = len(s.validation_rows(data.val.rows)) if data.val else 0
+        spread = ":spread" if data.val and s.spread and count < data.val.rows else ""
+        self._validation = f"{data.val.fingerprint}:{count}{spread}" if data.val else ""  # identifies what it scores
 
-    template = _template(settings, tokenizer, config.V)
-    files = files_of(settings)
-    inputs = _open(settings, files, tokenizer, template, config)
-    if found and inputs.train:
-        found = checked_data(settings, files, inputs.train, tokenizer, found)
-    if settings.epochs and inputs.train:  # other defaults, such as the warm-up, follow the number of steps
-        asked = Namespace(**vars(asked) | {"num_iterations": steps_for_epochs(settings, inputs.train, step, position)})
-        fitted = {name: getattr(settings, name) for name in memory.KNOBS}
-        settings = replace(settle(asked, config, ranks.device, ranks.world), **fitted)
-    window = trained_positions(source)
-    if window == 0 or settings.num_iterations > 0:
-        window = max(window, settings.sequence_length)
-    val = inputs.val
-    if settings.inference_only:
-        _warn_of_a_misleading_score(settings, source, files)
-    vocabulary = tokenizer_files(tokenizer, config.V) if settings.output_dir and not settings.inference_only else {}
-    if inputs.copies and not val:
-        warn("no validation: the held-out records all occur in training; remove the repeats, or give --input_val_text")
-    lost_its_validation = found and found.state["settings"].get("keep_best") and inputs.copies
-    if settings.keep_best and not (settings.inference_only or lost_its_validation or (val and settings.val_loss_every)):
-        raise UserError(
-            "--keep_best 1 needs a validation loss; give --input_val_bin, --input_val_text or a longer --input_text, "
-            "with --val_loss_every above 0. Or use --keep_best 0"
-        )
-    if not (val or hellaswag):
-        if (asked.val_loss_every or files.val) and not inputs.copies:
-            warn("no validation; give a longer --input_text, or at least one sequence to validate on")
-        settings = replace(settings, val_loss_every=0)
-    required = not found and bool(settings.given & {"sample_every", "prompt", "inference_only", "num_samples"})
-    if settings.sample_every and not _can_sample(settings, tokenizer, config.V, window, required):
-        settings = replace(settings, sample_every=0)
+    def _notes(self) -> dict[str, str]:
+        s, source, train, (flops, whence) = self.settings, self._origin.source, self._data.train, self._log.peak_flops
+        notes = {"mfu": f"model FLOPs utilization, against {flops / 1e12:.4g} TFLOP/s, {whence}" if flops else ""}
+        notes["weights"] = source.location if source and source.settings else ""
+        if source and source.dropout and train:
+            notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
+        if train and not s.overfit_single_batch:
+            passes = self._position(last := max(s.num_iterations, s.step)) / train.rows
+            notes["epochs"] = f"{passes:,.3g} passes over the training data, by step {last:,}"
+        if steps := s.profile_steps:
+            notes["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(s.output_dir) / 'trace_rank0.json'}"
+        if self._saves:
+            notes["output"] = f"checkpoints and metrics go to {s.output_dir}; --output_dir none would save nothing"
+        if s.resume and train:
+            notes["resume"] = f"from step {s.step}" if s.step else "no checkpoint, so from the start"
+        return notes
 
-    hardware = f"{ranks.device.name} with {ranks.world} rank{'s' * (ranks.world > 1)}"
-    notes = describe_data(settings, files, inputs, tokenizer, template) | _notes(settings, source, bool(found))
-    notes |= {"epochs": describe_passes(settings, inputs.train, step, position)} if inputs.train else {}
-    job = Job(settings, config, window, prediction, None, tokenizer, vocabulary, inputs, hellaswag, hardware, notes)
-    job = replace(job, step=step, position=position, template=template)
-    if found:
-        stored = Stored(**found.fills(config), updates=found.state["updates"])
-        return replace(job, stored=stored, resumed=found)
-    if source:
-        return replace(job, stored=starting_weights(source, settings.seed, settings.model))  # last: it may download
-    return job
+    def introduce(self) -> None:
+        """Prints the banner, and what has changed since the checkpoint that the run resumes from."""
+        s, folder, train, resumed = self.settings, self._folder, self._data.train, self._origin.resumed
+        self._log.say(banner(s, self.model, self._data, self.tokenizer, self._notes()))
+        changed = changes(resumed.state, s, self._machine) if resumed else []
+        if resumed and resumed.state["validation"] not in ("", self._validation):
+            changed.append("validation scores other tokens, so its losses cannot be compared with the earlier ones")
+            folder.start_comparing_again()
+        if self._origin.has_other_code and resumed:
+            changed.append(f"the code differs from that of {resumed.path}, so that checkpoint is kept")
+            folder.keep(s.step)
+        self._log.say("\n".join(f"{'changed':9}{line}" for line in changed))
+        if self._saves and folder.kept["health"]["lowest"] == math.inf:
+            folder.note_health(s.step, self._loss_on_fixed_rows())
+        if s.write_tensors and isinstance(train, Dataset) and s.step == 0:
+            batch = Dataset(train.shards, train.T, train.V).batch(range(s.batch_size))  # unshuffled
+            formats.llmc.export(self.model, batch, s.model, self.tokenizer, folder.path)
+        if s.step and s.step not in self._log.validated and s.for_the_loop.is_due(s.step, s.val_loss_every):
+            with suppress(_Stop):  # the loop then stops too
+                self.validate(self.model, s.step)  # a stop cut this one short
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the loop."""
+        try:
+            yield
+            self.was_stopped = self.latest < self.settings.num_iterations
+        except _Stop:
+            self.was_stopped = True
+        except UserError as error:
+            raise UserError(f"{error}. {self._folder.last_good()}" if self._saves else str(error)) from error
 
-def _template(settings: Settings, tokenizer: Tokenizer, V: int) -> ChatTemplate | None:
-    """A model that is trained with a template keeps that template."""
-    if settings.chat:
-        return inference.template_for_chat(tokenizer, V)
-    template = chat_template(settings, tokenizer) if settings.chats else None
-    if template and not settings.inference_only:
-        template.store()
-    return template
+    def finish(self) -> None:
+        s, log = self.settings, self._log
+        loss, step = self._folder.kept["best"]
+        if s.keep_best and step:
+            log.say(f"{'best':9}{run_folder.path_of(self._folder.path, step)}, with val loss {loss:.6f}")
+        if self._folder.kept["health"]["blown_up"]:
+            console.warn(f"the run has not recovered from blowing up. {self._folder.last_good()}")
+        if self.was_stopped and not s.inference_only:
+            advice = f"continue with --resume 1 --output_dir {s.output_dir}" if s.output_dir else "nothing was saved"
+            say = console.warn if console.stdout_pipe_is_closed() else log.say
+            say(f"stopped after step {self.latest}; {advice}")
+        self.was_stopped |= any(self._ranks.collect(bool(self.signals)))  # a signal may come during the last save
+        if s.chat and self._data.template:
+            inference.converse(self.model, self._data.template, s.prompt, s.sample_tokens, **self._sampling)
+        log.peak_memory()
+        if not self._saves:
+            console.require_printed()
 
+    def _pause(self) -> None:
+        """Called between the batches of a validation and between the tokens of a sample, so that a stop is quick."""
+        if any(self._ranks.collect(bool(self.signals) or console.stdout_pipe_is_closed())):
+            self.save(self.model, self.latest)
+            raise _Stop
 
-def _open(s: Settings, files: Files, tokenizer: Tokenizer, template: ChatTemplate | None, config: Config) -> Inputs:
-    for reason in dict.fromkeys(files.left_out.values()):
-        paths = [path for path in files.left_out if files.left_out[path] == reason]
-        warn(f"left out, because it is {reason}: {first_of(paths)}")
-    if both := [x for x in files.val if len(files.train) == 1 and s.input_bin and x.samefile(files.train[0])]:
-        warn(f"{both[0]} is trained on, so its validation loss says nothing about new text")
-    if s.inference_only and (s.input_val_bin or s.input_val_text) and (s.input_bin or s.input_text):
-        warn(f"only --input_val_{'bin' if s.input_val_bin else 'text'} is scored; drop it to score {s.data_name}")
-    inputs = open_conversations(s, files, template, config) if template else open_tokens(s, files, tokenizer, config.V)
-    if inputs.text and inputs.text.documents > 1 and s.end_of_text and not any(tokenizer.around_a_document()):
-        warn(f"{tokenizer} has no end-of-text token, so each document runs straight into the next")
-    if inputs.train and inputs.train.rows < (wanted := s.total_batch_size // s.sequence_length):
-        rows = "conversations" if s.chats else f"sequences of {s.sequence_length}"
-        raise UserError(
-            f"{s.data_name} is too short: it has {inputs.train.rows} {rows} to train on, and one batch takes {wanted}; "
-            "give more data, or lower --batch_size, --sequence_length or --total_batch_size"
-        )
-    return inputs
+    def _seeded(self, *seeds: int) -> AbstractContextManager[None]:
+        """Makes an edited step that uses random numbers obey --seed, and resume exactly."""
+        return seeded(self._ranks.device.where, self.settings.seed, *seeds) if self._is_edited else nullcontext()
 
+    def _position(self, step: int) -> int:
+        """How many rows of the training data have been used after this step."""
+        s = self.settings
+        return s.position if s.overfit_single_batch else s.position + (step - s.step) * self._rows
 
-def _notes(settings: Settings, source: Source | None, resuming: bool) -> dict[str, str]:
-    notes = {}
-    if source and Path(source.location).parent == Path(settings.model) and not resuming:
-        notes["weights"] = f"{source.location}, the newest checkpoint of that run"
-    if source and source.dropout and settings.num_iterations:
-        notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
-    return notes
+    def batches(self, step: int) -> Sequence[Batch]:
+        assert self._data.train
+        self.latest = step
+        if console.stdout_pipe_is_closed():
+            self.signals = [signal.SIGTERM]  # a closed pipe stops the run, as it stops other programs
+        B, rank, world = self.settings.batch_size, self._ranks.rank, self._ranks.world
+        return self._data.train.micro_batches(self._position(step - 1), self._rows, B, rank, world)
 
+    def step(self, model: Model, batches: Sequence[Batch], lr: float, schedule: Schedule) -> Tensor:
+        timing = self._kernel_times.timing(model) if model.clock.naming else nullcontext(model)
+        with self._seeded(self.latest, self._ranks.rank), timing as model:
+            return super().step(model, batches, lr, schedule)
 
-def read_hellaswag(settings: Settings, tokenizer: Tokenizer, config: Config) -> inference.HellaSwag | None:
-    if not settings.hellaswag:
-        return None
-    return inference.read_hellaswag(Path(settings.hellaswag), settings.encoding, tokenizer, config)
+    def log(self, record: Record) -> None:
+        tokens = scored = self.settings.total_batch_size
+        if isinstance(train := self._data.train, Conversations):
+            entries = train.entries(range(first := self._position(record.step - 1), first + self._rows))
+            tokens, scored = int((entries[:, 1] - 1).sum()), int(entries[:, 2].sum())
+        self._log.step_done(record, tokens, scored)
+        if record.step in (window := self.settings.profile_steps or range(0)):
+            self._kernel_times.step_ms.append(record.ms)
+            if record.step in (window[-1], self.settings.num_iterations):
+                self._log.say(str(self._kernel_times))
 
+    def validate(self, model: Model, step: int) -> None:
+        """Both results are logged together, so that a stop leaves a validation whole or not begun."""
+        s, val, hellaswag = self.settings, self._data.val, self._data.hellaswag
+        with self._seeded():
+            accuracy = hellaswag and hellaswag.accuracy(model, s.batch_size * s.sequence_length, self._pause)
+            if val and s.inference_only:
+                self._score(val)
+            elif val:
+                loss, *_ = inference.score(model, val, s.validation_rows(val.rows), s.batch_size, self._pause)
+                self._log.append(step=step, val_loss=loss)
+                self._log.say(f"val loss {loss:.6f} at step {step}")
+                console.require_finite(loss, "the validation loss", step)
+        if hellaswag:
+            self._log.append(step=step, hellaswag=console.require_finite(accuracy, "the loss on HellaSwag", step))
+            self._log.say(f"HellaSwag accuracy {accuracy:.4f} at step {step}", is_result=True)
+        if val and self._saves and self._folder.is_best(step, loss) and s.keep_best:
+            self.save(model, step)
 
-def _warn_of_a_misleading_score(settings: Settings, source: Source | None, files: Files) -> None:
-    if not source:
-        return warn(f"{settings.model} is an untrained model; to use a run's, give its folder to --model")
-    if source.trained_with("loss_on") == "answers" and not (settings.chats or settings.chat):
-        warn("this model has learned a chat template, which is not applied; use --chat 1, or add --loss_on answers")
-    if not files.val:  # nothing is scored
-        return
-    if (trained := trained_positions(source)) < (T := settings.sequence_length):
-        warn(f"the model was trained on sequences of {trained}, so --sequence_length {T} will score it worse")
-    with suppress(UserError):  # the run's files may be gone
-        flag = "input_bin" if source.trained_with("input_bin") else "input_text"
-        seen = choose_files((flag, source.trained_with(flag) or ""), ("", "")).train
-        if both := sorted({path.resolve() for path in seen} & {path.resolve() for path in files.val}):
-            warn(f"the model was trained on {first_of(both)}, so this score is not a validation loss")
+    def _score(self, val: Rows) -> None:
+        """For --inference_only 1. Of validation shards it takes whole rows only, as a run's validation does."""
+        s, tokenizer, text = self.settings, self.tokenizer, self._data.text
+        rows = s.validation_rows(val.rows) if "val_max_steps" in s.given else range(val.rows if s.input_val_bin else 0)
+        sizes = None
+        if text and not isinstance(tokenizer, HFTokenizer):  # only a built-in one keeps every byte
+            sizes = torch.tensor([len(tokenizer.token_bytes(i)) for i in range(tokenizer.size - 1)] + [0])
+        loss, count, size = inference.score(self.model, val, rows or None, s.batch_size, self._pause, sizes)
+        perplexity = torch.tensor(console.require_finite(loss, "the loss", 0), dtype=torch.float64).exp().item()
+        found = {"val_loss": loss, "tokens": count, "perplexity": perplexity, "sequence_length": s.sequence_length}
+        share = f" of {val.n_targets:,}" if count < val.n_targets else ""
+        line = f"scored {count:,}{share} tokens, in sequences of {s.sequence_length} | loss {loss:.6f} | "
+        line += f"perplexity {perplexity:.6g}" + (" | answers only" if s.loss_on == "answers" else "")
+        if text and (size := size or (0 if share else text.size)):
+            found |= {"bytes": size, "bits_per_byte": loss * count / math.log(2) / size}
+            line += f" | bits per byte {found['bits_per_byte']:.4f}"
+        self._log.say(f"val loss {loss:.6f} at step 0\n{line}", is_result=True)
+        if text:
+            found["tokens_per_document"] = length = text.shard.count / text.documents
+            advice = ". Each follows an end-of-text token; if they are parts of one text, add --end_of_text 0"
+            advice = advice if s.end_of_text and text.documents > 1 else ""
+            self._log.say(f"the documents have {length:,.0f} tokens on average{advice}")
+        self._log.append(step=0, **found)
 
+    def sample(self, model: Model) -> None:
+        s, template, tokenizer = self.settings, self._data.template, self.tokenizer
+        end_ids = template.end_ids if template else tokenizer.end_ids if s.stop_at_end else []
+        question = template.prompt([Turn("user", s.prompt)]) if template else []
+        if isinstance(chats := self._data.val or self._data.train, Conversations) and not s.prompt:
+            ids, mask = chats.batch([0])
+            question = ids[0, : int(mask[0].int().argmax()) + 1].tolist()
+        how = self._sampling | {"pause": self._pause}
+        how["ends_it"] = lambda token: bool(end_ids) and self._ranks.collect(token in end_ids)[0]  # all stop together
+        with self._seeded():
+            for i in range(s.num_samples):
+                how["seed"] = (s.seed + i * 0x9E3779B1) % 2**32  # far apart, so that nearby seeds share no sample
+                text = inference.continue_text(model, tokenizer, question or s.prompt, s.sample_tokens, **how)
+                self._log.say(f"--- sample ---\n{console.printable(text)}\n--------------", is_result=True)
 
-def tokenizer_files(tokenizer: Tokenizer, V: int) -> dict[str, bytes]:
-    """The tokenizer's files, to store in checkpoints."""
-    try:
-        return tokenizer.checkpoint_files() if tokenizer.files or tokenizer.size <= V else {}
-    except UserError as error:  # a run on shards needs no network
-        warn(f"checkpoints will have no tokenizer files: {error}")
-        return {}
+    def _loss_on_fixed_rows(self) -> float:
+        """An unshuffled run learns one part of its data at a time, so it is judged by its validation data, if any."""
+        s, data = self.settings, self._data.train
+        data = data if s.shuffle or s.overfit_single_batch else self._data.val or data
+        assert data
+        rows = self._rows if s.overfit_single_batch else data.rows
+        with self._seeded():
+            return inference.score(self.model, data, range(0, rows, math.ceil(rows / 16)), s.batch_size)[0]
 
-
-def _can_sample(settings: Settings, tokenizer: Tokenizer, V: int, window: int, required: bool) -> bool:
-    """Without a tokenizer, the run skips its samples, unless a flag has `required` them. A resume never does."""
-    try:
-        tokenizer.encode(settings.prompt)
-    except UserError as error:
-        if required:
-            raise
-        warn(f"no sample will be written: {error}", every_rank=True)  # training on shards needs no network
-        return False
-    inference.check_sampling(tokenizer, settings.prompt, V, window, bool(settings.stop_at_end))
-    if "\\n" in settings.prompt and "\n" not in settings.prompt:
-        warn("the \\n in --prompt is a backslash and an n; for a line break, write $'one\\ntwo' in the shell")
-    return True
+    def save(self, model: Model, step: int) -> None:
+        if self._saves and self._data.train and step != self._folder.saved:
+            self._folder.note_health(step, console.require_finite(self._loss_on_fixed_rows(), "the loss", step))
+            state = {"position": self._position(step), "data": self._data.train.fingerprint, "machine": self._machine}
+            state |= {"validation": self._validation, "spread": self.settings.spread, "reading": READING}
+            path = self._folder.save(model, self.settings, step, self.window, self._vocabulary, **state)
+            self._log.say(f"saved {path}")

@@ -1,177 +1,200 @@
-"""From --model to a model: finds its files, its shape and its tokenizer, and builds it with twins and a store."""
+"""From --model to a model: finds its files, its shape and its tokenizer, and gives it twins and a store."""
 
-import gc
-import os
 import zipfile
-from argparse import Namespace
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import architectures, hub, machine, offload, run_folder, twins
-from llmpy.architectures import empty_model, find_edits
-from llmpy.checkpoints import CheckedSource, Checkpoint
+from kernels import Kernels
+from llmpy import architectures, checkpoints, data, hub, machine, run_folder, twins
 from llmpy.console import warn
-from llmpy.flags import KERNEL_CHOICES, Settings
-from llmpy.formats import Source, check_limits, llmc, nanogpt
-from llmpy.memory import MemoryPredictor, Prediction
-from llmpy.run.tokenizer_choice import choose_tokenizer
-from llmpy.settings import PRESETS, preset_shape
-from llmpy.tokenizer import MissingTokenizer, Tokenizer
-from llmpy.twins import FirstWriteStore
-from train_gpt2 import Config, Model, Store, Stored
+from llmpy.flags import Settings
+from llmpy.formats import Source, check_limits, huggingface, llmc, nanogpt
+from llmpy.offload import OffloadedStore
+from llmpy.settings import PRESETS, tokenizer_for
+from llmpy.tokenizer import BUILT_IN, BYTE_VOCAB, MissingTokenizer, Tokenizer, load_tokenizer, tokenizer_beside
+from train_gpt2 import GPT2_VOCAB, Config, Model, Store, Stored, Tensors
 
 
-def open_source(name: str) -> Source:
-    """Chooses the format. A run's folder stands for its newest checkpoint."""
-    path = Path(os.path.expanduser(name))
-    if path.is_file():
-        hub.refuse_lfs_pointer(path)
-        pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
-        return nanogpt.Source(path) if pickled else llmc.Source(path)
-    hub.refuse_cache_folder(path)
-    ours = run_folder.checkpoints(path)
-    if hub.is_openais(name) or (path / "config.json").exists():
-        if ours:
-            warn(f"--model {name} is not the run that is saved in that folder; for that run, give {ours[-1]}")
-        return CheckedSource(name)
-    if ours:
-        source = CheckedSource(str(ours[-1]))
-        source.mention_the_best()
-        return source
-    if (path / "ckpt.pt").is_file():
-        return nanogpt.Source(path / "ckpt.pt")
-    theirs = [*path.glob("checkpoint-[0-9]*"), *path.glob("model_[0-9]*.pt")]  # a Trainer's, and build-nanogpt's
-    if theirs and not (path / "adapter_config.json").exists():
-        newest = max(theirs, key=lambda x: (len(x.name), x.name))
-        raise UserError(f"--model {name} is a folder of checkpoints; give one of them, such as the newest: {newest}")
-    return CheckedSource(name)
+@dataclass
+class Origin:
+    """What a run starts from."""
 
-
-class FoundModel(NamedTuple):
-    source: Source | None  # None if it starts from scratch
     config: Config
     tokenizer: Tokenizer
-    asked: Namespace  # the flags, with --tokenizer filled in
+    source: Source | None = None  # None for random weights
+    window: int = 0  # how many positions have been trained, and so how far back a sample may look
+    resumed: checkpoints.Checkpoint | None = None
+    has_other_code: bool = False  # whether it was trained with other edits than those at hand
+
+    def window_after(self, s: Settings) -> int:
+        return max(self.window, s.sequence_length) if s.num_iterations or not self.window else self.window
+
+    def weights(self, seed: int) -> Stored | None:
+        """They may have to be downloaded. Any that the architecture has added are initialised."""
+        if self.resumed or not self.source:
+            return self.resumed.with_moments() if self.resumed else None
+        added = architectures.find_edits(self.config).parts.keys() - self.source.stored.get("edits", {})
+        read, new = self.source.open_weights(), [x.removeprefix("weight ") for x in added if x.startswith("weight ")]
+        if new:
+            warn(f"{self.source.location} does not have {', '.join(sorted(new))}, which start as in a new model")
+
+        def fill(l: int, tensors: dict[str, Tensor]) -> None:
+            if tensors.keys() & new:
+                self.config.arch.initialize(self.config, seed, l, tensors)
+            read(l, {name: tensor for name, tensor in tensors.items() if name not in new})
+
+        return Stored(fill)
 
 
-def find_model(asked: Namespace, resumed: Checkpoint | None = None) -> FoundModel:
+def _open_source(name: str) -> Source:
+    path = Path(name)
+    if path.is_file():
+        hub.refuse_lfs_pointer(path)
+        is_pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
+        return nanogpt.Source(path) if is_pickled else llmc.Source(path)
+    if hub.is_openais(name) or (path / "config.json").exists():
+        if ours := run_folder.checkpoints(path):
+            warn(f"--model {name} is not the run that is saved in that folder; for that run, give {ours[-1]}")
+        is_ours = (path / "state.json").exists() and not hub.is_openais(name)
+        return checkpoints.Checkpoint(path) if is_ours else huggingface.Source(name)
+    if run_folder.checkpoints(path):
+        return checkpoints.model_of_run(path)
+    if (path / "ckpt.pt").is_file():
+        return nanogpt.Source(path / "ckpt.pt")
+    # A Trainer's folder, build-nanogpt's, and one in the hub's cache
+    if theirs := [*path.glob("checkpoint-[0-9]*"), *path.glob("model_[0-9]*.pt"), *path.glob("snapshots/*")]:
+        newest = max(theirs, key=lambda x: (len(x.name), x.name))
+        raise UserError(f"--model {name} is a folder of checkpoints; give one of them, such as the newest: {newest}")
+    return huggingface.Source(name)
+
+
+def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -> Origin:
     """No weight is read yet."""
-    architectures.refuse_a_reload()
-    name = str(resumed.path) if resumed else asked.model
-    source = None if name in PRESETS else open_source(name)
-    tokenizer = choose_tokenizer(asked, source, name, resuming=bool(resumed))
-    V = None if isinstance(tokenizer, MissingTokenizer) else tokenizer.size
-    if source:
-        config = _config_for_weights(source, asked, name, resuming=bool(resumed))
+    source = resumed or (None if asked.model in PRESETS else _open_source(asked.model))
+    tokenizer = _choose_tokenizer(asked, source, bool(resumed))
+    if not source:
+        L, NH, C = PRESETS[asked.model]
+        shape = {"L": asked.n_layer or L, "NH": asked.n_head or NH, "C": asked.n_embd or C, "V": tokenizer.size}
+        config = architectures.scratch_config(shape, asked.architecture, asked.config)
+        check_limits(config, "--config" if asked.config else "--n_embd with --n_head")
+        return Origin(config, tokenizer)
+
+    file, saved, stored = source.stored.get("architecture_file"), source.stored.get("edits", {}), source.config
+    if file and not asked.architecture and (resumed or source.stored["model_type"] not in ("gpt2", "llama")):
+        fix = f"give --architecture {file}, or read its copy in {source.location}/source and give that path"
+        raise UserError(f"{source.location} needs {file}, and its code is never run unless you name it; {fix}")
+    config = source.config = architectures.stored_config(stored, saved, asked.architecture, asked.config, bool(resumed))
+    check_limits(config, "--config")
+    is_final = bool(resumed or (source.settings and (asked.inference_only or asked.export)))
+    has_other_code = architectures.compare_edits(config, source.stored, source.location, is_final)
+    window = min(source.stored.get("trained_positions") or stored.maxT, config.maxT)
+    return Origin(config, tokenizer, source, window, resumed, has_other_code)
+
+
+def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) -> Tokenizer:
+    """--tokenizer, the model and the shards may each name one, and they must agree."""
+    name, V = source.location if resuming and source else asked.model, source.config.V if source else None
+    own = source and (source.tokenizer(name) or _of_shards([source.settings.get("input_bin", "")], V))
+    shards = _of_shards([asked.input_bin, asked.input_val_bin], V)
+    if asked.tokenizer and not (resuming and asked.tokenizer not in BUILT_IN):
+        given = load_tokenizer(asked.tokenizer, V)
+        if own and own.files and own.key != given.key and not resuming:
+            warn(f"{name} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
+        chosen = own if own and own.key == given.key else given
+    elif source:
+        chosen = own or shards or _assumed_tokenizer(source, name)
     else:
-        config = architectures.scratch_config(preset_shape(asked, V), asked.architecture, asked.config, name)
-    if asked.config:
-        check_limits(config, "--config")
-    asked = Namespace(**vars(asked) | {"tokenizer": asked.tokenizer or tokenizer.name})
-    return FoundModel(source, config, tokenizer, asked)
+        chosen = shards or Tokenizer("bytes" if name == "tiny" else "gpt2")
+
+    is_unnamed = (asked.input_bin or asked.input_val_bin) and not (shards or asked.tokenizer)
+    if is_unnamed and chosen.key not in (*BUILT_IN, "unknown"):
+        warn(f"the shards do not say whose tokens they hold, and are assumed to be from {chosen}")
+    if not shards or "unknown" in (chosen.key, shards.key) or chosen.key == shards.key:
+        return chosen
+    if chosen.key not in BUILT_IN and shards.vocab.items() <= chosen.vocab.items():  # it has only added tokens
+        return chosen
+    problem = f"the shards were made with {shards}, and this run has {chosen}"
+    if resuming:
+        return MissingTokenizer(problem)
+    fix = f"make them again with python -m dev.prepare_data --tokenizer {chosen.name}, or give theirs to --tokenizer"
+    raise UserError(f"{problem}; {fix}")
 
 
-def _config_for_weights(source: Source, asked: Namespace, name: str, resuming: bool) -> Config:
-    """Applies --architecture and --config to a stored model. The source then reads its weights for that config."""
-    file, copy = source.architecture_file, source.source_copy()
-    if file and not asked.architecture and (resuming or architectures.forward_edits(source.edits)):
-        raise UserError(
-            f"{name} was made with the architecture in {file}, and a checkpoint's code is never run unless you name "
-            f"it; give --architecture {file}" + (f", or read the copy in {copy} and give its path" if copy else "")
-        )
-    how = asked.architecture, asked.config, name, str(source.trained_with("config")), resuming
-    config = architectures.stored_config(source.config, source.edits, *how)
-    architectures.compare_edits(config, source.edits, name, resuming, copy)
-    if config.maxT != source.config.maxT:
-        source.window = min(trained_positions(source), config.maxT)
-    source.config = config
-    return config
+def _assumed_tokenizer(source: Source, name: str) -> Tokenizer:
+    if source.settings.get("tokenizer") in BUILT_IN:
+        return Tokenizer(source.settings["tokenizer"])
+    if (V := source.config.V) != BYTE_VOCAB and not GPT2_VOCAB <= V <= Config(1, 1, 1).Vp:
+        fix = "give --tokenizer a tokenizer.json, or nanoGPT's meta.pkl"
+        return MissingTokenizer(f"{name} has {V:,} tokens, and no tokenizer files to say what they are; {fix}")
+    if source.stored:  # the other formats never have such files
+        warn(f"{name} has no tokenizer files, so by its size it is assumed to use --tokenizer {tokenizer_for(V)}")
+    return Tokenizer(tokenizer_for(V))
 
 
-def starting_weights(source: Source, seed: int, name: str) -> Stored:
-    """The weights of the stored model `name`. Any that the architecture has added are initialised."""
-    config, read = source.config, source.open_weights()
-    new = architectures.new_weights(config, source.edits)
-    if new:
-        warn(f"{name} does not have the weights {', '.join(new)}, so they start as they would in a new model")
-
-    def fill(l: int, tensors: dict[str, Tensor]) -> None:
-        if tensors.keys() & new:
-            config.arch.initialize(config, seed, l, tensors)
-        read(l, {name: tensor for name, tensor in tensors.items() if name not in new})
-
-    return Stored(fill)
+def _of_shards(patterns: list[str], V: int | None) -> Tokenizer | None:
+    """The tokenizer that was left beside the shards that these patterns match, if any."""
+    folders: dict[Path, None] = {}
+    for pattern in patterns:
+        with suppress(UserError):  # a wrong pattern is reported when the data is opened; a plan needs no data
+            folders |= dict.fromkeys(path.parent for path in data.Files().find("--input_bin", pattern))
+    found = list({x.key: x for folder in folders if (x := tokenizer_beside(folder, V))}.values())
+    if len(found) > 1:
+        raise UserError(f"some shards were made with {found[0]}, and some with {found[1]}; make them all with one")
+    return found[0] if found else None
 
 
-def trained_positions(source: Source | None) -> int:
-    return (source.window or source.config.maxT) if source else 0
+def new_store(config: Config, ranks: Ranks, s: Settings, k: Kernels | None) -> Store | None:
+    """None, like `k`, if new_model has been edited. Then it makes its own store."""
+    if s.offload != "none" and (k is None or "Store in train_gpt2.py" in architectures.find_edits(config).parts):
+        raise UserError("--offload has a store of its own, which would ignore your edit to Store or new_model; drop it")
+    if k is None:
+        return None
+    how = train_gpt2.chunk_layouts(config, ranks, s.optimizer), ranks.device, getattr(torch, s.dtype), k
+    return Store(*how, not s.inference_only) if s.offload == "none" else OffloadedStore(*how, not s.inference_only, s)
 
 
-def predict_and_check(settings: Settings, predict: MemoryPredictor) -> Prediction:
-    """Predicts the memory, and refuses an --offload for which the host or the disk has no room."""
-    prediction = predict(settings)
-    if prediction.offloaded:
-        offload.check_room(settings, prediction.offloaded, prediction.peak.total, predict.device)
-    return prediction
-
-
-def build_model(config: Config, settings: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
-    """train_gpt2.new_model, with the kernels and the store that the settings ask for."""
-    device, dtype, training = ranks.device, getattr(torch, settings.dtype), not settings.inference_only
-    if slow := machine.slow_dtype_warning(device, settings.dtype):
-        warn(slow)
-    B, T, optimizer = settings.batch_size or 2, settings.sequence_length, settings.optimizer
-    k = twins.choose(config, device, settings, T, B, settings.loss_chunk, optimizer)
-    edits = find_edits(config, k)
-    architectures.warn_if_stale(config, k, edits)
-    if optimizer == "muon" and training and "muon" not in edits.called:
+def apply_settings(model: Model, s: Settings) -> None:
+    """Sets what new_model does not take. Refuses an edit that works by itself, but not with these settings."""
+    edits, model.muon_lr_factor = architectures.find_edits(model.config, model.k), s.muon_lr_factor
+    model.ranks.may_split &= not edits.to_backward_pass
+    if isinstance(model.store, OffloadedStore):
+        model.store.clock = model.clock
+    if model.ranks.device.name == "cpu" and model.store.dtype.itemsize == 2 and not machine.cpu_is_fast_in(s.dtype):
+        warn(f"{s.dtype} matmuls are emulated on this CPU, so they are slow; for speed, use --dtype float32")
+    for name, used in ("loss_chunk", model.loss_chunk), ("recompute", model.recompute), ("dtype", model.store.dtype):
+        if used != s.for_the_model[name]:
+            raise UserError(f"new_model sets {name} to {used}, and the run would report another; use --{name} instead")
+    if s.optimizer == "muon" and not s.inference_only and "muon" not in edits.called:
         raise UserError("the edited step never calls k.muon; call update_with_muon in it, or use --optimizer adamw")
-    ranks.may_split &= edits.may_split
-    if edits.changes_calls and training and device.where.type != "meta":
-        twins.check_wiring(config, edits, k, ranks, dtype, T, settings.recompute)
-    if edits.changes_calls or settings.kernels not in KERNEL_CHOICES:
-        gc.collect()  # the small test model must be freed before the real one is built
-    layouts = train_gpt2.chunk_layouts(config, ranks, optimizer)
-    asked_for = replace(config, L=1), dtype, type(layouts[0])
-    if (empty := empty_model(config, dtype=dtype, optimizer=optimizer)) is None:
-        warn("new_model has been replaced or needs real weights, so the run ignores its default kernels and store")
-    elif (empty.config, empty.store.dtype, type(empty.store.layouts[0])) != asked_for:
-        warn("new_model sets the shape, dtype or optimizer, but a run's store follows the flags; give a flag instead")
-    store_class = type(empty.store) if empty else Store
-    if settings.offload == "none":
-        on_a_cpu = device.where.type == "cpu" and not device.is_cuda  # the tests' stand-in GPU has CPU tensors
-        if on_a_cpu and store_class is Store and not edits.parts:
-            store_class = FirstWriteStore
-        store = store_class(layouts, device, dtype, k, training)
-    elif store_class is not Store or "Store" in edits.parts:
-        raise UserError("--offload has a store of its own, which would ignore your edit to Store; drop --offload")
-    else:
-        store = offload.OffloadedStore(layouts, device, dtype, k, training, settings)
-    model = train_gpt2.new_model(
-        config,
-        settings.seed,
-        ranks,
-        dtype=dtype,
-        optimizer=optimizer,
-        loss_chunk=settings.loss_chunk,
-        recompute=settings.recompute,
-        k=k,
-        store=store,
-        stored=stored,
-    )
-    if empty:
-        model.k = k  # k already has any change that new_model makes to it
-    if model.muon_lr_factor == Model.muon_lr_factor:
-        model.muon_lr_factor = settings.muon_lr_factor
-    for name in "loss_chunk", "recompute", "muon_lr_factor":
-        if (used := getattr(model, name)) != (reported := getattr(settings, name)):
-            warn(f"new_model sets {name} to {used}, but the run reports {reported}; use --{name} instead of that edit")
-    if isinstance(store, offload.OffloadedStore):
-        store.clock = model.clock
+    if s.recompute and edits.to_block and not s.inference_only and not _recomputes_rightly(model):
+        fix = "make restore_activations repeat the calls of block_forward, or use --recompute 0"
+        raise UserError(f"with your edits, --recompute {s.recompute} changes the gradient; {fix}")
+
+
+def _recomputes_rightly(model: Model) -> bool:
+    """Whether block 0 gets back the activations that it drops, with random weights, so that none is 0 or 1."""
+    arch, k, NH, saved = model.config.arch, model.k, model.config.NH, dict[str, Tensor]()
+    with architectures.seeded(model.t.device), suppress(AttributeError):  # the block lacks one that is dropped
+        w = Tensors(**{name: torch.randn_like(x) / 4 for name, x in vars(model.store.fetch(0, "forward").w).items()})
+        model.store.release(0)
+        x, branch = torch.randn(2, min(8, model.config.maxT), model.config.C).to(model.t.device, model.store.dtype)
+        _, s = arch.block_forward(k, x, branch, w, 1, NH)
+        saved |= {name: x for name, x in vars(s).items() if isinstance(x, Tensor)}
+        s = arch.restore_activations(k, arch.drop_activations(s, model.recompute), w, 1, NH, model.recompute)
+        return not twins.disagreement(vars(s), {x: saved[x] for x in saved.keys() & vars(s)}, twins.TOLERANCE[x.dtype])
+    return False
+
+
+def build_model(config: Config, s: Settings, ranks: Ranks, stored: Stored | None = None) -> Model:
+    """As train_gpt2.main builds it."""
+    k = twins.choose(config, ranks.device, s)
+    store = new_store(config, ranks, s, k)
+    model = train_gpt2.new_model(config, s.seed, ranks, k=k, store=store, stored=stored, **s.for_the_model)
+    apply_settings(model, s)
     return model

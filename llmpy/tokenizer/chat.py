@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dist import UserError
 from llmpy.tokenizer import sandbox
-from llmpy.tokenizer.builtin import BUILT_IN, Tokenizer
+from llmpy.tokenizer.kinds import BUILT_IN, Tokenizer
 from llmpy.tokenizer.loading import CHAT_TEMPLATE, GENERATION, SETTINGS, settings_in, with_fields
 
 # For a model that has no template. Each turn ends with end-of-text, which no typed text can produce.
@@ -124,10 +124,8 @@ class ChatTemplate:
                 self._refuse_a_dropped_turn(turns[: i + 1], where)
                 self._kept_roles.add(roles)
             if not (text.startswith(prompt) and longer[-1:] == [self.stop_id] and longer[: len(ids)] == ids):
-                raise UserError(
-                    f"{where}: the chat template changes a turn when another turn follows, so the answers cannot be "
-                    f"marked; leave the record out, or {_FIX}"
-                )
+                fix = f"so the answers cannot be marked; leave the record out, or {_FIX}"
+                raise UserError(f"{where}: the chat template changes a turn when another turn follows, {fix}")
             start = max(len(os.path.commonprefix([self._ids(prompt), longer])), len(ids), 1)  # type: ignore[type-var]
             scored += [question_is_scored] * (start - len(ids)) + [turn.scored] * (len(longer) - start)
             ids, done = longer, i + 1

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -13,11 +14,9 @@ import numpy as np
 import tokenizers
 
 from dist import UserError
-from llmpy import hub, run_folder
-from llmpy.cache import write_once
+from llmpy import cache, hub, run_folder
 from llmpy.console import warn
-from llmpy.tokenizer.builtin import BUILT_IN, END_OF_TEXT, MAX_VOCAB, Tokenizer
-from llmpy.tokenizer.huggingface import HFTokenizer, MissingTokenizer
+from llmpy.tokenizer.kinds import BUILT_IN, END_OF_TEXT, MAX_VOCAB, HFTokenizer, MissingTokenizer, Tokenizer
 from train_gpt2 import GPT2_VOCAB
 
 SETTINGS, GENERATION, CHAT_TEMPLATE = "tokenizer_config.json", "generation_config.json", "chat_template.jinja"
@@ -67,9 +66,8 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
         is_plain = set(listed) <= {END_OF_TEXT} and not any(x is True for k, x in settings.items() if "add_" in k)
         if is_plain and (built_in := _built_in(json.loads(files.get("vocab.json", b"{}")))):
             return Tokenizer(built_in, files)
-        files = files | {
-            "tokenizer.json": _converted(name, files, settings if config is _AS_WRITTEN else config | settings)
-        }
+        described = settings if config is _AS_WRITTEN else config | settings
+        files = files | {"tokenizer.json": _converted(name, files, described)}
 
     found = HFTokenizer(name, files, V)
     if (size := found.backend.get_vocab_size(with_added_tokens=V is None)) > (V or MAX_VOCAB):
@@ -128,7 +126,7 @@ def _converted(name: str, files: dict[str, bytes], settings: dict[str, Any]) -> 
                 raise UserError(f"{name} has no tokenizer.json, and transformers could not make one ({reason}); {fix}")
             out.write(Path(folder, "tokenizer.json").read_bytes())
 
-    return write_once(["tokenizer", kind, files], write)[0].read_bytes()
+    return cache.write_once(["tokenizer", kind, files], write)[0].read_bytes()
 
 
 class _OnlyData(pickle.Unpickler):
@@ -165,10 +163,7 @@ def _files_of(repo: str, *more: str) -> dict[str, bytes]:
         warn(f"the hub does not answer, so of the tokenizer's files only {', '.join(paths)} are used: {failure}")
     for name in paths.keys() - (_SENTENCEPIECE if "tokenizer.json" in paths else []):
         hub.refuse_lfs_pointer(paths[name])
-    try:
-        return {name: path.read_bytes() for name, path in paths.items()} if paths.keys() & _VOCABULARIES else {}
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}; copy or download it again") from error
+    return {name: path.read_bytes() for name, path in paths.items()} if paths.keys() & _VOCABULARIES else {}
 
 
 def load_tokenizer(name: str, V: int | None = None) -> Tokenizer:
@@ -185,7 +180,8 @@ def load_tokenizer(name: str, V: int | None = None) -> Tokenizer:
     elif path.exists():  # a file with one of the usual names is read with its companions
         files = _files_of(str(path.parent if path.is_file() else path))
     elif hub.HUB_ID.fullmatch(name) and path.suffix not in (".json", ".pkl", ".txt"):
-        hub.refresh(name, _VOCABULARIES)
+        with suppress(UserError):  # whatever its answer, the hub moves the cache to its newest revision
+            hub.fetch(name, SETTINGS)
         files = _files_of(name)
     if not files:
         raise UserError(f"--tokenizer {name}: there is no tokenizer there; {_CHOICES}")

@@ -1,7 +1,4 @@
-"""Renders a chat template, which is a Jinja program that comes with a model, and so cannot be trusted.
-
-This file also runs as a process of its own. That process gets only JSON, and the system limits its time and memory.
-"""
+"""Renders a chat template, which cannot be trusted. This file runs as a process with limited time and memory."""
 
 import json
 import os

@@ -1,37 +1,39 @@
-"""Runs a twin and kernels.py on the same seeded inputs, and compares what they return or change.
-
-That finds a twin that is wrong on this device. The inputs suit the shipped kernels; for edited ones, see probe.py.
-"""
+"""Runs a twin and kernels.py on the same seeded inputs, to find a twin that is wrong on this device."""
 
 import inspect
 import math
 import re
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import kernels
 from dist import fixed_order
 from kernels import Kernels
-from llmpy.architectures import family, functions_of, key_value_heads
+from llmpy.architectures import functions_of, key_value_heads, llama
 from train_gpt2 import Config
 
 # Largest error allowed, as a share of the largest value in the tensor. TF32 products keep only 10 bits, like fp16.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
-# Each op's functions are checked, and replaced, together: a backward reads what its own forward saved.
-OPS = {
-    "encoder": ("encoder_forward", "encoder_backward"),
-    "layernorm": ("layernorm_forward", "layernorm_backward"),
-    "matmul": ("matmul_forward", "matmul_backward"),
-    "attention": ("attention_forward", "attention_backward"),
-    "gelu": ("gelu_forward", "gelu_backward"),
-    "classifier": ("classifier",),
-    "norm": ("sum_of_squares",),
-    "adamw": ("adamw",),
+# The names of what each op's forward returns, and of what its backward returns
+_RESULTS = {
+    "encoder": ("out", ""),
+    "layernorm": ("out x mean rstd", "dx"),
+    "matmul": ("out", "dx"),
+    "attention": ("out lse", "dqkv"),
+    "gelu": ("out", "dx"),
+    "lookup": ("out", ""),
+    "rmsnorm": ("out x rrms", "dx"),
+    "rope": ("out", "dx"),
+    "repeat_kv": ("qkv", "dq dk dv"),
+    "grouped_attention": ("out lse", "dquery dkey dvalue"),
+    "swiglu": ("out", "dgate dup"),
 }
-LLAMA_OPS = ("lookup", "rmsnorm", "rope", "repeat_kv", "grouped_attention", "swiglu")  # their Case needs Llama's Config
+OPS = (*_RESULTS, "head", "classifier", "norm", "adamw", "muon")
 _MAY_CHANGE = {"dout", "dw", "db", "dwte", "dwpe", "lse"}  # the arguments that a forward or a backward may write to
 
 Results = dict[str, Tensor]
@@ -48,7 +50,12 @@ class Case:
 
     def run(self, op: str, k: Kernels) -> Results:
         self._generator.manual_seed(self.seed)
-        return getattr(self, "_" + op)(k)
+        if op not in _RESULTS:
+            return getattr(self, "_" + op)(k)
+        results = self._forward_and_backward(op, k, self._inputs(op, k, again=False))
+        with fixed_order() if op in ("encoder", "lookup") else nullcontext():  # as the step calls it on gathered rows
+            again = self._forward_and_backward(op, k, self._inputs(op, k, again=True))
+        return results | {f"{name}, in a second case,": value for name, value in again.items()}
 
     def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.where, dtype or self.dtype)
@@ -59,116 +66,52 @@ class Case:
     def _tokens(self, below: int, *shape: int) -> Tensor:
         return torch.randint(below, shape, generator=self._generator).to(self.where)
 
-    def _encoder(self, k: Kernels) -> Results:
-        rows, C = min(self.config.V, self.N), self.config.C  # few enough rows that tokens repeat
-        tokens, dwte, dwpe = self._tokens(rows, self.B, self.T), self._gradient(rows, C), self._gradient(self.T + 1, C)
-        out = k.encoder_forward(tokens, self._random(rows, C), self._random(self.T + 1, C))
-        k.encoder_backward(self._random(self.N, C), tokens, dwte, dwpe)
-        with fixed_order():  # as the step calls it on gathered rows
-            k.encoder_backward(self._random(self.N, C), tokens, dwte, dwpe)
-        return {"encoder_forward's out": out, "encoder_backward's dwte": dwte, "encoder_backward's dwpe": dwpe}
+    def _inputs(self, op: str, k: Kernels, again: bool) -> dict[str, Any]:
+        """An op's arguments, by their names. The second case, `again`, takes the other path through a kernel."""
+        config, N, C, random, gradient = self.config, self.N, self.config.C, self._random, self._gradient
+        hs, NKV, rows = C // config.NH, key_value_heads(config), min(config.V, N)  # so few rows that tokens repeat
+        given: dict[str, Any] = {"B": self.B, "NH": config.NH, "NKV": NKV, "hs": hs, "base": 500.0, "eps": 3e-5, "k": k}
+        if op in ("encoder", "lookup"):
+            given |= {"tokens": self._tokens(rows, self.B, self.T), "wte": random(rows, C), "dwte": gradient(rows, C)}
+            return given | {"wpe": random(self.T + 1, C), "dwpe": gradient(self.T + 1, C)}
+        if op in ("layernorm", "rmsnorm"):
+            given |= {"x": random(N, C) + 1, "w": random(C), "b": random(C), "dw": gradient(C), "db": gradient(C)}
+            given["x"][0] *= 1e-3  # a row on which eps matters
+            return given | {name: random(N, C) if again else None for name in ("branch", "dresidual")}
+        if op == "matmul":
+            may_use_onednn = again and self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256
+            n, m = (1024, 512) if may_use_onednn else (24, C)
+            given |= {"x": random(N, m), "w": random(n, m), "dw": gradient(n, m), "db": None if again else gradient(n)}
+            return given | {"b": None if again and hasattr(config, "NKV") else random(n)}
+        if op == "gelu":
+            return {"x": 2 * random(N, 4 * C), "db": gradient(4 * C)}
+        if op == "swiglu":
+            return {name: 2 * random(N, vars(config)["F"]) for name in ("gate", "up")}
+        if op == "rope":
+            return given | {"x": random(N, NKV * hs if again else C), "start": 5 if again else 0}
+        if op == "attention":
+            return given | {"qkv": random(N, 3 * C)}
+        names = ("q", "k", "v") if op == "repeat_kv" else ("query", "key", "value")
+        return given | {name: random(N, heads * hs) for name, heads in zip(names, (config.NH, NKV, NKV))}
 
-    def _layernorm(self, k: Kernels) -> Results:
-        N, C = self.N, self.config.C
+    def _forward_and_backward(self, op: str, k: Kernels, given: dict[str, Any]) -> Results:
         results: Results = {}
-        for skip in False, True:
-            w, dw, db = self._random(C), self._gradient(C), self._gradient(C)
-            branch, dresidual = (self._random(N, C), self._random(N, C)) if skip else (None, None)
-            x = self._random(N, C) + 1
-            x[0] *= 1e-3  # a row on which eps matters
-            out, x, mean, rstd = k.layernorm_forward(x, branch, w, self._random(C))
-            dx = k.layernorm_backward(self._random(N, C), dresidual, x, mean, rstd, w, dw, db)
-            named = _named("layernorm_forward", out=out, x=x, mean=mean, rstd=rstd)
-            named |= _named("layernorm_backward", dx=dx, dw=dw, db=db)
-            results |= {f"{name} with a residual" if skip else name: value for name, value in named.items()}
+        for function, names in zip((f"{op}_forward", f"{op}_backward"), map(str.split, _RESULTS[op])):
+            arguments = inspect.signature(getattr(kernels, function, None) or getattr(llama, function)).parameters
+            returned = getattr(k, function)(*(given[name] for name in arguments))
+            found = dict(zip(names, returned, strict=True)) if len(names) > 1 else dict.fromkeys(names, returned)
+            given = given | found | ({"dout": self._random(*found[names[0]].shape)} if "dout" not in given else {})
+            found |= {name: given[name] for name in arguments if name[:2] in ("dw", "db") and given[name] is not None}
+            if "dquery" in found and self.T == 1:  # dquery and dkey are zero apart from rounding
+                found = {"result": torch.cat(list(found.values()), dim=1)}
+            results |= _named(function, **{name: x for name, x in found.items() if name != "lse"})  # its form is free
         return results
-
-    def _matmul(self, k: Kernels) -> Results:
-        N, C, OC = self.N, self.config.C, 24
-        x, w, dw, db = self._random(N, C), self._random(OC, C), self._gradient(OC, C), self._gradient(OC)
-        out = k.matmul_forward(x, w, self._random(OC))
-        dx = k.matmul_backward(self._random(N, OC), x, w, dw, db)
-        k.matmul_backward(self._random(N, OC), x, w, dw, None)
-        found = _named("matmul_forward", out=out) | _named("matmul_backward", dx=dx, dw=dw, db=db)
-        if family(self.config) == "llama":
-            found["matmul_forward's out, with no bias"] = k.matmul_forward(x, w, None)
-        if self.where.type == "cpu" and self.dtype == torch.float32 and C >= 256:  # a large matrix may go to oneDNN
-            x, w = self._random(N, 512), self._random(1024, 512)
-            found["matmul_forward's out, of a large matrix"] = k.matmul_forward(x, w, self._random(1024))
-        return found
 
     def _head(self, k: Kernels) -> Results:
         Vp = min(self.config.Vp, 1152)
         logits = self._random(self.N, Vp)
         k.head(self._random(self.N, self.config.C), self._random(Vp, self.config.C), logits)
         return _named("head", logits=logits)
-
-    def _attention(self, k: Kernels) -> Results:
-        qkv = self._random(self.N, 3 * self.config.C)
-        out, lse = k.attention_forward(qkv, self.B, self.config.NH)
-        dqkv = k.attention_backward(self._random(*out.shape), qkv, out, lse, self.B, self.config.NH)
-        return _named("attention_forward", out=out) | _named("attention_backward", dqkv=dqkv)
-
-    def _gelu(self, k: Kernels) -> Results:
-        x, db = self._random(self.N, 4 * self.config.C) * 2, self._gradient(4 * self.config.C)
-        out = k.gelu_forward(x)
-        dx = k.gelu_backward(self._random(*x.shape), x, db)
-        return _named("gelu_forward", out=out) | _named("gelu_backward", dx=dx, db=db)
-
-    def _lookup(self, k: Any) -> Results:
-        rows, C = min(self.config.V, self.N), self.config.C
-        tokens, dwte = self._tokens(rows, self.B, self.T), self._gradient(rows, C)
-        out = k.lookup_forward(tokens, self._random(rows, C))
-        k.lookup_backward(self._random(self.N, C), tokens, dwte)
-        with fixed_order():
-            k.lookup_backward(self._random(self.N, C), tokens, dwte)
-        return _named("lookup_forward", out=out) | _named("lookup_backward", dwte=dwte)
-
-    def _rmsnorm(self, k: Any) -> Results:
-        N, C = self.N, self.config.C
-        results: Results = {}
-        for skip in False, True:
-            x, w, dw = self._random(N, C), self._random(C), self._gradient(C)
-            branch, dresidual = (self._random(N, C), self._random(N, C)) if skip else (None, None)
-            x[0] *= 1e-3  # a row on which eps matters
-            out, x, rrms = k.rmsnorm_forward(x, branch, w, 3e-5)
-            dx = k.rmsnorm_backward(self._random(N, C), dresidual, x, rrms, w, dw)
-            named = _named("rmsnorm_forward", out=out, x=x, rrms=rrms) | _named("rmsnorm_backward", dx=dx, dw=dw)
-            results |= {f"{name} with a residual" if skip else name: value for name, value in named.items()}
-        return results
-
-    def _rope(self, k: Any) -> Results:
-        query, key, _ = self._query_key_value()
-        how, results = (self.B, self.config.C // self.config.NH, 500.0), Results()
-        for kind, x in ("queries", query), ("keys", key):
-            results[f"rope_forward's out, for {kind},"] = k.rope_forward(x, *how)
-            results[f"rope_forward's out, for {kind} with start=5,"] = k.rope_forward(x, *how, start=5)
-            results[f"rope_backward's dx, for {kind},"] = k.rope_backward(self._random(*x.shape), *how)
-        return results
-
-    def _query_key_value(self) -> list[Tensor]:
-        hs, NKV = self.config.C // self.config.NH, key_value_heads(self.config)
-        return [self._random(self.N, heads * hs) for heads in (self.config.NH, NKV, NKV)]
-
-    def _grouped_attention(self, k: Any) -> Results:
-        inputs, how = self._query_key_value(), (self.B, self.config.NH, key_value_heads(self.config), k)
-        out, lse = k.grouped_attention_forward(*inputs, *how)
-        grads = k.grouped_attention_backward(self._random(*out.shape), *inputs, out, lse, *how)
-        named = dict(zip(("dquery", "dkey", "dvalue"), grads, strict=True))
-        if self.T == 1:  # dquery and dkey are zero apart from rounding, so compare all three as one tensor
-            named = {"result": torch.cat(grads, dim=1)}
-        return _named("grouped_attention_forward", out=out) | _named("grouped_attention_backward", **named)
-
-    def _repeat_kv(self, k: Any) -> Results:
-        how = self.config.NH, key_value_heads(self.config)
-        qkv = k.repeat_kv_forward(*self._query_key_value(), *how)
-        dq, dk, dv = k.repeat_kv_backward(self._random(self.N, 3 * self.config.C), *how)
-        return _named("repeat_kv_forward", qkv=qkv) | _named("repeat_kv_backward", dq=dq, dk=dk, dv=dv)
-
-    def _swiglu(self, k: Any) -> Results:
-        gate, up, dout = (self._random(self.N, vars(self.config)["F"]) * 2 for _ in range(3))
-        out, (dgate, dup) = k.swiglu_forward(gate, up), k.swiglu_backward(dout, gate, up)
-        return _named("swiglu_forward", out=out) | _named("swiglu_backward", dgate=dgate, dup=dup)
 
     def _classifier(self, k: Kernels) -> Results:
         V, N = self.config.V, min(self.N, 32)
@@ -181,30 +124,23 @@ class Case:
     def _norm(self, k: Kernels) -> Results:
         return _named("sum_of_squares", result=k.sum_of_squares(self._gradient(128 * self.N)))
 
-    def _adamw(self, k: Kernels) -> Results:
-        n = 128 * self.N
-        master, m, v = self._gradient(n), self._gradient(n), self._gradient(n) ** 2
+    def _updates(self, name: str, k: Kernels, n: int, *shapes: Any, **hyper: Any) -> Results:
+        """Three updates, of which the second is skipped."""
+        master, m, v = self._gradient(n) / 4, self._gradient(n) / 4, self._gradient(n) ** 2
         weights = None if self.dtype == self.wide else master.to(self.dtype)
-        hyper: dict[str, Any] = {"lr": 0.5, "beta1": 0.9, "beta2": 0.95, "eps": 0.01, "weight_decay": 0.3}
-        for n_decay, t, divisor, skip in (n - 16, 1, 4, 0), (n, 1, float("nan"), 1), (0, 2, 0.5, 0):
-            scalars = {"t": t, "divisor": divisor, "skip": skip}
-            on_device: dict[str, Any] = {
-                name: torch.full((), x, dtype=self.wide, device=self.where) for name, x in scalars.items()
-            }
-            k.adamw(master, weights, self._gradient(n), m, v, n_decay, **on_device, **hyper)
-        return _named("adamw", master=master, m=m, v=v, weights=master if weights is None else weights)
+        for n_decay, *numbers in (n - 16, 1, 4, 0), (n, 1, math.nan, 1), (0, 2, 0.5, 0):
+            t, hyper["divisor"], hyper["skip"] = (self._gradient().fill_(x) for x in numbers)
+            hyper |= {"t": t} if name == "adamw" else {}
+            getattr(k, name)(master, weights, self._gradient(n), m, *(shapes or (v, n_decay)), **hyper)
+        return _named(name, master=master, m=m, v=v, weights=master if weights is None else weights)
+
+    def _adamw(self, k: Kernels) -> Results:
+        return self._updates("adamw", k, 128 * self.N, lr=0.5, beta1=0.9, beta2=0.95, eps=0.01, weight_decay=0.3)
 
     def _muon(self, k: Kernels) -> Results:
         """The matrices are small for any model, since the work grows as the cube of the width."""
-        shapes: list[tuple[int, ...]] = [(3, 32, 32), (32, 32), (128, 32), (32, 128), (24, 40)]
-        n = sum(map(math.prod, shapes))
-        master, m = self._gradient(n) / 4, self._gradient(n) / 4  # a few times as large as the update
-        weights = None if self.dtype == self.wide else master.to(self.dtype)
-        for scalars in (4, 0), (float("nan"), 1), (0.5, 0):
-            divisor, skip = (torch.full((), x, dtype=self.wide, device=self.where) for x in scalars)
-            grad = self._gradient(n)
-            k.muon(master, weights, grad, m, shapes, divisor=divisor, skip=skip, lr=0.25, beta=0.9, weight_decay=0.3)
-        return _named("muon", master=master, m=m, weights=master if weights is None else weights)
+        shapes = [(3, 32, 32), (32, 32), (128, 32), (32, 128), (24, 40)]
+        return self._updates("muon", k, sum(map(math.prod, shapes)), shapes, lr=0.25, beta=0.9, weight_decay=0.3)
 
 
 def _named(function: str, **tensors: Tensor) -> Results:
@@ -229,7 +165,7 @@ def disagreement(got: Results, expected: Results, tolerance: float, same_dtype: 
 
 
 def tolerance_for(op: str, dtype: torch.dtype, where: torch.device) -> float:
-    multiplies = op in ("matmul", "attention") or op not in (*OPS, "rmsnorm", "rope", "swiglu")
+    multiplies = op in ("matmul", "head", "muon") or "attention" in op or op not in OPS
     return TOLERANCE[torch.float16 if multiplies and where.type == "cuda" and dtype == torch.float32 else dtype]
 
 

@@ -1,14 +1,10 @@
-"""Chooses, for each op, the fastest version that this device has and that may replace the function in kernels.py.
+"""Chooses, for each op that is not edited, the fastest version that agrees with kernels.py on this device."""
 
-A twin is used only if that function is unedited, and only if the two agree on this device.
-"""
-
-import difflib
 import importlib
 import inspect
 import runpy
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,46 +13,42 @@ import torch
 import kernels
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy.architectures import (
-    Edits,
-    default_kernels,
-    find_edits,
-    functions_of,
-    kernel_digest,
-    key_value_heads,
-    op_of,
-    with_config,
-)
+from llmpy.architectures import Edits, find_edits, functions_of, key_value_heads, op_of, with_config
 from llmpy.console import warn
-from llmpy.flags import KERNEL_CHOICES, SpeedFlags
-from llmpy.twins import fused, fused_llama
-from llmpy.twins.cases import LLAMA_OPS, OPS, Case, check
-from llmpy.twins.probe import Probe, shallow
+from llmpy.flags import KERNEL_CHOICES, Settings
+from llmpy.twins import fused
+from llmpy.twins.cases import OPS, Case, check
 from train_gpt2 import Config
 
-TRITON_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw")
-TRITON_LLAMA_OPS = ("rmsnorm", "rope", "swiglu")
 GROUPED_PARTS = {"repeat_kv", "attention"}  # the ops that grouped_attention calls, and that its twins skip
-# With --compile 1. For these ops, a CPU runs the compiled text of kernels.py more slowly than the fused twin.
-_COMPILED_ON_A_CPU = {"gelu": "compiled twin", "adamw": "compiled twin", "classifier": "fused"}
-_MODULES = {"Triton": "llmpy.twins.triton_kernels", "compiled twin": "llmpy.twins.compiled"}  # slow to import
-
+_NOT_COMPILED = ("encoder", "lookup", "matmul", "head", "grouped_attention", "muon")  # they have nothing to fuse
 Functions = dict[str, Callable[..., Any]]
 
 
-class KernelSet(Kernels):
-    chosen: dict[str, str]  # for each op, the name of its version
-    _shown: dict[str, str]  # the version to show in the banner, for each op or function that the step calls
-    stands_for: dict[str, tuple[object, str]]  # each function, with the digest of the code that it replaces
-
-    def __str__(self) -> str:
-        ops: dict[str, list[str]] = {}
-        for op, version in getattr(self, "_shown", self.chosen).items():
-            ops.setdefault(version, []).append(op)
-        for name, (function, digest) in getattr(self, "stands_for", {}).items():
-            if function is getattr(kernels, name, None) and kernel_digest(kernels, name) != digest:
-                ops.setdefault("CHANGED since, through a helper or a constant", []).append(name)
-        return "; ".join(f"{version}: {', '.join(names)}" for version, names in ops.items())
+def versions(op: str, config: Config, device: Device, s: Settings, edits: Edits) -> list[str]:
+    """The versions of an op that are worth trying, best first."""
+    dtype, gpu, hs, T = getattr(torch, s.dtype), device.is_cuda, config.C // config.NH, s.sequence_length
+    half, triton = dtype.itemsize == 2, device.triton and s.kernels != "fused" and dtype != torch.float64
+    in_a_block = triton and not edits.to_block  # Triton checks no shapes, and an edited block may pass it any
+    attention = attention_operators(device, dtype, hs, T, op != "attention" and key_value_heads(config) < config.NH)
+    table = [  # a version, the ops that it has, and whether it suits this run
+        *[(name, ["attention"], s.flash) for name in attention],
+        *[(name, ["grouped_attention"], s.flash and not edits.ops & GROUPED_PARTS) for name in attention],
+        ("fused", ["gelu", "classifier", "adamw"], not gpu),  # on a CPU, these are faster than compiled code
+        ("compiled", [op], s.compile and op not in _NOT_COMPILED),
+        ("Triton", ["classifier", "adamw"], triton),
+        ("Triton", ["layernorm", "gelu", "rmsnorm", "rope", "swiglu"], in_a_block),
+        ("Triton", ["matmul"], in_a_block and half),
+        ("tiled", ["matmul"], not gpu and dtype == torch.bfloat16),
+        ("fused", ["matmul"], half if gpu else not half),
+        ("fused", ["head"], not gpu and not half),
+        ("fused", ["encoder", "lookup"], gpu),  # a CPU always adds in a fixed order, and needs no twin for that
+        ("fused", ["layernorm", "gelu", "classifier", "norm", "adamw", "muon", "rmsnorm", "rope", "swiglu"], True),
+    ]
+    found = [version for version, ops, suits in table if op in ops and suits]
+    if s.kernels == "plain" or device.where.type == "mps" or op in edits.ops:
+        found = [version for version in found if version == "compiled"]
+    return [*dict.fromkeys(found), "plain"]
 
 
 def _prefers_cudnn(device: Device) -> bool:
@@ -67,9 +59,7 @@ def _prefers_cudnn(device: Device) -> bool:
         return False
 
 
-def attention_operators(
-    device: Device, dtype: torch.dtype, hs: int, T: int = fused.CUDNN_TILE, grouped: bool = False
-) -> list[str]:
+def attention_operators(device: Device, dtype: torch.dtype, hs: int, T: int = 0, grouped: bool = False) -> list[str]:
     """The fused attention operators that can take this problem, best first. `grouped` means that NKV is below NH."""
     if not device.is_cuda:
         return ["flash (CPU)"]
@@ -83,152 +73,76 @@ def attention_operators(
     return [name for name in usable if usable[name]]
 
 
-def _versions(op: str, config: Config, device: Device, speed: SpeedFlags, T: int, edits: Edits) -> list[str]:
-    """The versions of an op that are worth trying, best first."""
-    dtype = getattr(torch, speed.dtype)
-    if op not in map(op_of, edits.called):
-        return ["plain"]
-    bare = speed.kernels == "plain" or device.where.type == "mps" or op in edits.ops
-    if op in ("encoder", "lookup"):  # a CPU always adds in a fixed order, so there a twin would make the same calls
-        return ["fused", "plain"] if device.is_cuda and not bare else ["plain"]
-    hs = config.C // config.NH
-    if op == "attention" and speed.flash and not bare:
-        return [*attention_operators(device, dtype, hs, T), "plain"]
-    if op == "grouped_attention":
-        if bare or not speed.flash or edits.ops & GROUPED_PARTS:
-            return ["plain"]
-        return [*attention_operators(device, dtype, hs, T, key_value_heads(config) < config.NH), "plain"]
-    if op == "muon":  # all matmuls, so neither Triton nor the compiler has anything to add
-        return ["plain"] if bare else ["fused", "plain"]
-    wide_on_a_cpu = not device.is_cuda and dtype.itemsize > 2
-    if op == "head":
-        return ["fused", "plain"] if wide_on_a_cpu and not bare else ["plain"]
-    if op == "matmul" and not device.is_cuda and dtype == torch.bfloat16 and not bare:
-        return ["tiled", "plain"]
-    if speed.compile and op in _COMPILED_ON_A_CPU and not device.is_cuda and not bare:
-        return [_COMPILED_ON_A_CPU[op], "compiled"]
-    if speed.compile and op != "matmul":
-        return ["compiled"]
-    if (
-        bare
-        or op in ("attention", "repeat_kv")
-        or (op == "matmul" and not (wide_on_a_cpu or device.is_cuda and dtype.itemsize == 2))
-    ):
-        return ["plain"]
-    if op in TRITON_OPS + TRITON_LLAMA_OPS and speed.kernels != "fused" and device.triton and dtype != torch.float64:
-        return ["Triton", "fused", "plain"]
-    return ["fused", "plain"]
-
-
-def expected(config: Config, device: Device, speed: SpeedFlags, T: int, edits: Edits | None = None) -> dict[str, str]:
-    """What `choose` picks if every twin passes its check."""
-    edits = edits or find_edits(config)
-    ops = [*OPS, "muon"] if getattr(speed, "optimizer", "") == "muon" else OPS
-    ops = [*ops, *(op for op in LLAMA_OPS if op in map(op_of, edits.called))]
-    return {op: _versions(op, config, device, speed, T, edits)[0] for op in ops}
-
-
 def functions(op: str, version: str, spec: object = kernels) -> Functions:
     """One version of one op. What a twin leaves out comes from `spec`, the plain kernels."""
     plain = {name: function for name, function in functions_of(spec).items() if op_of(name) == op}
-    if version in fused.ATTENTION:
-        return {name: fused.ATTENTION[version][name] for name in plain}
     if version == "compiled":
         return {name: _compiled(function) for name, function in plain.items()}
-    if version == "tiled":
-        return plain | {"matmul_backward": fused.tiled_matmul_backward}
-    modules = {"plain": spec, "fused": fused_llama if op in LLAMA_OPS else fused}
-    module = modules.get(version) or importlib.import_module(_MODULES[version])
-    return {name: getattr(module, name, function) for name, function in plain.items()}
+    twins = {"plain": {}, "fused": vars(fused), "tiled": {"matmul_backward": fused.tiled_matmul_backward}}
+    twins |= fused.ATTENTION
+    found = vars(importlib.import_module("llmpy.twins.triton_kernels")) if version == "Triton" else twins[version]
+    return {name: found.get(name, function) for name, function in plain.items()}
 
 
-def choose(
-    config: Config,
-    device: Device,
-    speed: SpeedFlags,
-    T: int,
-    B: int = 2,
-    loss_chunk: int = 0,
-    optimizer: str = "adamw",
-) -> KernelSet:
-    """For micro-batches of B x T tokens. Each twin is first run beside kernels.py, at this model's widths."""
-    if speed.compile:
+class KernelSet(Kernels):
+    chosen: dict[str, str]  # for each op that the step calls, the name of its version
+    stands_for: dict[str, tuple[object, str]]  # each function, with the digest of the edit that it runs, or ""
+
+    def __str__(self) -> str:
+        ops: dict[str, list[str]] = {}
+        for op, version in self.chosen.items():
+            ops.setdefault(version, []).append(op)
+        return "; ".join(f"{version}: {', '.join(names)}" for version, names in ops.items())
+
+
+def choose(config: Config, device: Device, s: Settings) -> KernelSet | None:
+    """Each twin is first run beside kernels.py, at this model's widths. An edited new_model chooses for itself."""
+    spec, edits = Kernels(**config.arch.new_kernels), find_edits(config)
+    if "new_model" in edits.parts:
+        return None
+    if s.compile:
         _require_compiler(device)
-    spec, dtype = default_kernels(config), getattr(torch, speed.dtype)
-    edits, digests = find_edits(config, spec), {name: kernel_digest(spec, name) for name in functions_of(spec)}
-    if optimizer != "muon":
-        edits = replace(edits, called=tuple(name for name in edits.called if name != "muon"))
-    case, chosen = Case(config, 2, 17, dtype, device.where), {}
-    for op in dict.fromkeys([*OPS, *map(op_of, edits.called)]):
-        for version in _versions(op, config, device, speed, T, edits):
-            if (problem := _problem(op, version, spec, case)) is None:
+    ops = [op for op in dict.fromkeys(map(op_of, edits.called)) if op != "muon" or s.optimizer == "muon"]
+    theirs = {} if s.kernels in KERNEL_CHOICES else _checked_file(Path(s.kernels), spec, ops, config, device, s)
+    found, chosen = functions_of(spec), {}
+    for op in ops:
+        if op in map(op_of, theirs):
+            chosen[op] = Path(s.kernels).name
+            continue
+        skips_theirs = op == "grouped_attention" and GROUPED_PARTS & {*map(op_of, theirs)}
+        for version in ["plain"] if skips_theirs else versions(op, config, device, s, edits):
+            if not (problem := _problem(op, version, spec, config, device, s)):
+                found |= functions(op, version, spec)
                 chosen[op] = version
                 break
             warn(f"not using the {version} {op} kernel: {problem}", every_rank=True)
+        if op in edits.ops:
+            chosen[op] = "as edited" if chosen[op] == "plain" else "as edited, compiled"
+    if chosen.get("grouped_attention") in fused.ATTENTION:
+        chosen = {op: version for op, version in chosen.items() if op not in GROUPED_PARTS or op in map(op_of, theirs)}
 
-    found: Functions = {}
-    for op, version in chosen.items():
-        found |= functions(op, version, spec)
-    if edits.changes_calls and device.where.type != "meta":
-        probe = Probe(shallow(config), spec, device, dtype, 1 if T > 256 else 2, T)
-        found |= _check_in_edited_block(found, chosen, probe)
-    shown = {op: version for op, version in chosen.items() if op in map(op_of, edits.called)}
-    shown |= {op: "as edited" if shown[op] == "plain" else "as edited, compiled" for op in shown if op in edits.ops}
-
-    if speed.kernels not in KERNEL_CHOICES:
-        path = Path(speed.kernels)
-        theirs = _checked_file(path, spec, edits, device, Case(config, B, T, dtype, device.where), loss_chunk)
-        if "grouped_attention" in chosen and GROUPED_PARTS & {*map(op_of, theirs)}:
-            found |= functions("grouped_attention", "plain", spec)
-            chosen["grouped_attention"] = shown["grouped_attention"] = "plain"
-        for op in dict.fromkeys(map(op_of, theirs)):
-            found |= (plain := functions(op, "plain", spec)) | {name: theirs[name] for name in plain if name in theirs}
-            chosen[op], displaced = path.name, chosen[op]
-            if missing := [name for name in plain if name not in theirs]:  # forward and backward must match
-                del shown[op]
-                shown |= {name: "plain" if name in missing else path.name for name in plain}
-                if displaced != "plain":
-                    warn(
-                        f"{path} has no {missing[0]}, so that goes back from {displaced} to plain, which is "
-                        "slower; define both to compare speeds"
-                    )
-            else:
-                shown[op] = path.name
-    if chosen.get("grouped_attention") not in (None, "plain", "compiled"):  # a twin, which need not call its parts
-        shown = {op: version for op, version in shown.items() if op not in GROUPED_PARTS or version.endswith(".py")}
-    found = functions_of(spec) | found
-    stands_for = {name: (function, digests[name]) for name, function in found.items()}
-    return KernelSet(**found, chosen=chosen, _shown=shown, stands_for=stands_for)
+    found |= theirs
+    for name in [name for name in found if name.endswith("_backward") and (name in theirs or name == "gelu_backward")]:
+        if edits.to_block or name == "matmul_backward":  # the twin may overwrite dout, which the step may need again
+            found[name] = partial(_preserving_dout, found[name])
+    stands_for = {name: (function, edits.parts.get(name, "")) for name, function in found.items()}
+    return KernelSet(**found, chosen=chosen, stands_for=stands_for)
 
 
-def _problem(op: str, version: str, spec: Kernels, case: Case) -> str | None:
+def _problem(op: str, version: str, spec: Kernels, config: Config, device: Device, s: Settings) -> str | None:
     try:
         twin = spec.replace(**functions(op, version, spec))
     except ImportError as error:
         return str(error)
-    if version in ("plain", "compiled") or case.where.type == "meta":
+    if version in ("plain", "compiled") or device.where.type == "meta":
         return None
-    problem = check(op, twin, spec, case)
-    if version == "cuDNN" and not problem:  # so far only its fallback has run
-        return check(op, twin, spec, Case(case.config, 2, fused.CUDNN_TILE, case.dtype, case.where))
-    return problem
+    lengths = [17, fused.CUDNN_TILE] if version == "cuDNN" else [17]  # at 17, its fallback runs
+    problems = (check(op, twin, spec, Case(config, 2, T, getattr(torch, s.dtype), device.where)) for T in lengths)
+    return next(filter(None, problems), None)
 
 
-def _check_in_edited_block(found: Functions, chosen: dict[str, str], probe: Probe) -> Functions:
-    """Tests the twins in an edited block, which may use them in new ways. Updates `chosen`; returns replacements."""
-    twins = {name: f for name, f in found.items() if chosen[op_of(name)] not in ("plain", "compiled")}
-    problems, overwrite = probe.compare(twins)
-    changed = {name: preserving_dout(found[name]) for name in overwrite}
-    for op, problem in {op_of(name): problem for name, problem in problems.items()}.items():
-        warn(f"not using the {chosen[op]} {op} kernel in the edited block: {problem}", every_rank=True)
-        chosen[op] = "plain"
-        changed |= functions(op, "plain", probe.model.k)
-    return changed
-
-
-def preserving_dout(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a backward function that overwrites its dout, for a caller that needs dout again."""
-    return lambda dout, *args, **kwargs: backward(dout.clone(), *args, **kwargs)
+def _preserving_dout(backward: Callable[..., Any], dout: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return backward(dout.clone(), *args, **kwargs)
 
 
 def read_file(path: Path, spec: object = kernels) -> Functions:
@@ -239,47 +153,32 @@ def read_file(path: Path, spec: object = kernels) -> Functions:
     except Exception as error:  # anything that their code can raise
         raise UserError(f"--kernels {path} does not load: {type(error).__name__}: {error}; correct it") from error
     for name, value in found.items():
-        theirs = inspect.isfunction(value) and value.__module__ == "user_kernels" and not name.startswith("_")
-        if theirs and name not in known:
-            if op_of(name) in LLAMA_OPS and op_of(name) not in map(op_of, known):
-                fix = "give --architecture llama, or a --model that is a Llama"
-                raise UserError(f"{path} defines {name}, which only a Llama has; {fix}")
-            close = difflib.get_close_matches(name, known, n=1)
-            fix = f"did you mean {close[0]}?" if close else f"the kernels are {', '.join(known)}."
-            homes = "kernels.py" if known.keys() <= vars(kernels).keys() else "kernels.py or the architecture's file"
-            raise UserError(f"{path} defines {name}, which is not in {homes}; {fix} Start a helper's name with _")
+        if inspect.isfunction(value) and value.__module__ == "user_kernels" and name[0] != "_" and name not in known:
+            fix = f"its kernels are {', '.join(known)}. Start a helper's name with _"
+            raise UserError(f"{path} defines {name}, which this model does not have; {fix}")
     defined = {name: found[name] for name in known if found.get(name) not in (None, known[name])}
     if not defined:
         raise UserError(f"{path} defines no kernel; define any of {', '.join(known)}")
     return defined
 
 
-def _checked_file(path: Path, spec: Kernels, edits: Edits, device: Device, run: Case, loss_chunk: int) -> Functions:
-    """The file's functions, checked against kernels.py on small inputs and in a step of the run's own shape."""
-    config = run.config
+def _checked_file(path: Path, spec: Kernels, ops: list[str], config: Config, device: Device, s: Settings) -> Functions:
+    """The file's functions, checked against kernels.py on small inputs and at the run's own shape."""
     theirs = {name: with_config(function, config) for name, function in read_file(path, spec).items()}
-    if unused := [name for name in theirs if name not in edits.called]:
-        fix = "use --optimizer muon" if unused[0] == "muon" else "call it in the block"
-        raise UserError(f"{path} defines {unused[0]}, which the step never calls; take it out, or {fix}")
-
-    def refuse(op: str, problem: str) -> UserError:
-        home = "kernels.py" if op in (*OPS, "head", "muon") else "the architecture's file"
-        fix = f"Correct it; or, to change the maths itself, edit {home}"
-        return UserError(f"{op} in {path} is wrong: {problem}. {fix}")
-
-    for op in [op for op in (*OPS, "head", "muon", *LLAMA_OPS) if op in map(op_of, theirs) and op not in edits.ops]:
-        for B, T in (2, 17), (1, 1):
-            if problem := check(op, spec.replace(**theirs), spec, Case(config, B, T, run.dtype, run.where)):
-                raise refuse(op, problem)
-    if device.where.type == "meta":
-        return theirs
-    config = shallow(config, vocabulary=bool({*map(op_of, theirs)} - {"layernorm", "attention", "gelu", "muon"}))
-    optimizer = "muon" if "muon" in edits.called else "adamw"
-    problems, overwrite = Probe(config, spec, device, run.dtype, run.B, run.T, loss_chunk, optimizer).compare(theirs)
-    for name, problem in problems.items():
-        raise refuse(op_of(name), f"at the run's B={run.B} and T={run.T}, {problem}")
-    wanted_again = [name for name in overwrite if edits.changes_calls or name == "matmul_backward"]
-    return theirs | {name: preserving_dout(theirs[name]) for name in wanted_again}
+    for op in dict.fromkeys(map(op_of, theirs)):
+        if op not in ops:
+            fix = "use --optimizer muon" if op == "muon" else "call it in the block"
+            raise UserError(f"{path} defines {op}, which the step never calls; take it out, or {fix}")
+        if op not in OPS or op in find_edits(config).ops:
+            raise UserError(f"{op} is edited or new, so its twin in {path} cannot be checked; edit {op} itself")
+        for B, T in [(2, 17), (1, 1), (s.batch_size, s.sequence_length)] if device.where.type != "meta" else []:
+            case = Case(config, B, T, getattr(torch, s.dtype), device.where)
+            if problem := check(op, spec.replace(**theirs), spec, case):
+                fix = "Correct it; or, to change the maths itself, edit kernels.py or the architecture's file"
+                raise UserError(f"{op} in {path} is wrong at B={B} and T={T}: {problem}. {fix}")
+        if missing := [name for name in functions(op, "plain", spec) if name not in theirs]:
+            warn(f"{path} has no {missing[0]}, so the plain one runs, which is slower; define both to compare speeds")
+    return theirs
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -298,6 +197,5 @@ def _require_compiler(device: Device) -> None:
         torch.compile(lambda x: x + 1)(torch.zeros(2, device=device.where))
     except Exception as error:  # inductor wraps whatever went wrong in classes that change between versions
         needs = "Triton and a C compiler" if device.is_cuda else "a C++ compiler (g++ or clang++, or one named by $CXX)"
-        reason = str(error).strip().splitlines()[0]
-        fix = "install them, or use --compile 0"
+        fix, reason = "install them, or use --compile 0", str(error).strip().splitlines()[0]
         raise UserError(f"--compile 1 needs {needs}, and Python's headers; {fix} ({reason})") from error

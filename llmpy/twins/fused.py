@@ -1,12 +1,12 @@
-"""Twins of kernels.py that call PyTorch's fused operators directly, with no autograd around them.
+"""Twins of kernels.py and llama.py that call PyTorch's fused operators directly, with no autograd around them.
 
 Each has the signature of the function of the same name there. A backward twin may overwrite its `dout`.
 """
 
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -35,11 +35,12 @@ def encoder_backward(dout: Tensor, tokens: Tensor, dwte: Tensor, dwpe: Tensor) -
     B, T = tokens.shape
     dout = dout.to(dwte.dtype)
     dwpe[:T] += dout.view(B, T, -1).sum(0)
-    add_rows(dout, tokens, dwte)
+    lookup_backward(dout, tokens, dwte)
 
 
-def add_rows(dout: Tensor, tokens: Tensor, dwte: Tensor) -> None:
+def lookup_backward(dout: Tensor, tokens: Tensor, dwte: Tensor) -> None:
     """For CUDA. In a fixed order, index_add_ adds a token's rows one by one, which is slow for common tokens."""
+    dout = dout.to(dwte.dtype)
     if torch.are_deterministic_algorithms_enabled():  # sorts by token and sums in parallel, into a new (Vp, C)
         dwte += _aten.embedding_dense_backward(dout, tokens.flatten(), len(dwte), -1, False)
     else:
@@ -96,7 +97,7 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
     if x.dtype != dw.dtype:
         _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
     else:
-        dw.addmm_(dout.T, x, beta=0 if vars(dw).pop("_unwritten", False) else 1)  # see first_writes.py
+        dw.addmm_(dout.T, x)
     return onednn_linear(dout, w.T) if suits_onednn(dout, w) else dout @ w
 
 
@@ -104,10 +105,9 @@ def tiled_matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Te
     """For bf16 on a CPU, whose matmul can only return bf16. Each tile of the product is added to the fp32 dw."""
     if db is not None:
         db += column_sums(dout, db.dtype)
-    store = Tensor.copy_ if vars(dw).pop("_unwritten", False) else Tensor.add_  # see first_writes.py
     rows = max(CPU_DW_TILE // dw.shape[1] // 64, 1) * 64
     for dw_tile, dout_tile in zip(dw.split(rows), dout.T.split(rows)):
-        store(dw_tile, dout_tile @ x)
+        dw_tile += dout_tile @ x
     return dout @ w
 
 
@@ -162,34 +162,17 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x.view(-1, 128), dim=1).square_().sum()
 
 
-def adamw_tile(cpu: bool) -> int:
-    """How many values of the gradient `adamw` divides at a time."""
-    return 1 << 19 if cpu else 1 << 22
-
-
-def adamw(
-    master: Tensor,
-    weights: Tensor | None,
-    grad: Tensor,
-    m: Tensor,
-    v: Tensor,
-    n_decay: int,
-    *,
-    t: Tensor,
-    divisor: Tensor,
-    skip: Tensor,
-    weight_decay: float,
-    **hyper: float,
-) -> None:
+def adamw(master: Tensor, weights: Any, grad: Tensor, m: Tensor, v: Tensor, n_decay: int, **hyper: Any) -> None:
     """The operator's own division would overwrite grad. So we divide, into a tile that stays in the cache."""
-    options: dict[str, Any] = {"amsgrad": False, "maximize": False, "found_inf": skip.float(), **hyper}
-    size, divisor, steps = adamw_tile(grad.is_cpu), divisor.float(), [t.float()]
+    t, divisor, skip = (hyper.pop(name).float() for name in ("t", "divisor", "skip"))
+    size, weight_decay = 1 << 19 if grad.is_cpu else 1 << 22, hyper.pop("weight_decay")
+    options = {"amsgrad": False, "maximize": False, "found_inf": skip, **hyper}
     tile = grad.new_empty(min(size, len(grad)))
     for start, stop, decay in (0, n_decay, weight_decay), (n_decay, len(master), 0.0):
         for first in range(start, stop, size):
             part = slice(first, min(first + size, stop))
             g = torch.div(grad[part], divisor, out=tile[: part.stop - first])
-            torch._fused_adamw_([master[part]], [g], [m[part]], [v[part]], [], steps, weight_decay=decay, **options)
+            torch._fused_adamw_([master[part]], [g], [m[part]], [v[part]], [], [t], weight_decay=decay, **options)
     if weights is not None:
         weights.copy_(master)
 
@@ -217,29 +200,14 @@ def _orthogonalized(x: Tensor) -> Tensor:
     return x
 
 
-def muon(
-    master: Tensor,
-    weights: Tensor | None,
-    grad: Tensor,
-    m: Tensor,
-    shapes: list[tuple[int, ...]],
-    *,
-    divisor: Tensor,
-    skip: Tensor,
-    lr: float,
-    beta: float,
-    weight_decay: float,
-) -> None:
-    """Matrices of one shape, once the tall ones are turned, go through the iteration as a batch.
-
-    Where a GPU computes in bf16, so does the iteration, as in PyTorch's own Muon.
-    """
-    g = grad / divisor
+def muon(master: Tensor, weights: Tensor | None, grad: Tensor, m: Tensor, shapes: list[Any], **hyper: Any) -> None:
+    """Matrices of one shape, once the tall ones are turned, go through the iteration as a batch."""
+    g, skip, beta = grad / hyper["divisor"], hyper["skip"], hyper["beta"]
     torch.where(skip.bool(), m, g, out=g)  # so a skipped update leaves m as it is, and all that follows finite
     m.lerp_(g, 1 - beta)
-    ahead, rate = g.lerp_(m, beta), lr * (1 - skip)
-    master.mul_(1 - rate * weight_decay)
-    half = weights is not None and weights.dtype == torch.bfloat16 and not weights.is_cpu
+    ahead, rate = g.lerp_(m, beta), hyper["lr"] * (1 - skip)
+    master.mul_(1 - rate * hyper["weight_decay"])
+    half = weights is not None and weights.dtype == torch.bfloat16 and not weights.is_cpu  # as in PyTorch's Muon
 
     batches: dict[tuple[int, ...], list[tuple[Tensor, Tensor, float]]] = {}
     sizes = [math.prod(shape) for shape in shapes]
@@ -251,12 +219,65 @@ def muon(
     for batch in batches.values():
         x = torch.cat([direction for _, direction, _ in batch])
         x /= torch.linalg.vector_norm(x, dim=2, keepdim=True).norm(dim=1, keepdim=True).clamp_(min=1e-7)
-        x = x.bfloat16() if half else x
-        x = _orthogonalized(x)
+        x = _orthogonalized(x.bfloat16() if half else x)
         for (w, _, scale), change in zip(batch, x.split([len(w) for w, *_ in batch])):
             w.addcmul_(change, rate, value=-scale)
     if weights is not None:
         weights.copy_(master)
+
+
+def rmsnorm_forward(x: Tensor, branch: Tensor | None, w: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    if branch is not None:
+        x = x + branch
+    length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    rrms = length.square_().div_(x.shape[1]).add_(eps).rsqrt_()
+    return (x * rrms).mul_(w).to(x.dtype), x, rrms
+
+
+def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Tensor, w: Tensor, dw: Tensor) -> Tensor:
+    """With g = dout * rrms, dw is the sum of g * x, and dx is g * w less a multiple of x."""
+    g, w = dout * rrms, w.to(rrms.dtype)
+    product = g * x
+    dw += product.sum(0)
+    multiple = (product @ w)[:, None].mul_(rrms.square()).div_(-x.shape[1])
+    dx = g.mul_(w) if dresidual is None else torch.addcmul(dresidual, g, w, out=g)
+    return dx.addcmul_(x, multiple).to(x.dtype)
+
+
+@lru_cache(2)
+def cos_sin(start: int, T: int, hs: int, base: float, dtype: torch.dtype, where: torch.device) -> list[Tensor]:
+    """Each is (T, 1, hs / 2). All the blocks use the same ones."""
+    wide = torch.promote_types(dtype, torch.float32)
+    i, t = (torch.arange(*ends, dtype=wide, device=where) for ends in ((0, hs // 2), (start, start + T)))
+    angle = t.view(T, 1, 1) * (1 / base ** (2 * i / hs))
+    return [angle.cos().to(dtype), angle.sin().to(dtype)]
+
+
+def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
+    cos, sin = cos_sin(start, len(x) // B, hs, base, x.dtype, x.device)
+    pairs = x.reshape(B, len(x) // B, -1, 2, hs // 2)
+    out = (pairs * cos[:, None]).contiguous()
+    out[:, :, :, 0].addcmul_(pairs[:, :, :, 1], sin, value=-direction)
+    out[:, :, :, 1].addcmul_(pairs[:, :, :, 0], sin, value=direction)
+    return out.view(x.shape)
+
+
+def rope_forward(x: Tensor, B: int, hs: int, base: float, start: int = 0) -> Tensor:
+    return _rotate(x, B, hs, base, start, 1)
+
+
+def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
+    return _rotate(dout, B, hs, base, 0, -1)
+
+
+def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate).mul_(up)
+
+
+def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    dgate = dout * up
+    torch.ops.aten.silu_backward.grad_input(dgate, gate, grad_input=dgate)
+    return dgate, torch.nn.functional.silu(gate).mul_(dout)
 
 
 # Attention. Each operator pads lse differently, and returns extra values that its backward needs. The step gets lse in
@@ -301,17 +322,12 @@ def _attention(usual: _Operators, cudnn: _Operators | None = None) -> dict[str, 
         q, k, v = _heads(qkv, B, 3 * NH).chunk(3, dim=1)
         return torch.cat([g.transpose(1, 2) for g in backward(dout, q, k, v, out, lse)], dim=2).reshape(qkv.shape)
 
-    def grouped_attention_forward(
-        query: Tensor, key: Tensor, value: Tensor, B: int, NH: int, NKV: int, k: Any
-    ) -> tuple[Tensor, Tensor]:
-        return forward(_heads(query, B, NH), _heads(key, B, NKV), _heads(value, B, NKV))
+    def grouped_attention_forward(q: Tensor, k: Tensor, v: Tensor, B: int, NH: int, NKV: int, _: Any) -> Any:
+        return forward(_heads(q, B, NH), _heads(k, B, NKV), _heads(v, B, NKV))
 
-    def grouped_attention_backward(
-        dout: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor,
-        B: int, NH: int, NKV: int, k: Any,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
-        grads = backward(dout, _heads(query, B, NH), _heads(key, B, NKV), _heads(value, B, NKV), out, lse)
-        return tuple(map(_rows, grads))
+    def grouped_attention_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+        out, lse, B, NH, NKV, _ = others
+        return tuple(map(_rows, backward(dout, _heads(q, B, NH), _heads(k, B, NKV), _heads(v, B, NKV), out, lse)))
 
     twins: Any = attention_forward, attention_backward, grouped_attention_forward, grouped_attention_backward
     return {twin.__name__: twin for twin in twins}
@@ -358,10 +374,7 @@ _efficient = (
         do, q, k, v, None, o, lse, seed, offset, 0.0, [True, True, True, False], True
     ),
 )
-_cpu_flash = (
-    lambda q, k, v: _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True),
-    _cpu_flash_backward,
-)
+_cpu_flash = partial(_aten._scaled_dot_product_flash_attention_for_cpu, is_causal=True), _cpu_flash_backward
 
 ATTENTION = {
     "flash (CPU)": _attention(_cpu_flash),
@@ -370,27 +383,7 @@ ATTENTION = {
     "efficient": _attention(_efficient),
 }
 
-_backends_lock, _backends = threading.Lock(), ExitStack()
-_users = 0  # how many calls are inside without_cudnn
 
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """For work whose lengths keep changing: cuDNN builds a plan for each new shape, which takes about 0.4 s.
-
-    Both our twin and PyTorch's scaled_dot_product_attention obey it. PyTorch has one setting for the whole process, so
-    the first thread to enter changes it, and the last to leave restores it.
-    """
-    global _users
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with _backends_lock:
-        if not _users:
-            _backends.enter_context(sdpa_kernel(others))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _backends_lock:
-            _users -= 1
-            if not _users:
-                _backends.close()
+def without_cudnn() -> AbstractContextManager[object]:
+    """For work whose lengths keep changing: cuDNN builds a plan for each new shape, which takes about 0.4 s."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmpy.twins import fused, fused_llama
+from llmpy.twins import fused
 
 # In the interpreter, these work only to the right of a tensor.
 _EPS = tl.constexpr(1e-5)
@@ -34,7 +34,8 @@ def _dense(x: Any) -> Any:
 
 def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """`grid` is the number of programs; triton.cdiv divides and rounds up. A program has 32 x num_warps threads."""
-    kernel[grid](*args, **constants)
+    if not args[0].is_meta:  # the memory predictor runs a step on tensors that have no values
+        kernel[grid](*args, **constants)
 
 
 @triton.jit
@@ -391,7 +392,7 @@ def _rope(
 
 def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
     T, heads = len(x) // B, x.shape[1] // hs
-    cos, sin = fused_llama.cos_sin(start, T, hs, base, torch.float32, x.device)
+    cos, sin = fused.cos_sin(start, T, hs, base, torch.float32, x.device)
     out, n_rows = x.new_empty(x.shape), len(x) * heads
     block = triton.next_power_of_2(hs // 2)
     rows = triton.cdiv(1024, block)  # so that a program rotates 1,024 pairs
