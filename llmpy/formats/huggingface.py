@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dist import Ranks, UserError
-from llmpy import formats, hub, tokenizer
+from llmpy import hub, tokenizer
 from llmpy.architectures import Edits, family, head_name, llama, tables, users_file
+from llmpy.formats import source
 from llmpy.settings import PRESETS
 from train_gpt2 import GPT2_VOCAB, Config, Fill, Layout, Model, MuonLayout
 
@@ -98,7 +99,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def reader(paths: list[Path], config: Config, prefix: str = "") -> Fill:
     """Fills chunks from the tensors whose names begin with `prefix`."""
-    weights = formats.source.Weights(paths, tied_to=stored_name(config, 0, "wte") if head_name(config) == "wte" else "")
+    weights = source.Weights(paths, tied_to=stored_name(config, 0, "wte") if head_name(config) == "wte" else "")
     if not prefix:
         weights.check_unused(stored_names(config))
 
@@ -134,14 +135,14 @@ def _read_config(stored: dict[str, Any], name: str) -> Config:
         values[ours] = float(value) if type(value) is int and type(default) is float else value
         if type(values[ours]) is not type(default):
             raise UserError(f"--model {name} has {key} = {value!r} in its config.json; give a value like {default!r}")
-    formats.source.check_limits(shape := Config(*list(values.values())[:5]), f"--model {name}")
+    source.check_limits(shape := Config(*list(values.values())[:5]), f"--model {name}")
     for key, good in (allowed | {"n_inner": [4 * shape.C], "head_dim": [shape.C // shape.NH]}).items():
         if key in stored and stored[key] not in good:
             raise UserError(f"--model {name} has {key} = {stored[key]!r}, unlike our {kind}; give another model")
     return type(_DEFAULTS[kind])(**values)
 
 
-class Source(formats.source.Source):
+class Source(source.Source):
     """A hub id or a folder. Only config.json is fetched until the weights are asked for."""
 
     def __init__(self, name: str) -> None:
@@ -206,7 +207,7 @@ def whole_chunk(model: Model, l: int, kind: str) -> dict[str, Tensor]:
 
 def check_savable(config: Config) -> None:
     """Refuses, before training, a shape or a table that could not be saved and loaded again."""
-    formats.source.check_limits(config, "the model")
+    source.check_limits(config, "the model")
     if len(stored_names(config)) < sum(map(len, tables(config))):
         raise UserError("a checkpoint would have two tensors of one name; rename the new one in parameter_shapes")
     for name in "wte", head_name(config):

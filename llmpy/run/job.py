@@ -214,8 +214,8 @@ class Job(train_gpt2.Run):
         if isinstance(chats := self._data.val or self._data.train, Conversations) and not s.prompt:
             ids, mask = chats.batch([0])
             question = ids[0, : int(mask[0].int().argmax()) + 1].tolist()
-        how = self._sampling | {"pause": self._pause}
-        how["ends_it"] = lambda token: bool(end_ids) and self._ranks.collect(token in end_ids)[0]  # all stop together
+        how: dict = self._sampling | {"pause": self._pause}
+        how["ends_it"] = lambda token: end_ids and self._ranks.collect(token in end_ids)[0]  # all stop together
         with self._seeded():
             for i in range(s.num_samples):
                 how["seed"] = (s.seed + i * 0x9E3779B1) % 2**32  # far apart, so that nearby seeds share no sample
