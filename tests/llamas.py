@@ -63,9 +63,9 @@ def worst_error(model, expected):
     """Of the loss and of each weight's gradient, relative to that tensor's size."""
     model.store.zero_gradients()
     loss, _ = train_gpt2.forward_backward(model, BATCH)
-    names, V = huggingface.naming(model.config), model.config.V
-    ours = {names.stored_name(l, name): names.as_stored(name, x, V) for (l, name), x in tensors(model, "grad").items()}
-    ours["loss"] = loss
+    ours = {"loss": loss}
+    for (l, name), x in tensors(model, "grad").items():
+        ours[huggingface.stored_name(model.config, l, name)] = huggingface.as_stored(model.config, name, x)
     assert ours.keys() == expected.keys()
     return max(((ours[name] - x).norm() / x.norm()).item() for name, x in expected.items())
 
