@@ -7,9 +7,9 @@ from statistics import median
 import torch
 
 import dist
-from dev.contenders import WARMUP, Result, Workload, race
+from dev.contenders import WARMUP, Result, Workload, default_dtype, is_emulated, race
 from llmpy import machine
-from llmpy.settings import PRESETS, default_dtype
+from llmpy.settings import PRESETS
 
 # On a CPU each rival is timed with our allocator setting, "reuse". PyTorch's own is slower, but leaner.
 RIVALS = ["autograd", "autograd compiled", "transformers"]
@@ -91,9 +91,10 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     device = dist.choose_device(args.device)
     dtype = args.dtype or default_dtype(device)
-    targets, emulated = _CPU_TARGETS[dtype], machine.slow_dtype_warning(device, dtype)
+    targets, emulated = _CPU_TARGETS[dtype], is_emulated(device, dtype)
     cases = args.cases or (_GPU_CASES if device.is_cuda else list(targets))
-    ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2, machine.precision_for(device, 1))
+    with machine.tensor_cores(device, 1):
+        ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2)
     print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")
     print(f"matmul ceiling {ceiling / 1e9:,.0f} GFLOP/s. {args.rounds} alternating rounds after {WARMUP} of warm-up.")
     complete = True

@@ -52,7 +52,7 @@ def main() -> None:
         for model in args.models:
             print(f"\n{model}\n")
             sizes = ["--batch_size", "1", "--sequence_length", "64", "--num_iterations", args.steps]
-            watch(["--model", model, "--input_bin", str(shard), *sizes, *offload])
+            watch(["--model", model, "--input_bin", str(shard), "--output_dir", "none", *sizes, *offload])
     if args.rounds:
         print(f"\n{args.case}, {args.rounds} alternating rounds\n")
         work, offloaded = bench.workload(args.case, "cpu"), f"llm.py --offload disk --offload_dir {args.folder}"

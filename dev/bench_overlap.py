@@ -20,6 +20,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import dist
+import train_gpt2
 from dev import bench, contenders
 from dev.oracle import GPT2
 
@@ -34,7 +35,7 @@ def _steps(work: contenders.Workload, ranks: dist.Ranks) -> dict[str, Callable[[
         changed = copy.copy(model)
         changed.ranks = copy.copy(ranks)
         vars(changed.ranks).update(changes)
-        return partial(contenders.our_step, changed, batches, 1e-4, 0.1)
+        return partial(train_gpt2.train_step, changed, batches, 1e-4, 0.1)
 
     reference = GPT2(work.L, work.NH, work.C, work.config.Vp).to(ranks.device.where)
     ddp = DistributedDataParallel(reference, gradient_as_bucket_view=True)

@@ -5,10 +5,11 @@ Separate processes keep memory and allocator settings apart; stepping them in tu
 
 import json
 import math
+import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,7 @@ import dist
 import train_gpt2
 from llmpy import data, flags, machine
 from llmpy.architectures import llama
-from llmpy.settings import default_dtype, settle
-from llmpy.twins.first_writes import writing_first
+from llmpy.settings import resolve
 from train_gpt2 import GPT2_VOCAB, Config
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,7 +37,23 @@ def text_like(*shape: int, V: int = GPT2_VOCAB, seed: int = 0) -> torch.Tensor:
 
 
 def write_shard(path: Path, count: int, V: int = GPT2_VOCAB) -> None:
-    path.write_bytes(data.shard_header(count) + text_like(count, V=V).numpy().astype("<u2").tobytes())
+    path.write_bytes(data.header(data.SHARD_MAGIC, 1, count) + text_like(count, V=V).numpy().astype("<u2").tobytes())
+
+
+def default_dtype(device: dist.Device) -> str:
+    return "bfloat16" if device.capability >= (8, 0) else "float32"
+
+
+def is_emulated(device: dist.Device, dtype: str) -> bool:
+    """Whether this is a CPU that has no instructions for matmuls in this dtype."""
+    return device.name == "cpu" and dtype != "float32" and not machine.cpu_is_fast_in(dtype)
+
+
+def cached_share() -> float:
+    """The fraction of this process's file reads that came from the page cache. Linux only."""
+    path = Path("/proc/self/io")
+    counts = dict(re.findall(r"(\w+): (\d+)", path.read_text() if path.exists() else ""))
+    return max(0, 1 - int(counts.get("read_bytes", 0)) / max(int(counts.get("rchar", 0)), 1))
 
 
 @dataclass
@@ -72,23 +88,17 @@ class Workload:
 
 def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> train_gpt2.Model:
     """Our model, and the process, as `train_gpt2.py --model d12` with this shape and these flags would make them."""
-    from llmpy.run.model import build_model  # here, so that what it imports does not count in a rival's memory
+    from llmpy.run import build_model  # here, so that what it imports does not count in a rival's memory
 
     ranks = ranks or dist.Ranks(dist.choose_device(work.device))
     shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0"
     dtype = ["--dtype", work.dtype] if work.dtype else []
     asked = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + dtype + extra)
-    settings = settle(asked, work.config, ranks.device, ranks.world)
-    torch.set_float32_matmul_precision(machine.precision_for(ranks.device, settings.tensorcores))
+    settings = resolve(asked, work.config, ranks.device, ranks.world)
+    torch.set_float32_matmul_precision("high" if ranks.device.is_cuda and settings.tensorcores else "highest")
     model = build_model(work.config, settings, ranks)
     machine.reuse_freed_memory()
     return model
-
-
-def our_step(model: train_gpt2.Model, batches: Sequence[train_gpt2.Batch], *rates: float) -> torch.Tensor:
-    """As a run takes it."""
-    with writing_first(model, batches):
-        return train_gpt2.train_step(model, batches, *rates)
 
 
 def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
@@ -103,7 +113,7 @@ def _ours(work: Workload, extra: list[str]) -> Callable[[], object]:
         train_gpt2.forward_backward = reading
     model = build(work, [word for word in extra if word != "item"])
     batches = [(batch, work.mask()) if work.answers else batch for batch in work.batches()]
-    return lambda: our_step(model, batches, 1e-4, 0.1)
+    return lambda: train_gpt2.train_step(model, batches, 1e-4, 0.1)
 
 
 def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where: torch.device) -> Callable[[], None]:
@@ -151,7 +161,8 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
     # Compiled, "sdpa" gets a T x T mask and copies of the keys and values, which rules out flash attention.
     # transformers makes no mask for a name that it does not know, so this is the same function, as it runs eagerly.
     AttentionInterface.register("causal", AttentionInterface()["sdpa"])
-    options = huggingface.naming(work.config).stored_fields(work.config) | {"use_cache": False}
+    files = huggingface.model_files(work.config, work.T, {}, None)
+    options = json.loads(files["config.json"]) | {"use_cache": False}
     options |= {} if work.as_llama else {"activation_function": "gelu_pytorch_tanh"}  # the fused form
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options), attn_implementation="causal")
     model = model.to(work.device).train()
@@ -186,7 +197,7 @@ def _serve(name: str, work: Workload) -> None:
         seconds = (time.perf_counter() - start) / repeats
         repeats = max(1, min(10, round(1 / seconds)))  # short steps run back to back, as they do in training
         peak = torch.cuda.max_memory_allocated() if cuda else machine.peak_resident()
-        print(json.dumps([seconds, peak, machine.cached_share()]), file=answers, flush=True)
+        print(json.dumps([seconds, peak, cached_share()]), file=answers, flush=True)
 
 
 @dataclass

@@ -17,9 +17,9 @@ from PIL import Image
 from torch import Tensor
 
 from dev.contenders import ROOT
+from dev.plot import new_figure
 from lessons import plain
 from lessons.plain import NH, OUTER, C, L, Model, Saved, T, V
-from llmpy.run.plan import new_figure
 from train_gpt2 import Schedule, learning_rate, linear_learning_rate
 
 LINE = "def add_argument(self, name):"

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from dev.contenders import ROOT, write_shard
-from llmpy.tokenizer.builtin import BYTE_VOCAB
+from llmpy.tokenizer import BYTE_VOCAB
 from train_gpt2 import GPT2_VOCAB
 
 TOTAL_SECONDS = 570
@@ -53,6 +53,7 @@ def checks(folder: Path, toy: bool, gpus: int, B: int = 4, triton: bool = True, 
     write_shard(folder / "tokens.bin", 10**6, V)
     train = f"train_gpt2.py --model {model} --batch_size {B} --sequence_length {T} --device {device} --sample_every 0"
     train += f" --input_bin {shlex.quote(str(folder / 'tokens.bin'))} --num_iterations 8 --log_every 4"
+    train += " --output_dir none"  # a later --output_dir takes its place
     inside = shlex.quote(str(folder))
     tests = "-m pytest -q -p no:cacheprovider --tb=short -m gpu tests/gpu/test_on_a_gpu.py -k"
     case, timing = f"{model}:{B}x{T}", f"--device {device} --rounds {1 if toy else 3}"

@@ -2,16 +2,19 @@
 
 It checks whatever kernels.py, train_gpt2.py and the architecture's file say now, in float64, against differences: nudge
 an input a little each way, and the output must move as the backward pass has promised. It first checks each backward
-by itself, on the calls that a real step makes. Then it checks every weight, and then each level of --recompute.
+by itself, on the calls that a real step makes. Then it checks every weight, each level of --recompute, and that no
+gradient is sent to other ranks before it is complete.
 """
 
 import argparse
+import importlib.util
+import sys
 import traceback
 from pathlib import Path
 
 import torch
 
-from llmpy import imports
+import llmpy
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -31,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--trainer {args.trainer} is not a file")
     try:
         if args.trainer:
-            imports.use_trainer(str(args.trainer))
+            _use_trainer(args.trainer)
         from dev import gradcheck_model  # only now, as it imports the trainer
 
         flags = {"architecture": args.architecture, "config": args.config, "model": args.model}
@@ -44,6 +47,15 @@ def main(argv: list[str] | None = None) -> int:
         fault = str(error) if ours else _where_it_arose(error, args.trainer, args.architecture)
     print(f"\nWRONG: {fault}" if fault else "\nright: every gradient matches the forward pass", flush=True)
     return 1 if fault else 0
+
+
+def _use_trainer(path: Path) -> None:
+    spec = importlib.util.spec_from_file_location("the_trainer", path)
+    if not (spec and spec.loader):
+        raise SystemExit(f"error: --trainer {path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    llmpy.use_trainer(vars(module))
 
 
 def _where_it_arose(error: Exception, trainer: Path | None, architecture: str | None) -> str:

@@ -1,25 +1,27 @@
 """For dev.gradcheck: the models and batches that it checks. Each is chosen for a kind of mistake that others hide."""
 
+import argparse
 import dataclasses
-from argparse import Namespace
+import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from dist import Device, UserError
+import train_gpt2
+from dev.probe import Probe
+from dist import UserError
 from llmpy import flags
-from llmpy.architectures import Edits, default_kernels, family, find_edits
-from llmpy.architectures.edits import added_fields
+from llmpy.architectures import Edits, family, find_edits
+from llmpy.architectures.definitions import LLAMA_FIELDS
 from llmpy.architectures.loading import config_class, field_values
-from llmpy.architectures.sources import edited_code
-from llmpy.run import find_model, starting_weights
-from llmpy.run.export import real_tokens
-from llmpy.tokenizer import BYTE_VOCAB
-from llmpy.twins.probe import Probe
-from train_gpt2 import GPT2_VOCAB, Config, Stored
+from llmpy.run import find_model
+from llmpy.tokenizer import BYTE_VOCAB, Tokenizer
+from train_gpt2 import GPT2_VOCAB, Config
 
 # A model, B, T and loss_chunk. Odd sizes find a slip in an index, long ones a window or a second tile, and a deep
 # one a block that is unlike the first.
@@ -32,6 +34,7 @@ SHAPES = [
 ]
 _GAINS = (5, 30, 1000)  # for the norms' outputs. A clamp or a threshold does nothing to small values
 _TRAINED_LENGTH = 48
+GPT2_FIELDS = ("L", "NH", "C", "V", "maxT")
 
 
 class Case(NamedTuple):
@@ -61,11 +64,6 @@ def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
     yield Case(partial(make, Config(1, NH, C, GPT2_VOCAB), 1, 1, 0), "the real vocabulary")
 
 
-def _probe(config: Config, B: int, T: int, loss_chunk: int, stored: Stored | None = None) -> Probe:
-    device = Device(torch.device("cpu"))
-    return Probe(config, default_kernels(config), device, torch.float64, B, T, loss_chunk, stored=stored)
-
-
 def _random(
     cls: type[Config], fields: dict[str, Any], shape: Config, B: int, T: int, loss_chunk: int,
     other_fields: bool = False, gain: int = 1,
@@ -79,7 +77,7 @@ def _random(
     except UserError as error:
         raise Refused(str(error)) from error
     edits = find_edits(config)  # also explains a mistake in parameter_shapes, on which new_model would fail
-    probe = _probe(config, B, T, loss_chunk)
+    probe = Probe(config, B, T, loss_chunk)
     for chunk in probe.model.store.chunks.values():
         for weight in vars(chunk.w).values():
             if weight.dim() < 2:  # the norms' scales, and the biases
@@ -89,6 +87,12 @@ def _random(
     elif B * T >= config.V:  # every token is a target
         probe.batch[:, 1:] = (torch.randperm(B * T) % config.V).view(B, T)
     return probe
+
+
+def added_fields(config: Config) -> dict[str, Any]:
+    """The fields that the shipped Config of this family does not have."""
+    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in stock}
 
 
 def _other_fields(config: Config) -> dict[str, Any]:
@@ -101,21 +105,53 @@ def _other_fields(config: Config) -> dict[str, Any]:
     return moved | grouped if family(config) == "llama" else moved
 
 
+def _integers_in(value: object, module: dict[str, Any], seen: set[int]) -> Iterator[int]:
+    """The whole numbers in a value. For a function, also those in the globals and the helpers that it uses."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inside: list[object] = []
+    if type(value) is int:
+        yield value
+    elif isinstance(value, tuple | list | set | frozenset):
+        inside = list(value)
+    elif isinstance(value, CodeType):
+        inside = [value.co_consts, *map(module.get, value.co_names)]
+    elif inspect.isfunction(value):
+        function = inspect.unwrap(value)
+        module, inside = function.__globals__, [function.__code__, function.__defaults__]
+        inside += (function.__kwdefaults__ or {}).values()
+    for item in inside:
+        yield from _integers_in(item, module, seen)
+
+
 def _special_tokens(probe: Probe, edits: Edits) -> torch.Tensor:
     """A row with the first and last ids, GPT-2's line break, and every id that the edited code mentions."""
     config = probe.model.config
-    mentioned = {x for one in edited_code(config, probe.model.k, edits) for x in one.integers}
+    functions = vars(train_gpt2) | vars(config.arch) | vars(probe.model.k)
+    mentioned = set(_integers_in([functions.get(name.split(" in ")[0]) for name in edits.parts], {}, set()))
     mentioned |= {x for x in added_fields(config).values() if type(x) is int}
     ids = sorted(x for x in {0, 1, 2, 198, config.V - 1, *mentioned} if 0 <= x < config.V)
     return torch.tensor([[ids[-1], *ids, ids[0]]])[:, : config.maxT + 1]
 
 
-def _trained(asked: Namespace) -> Probe:
-    source, config, tokenizer, _ = find_model(asked)
-    if source is None:
+def _real_tokens(tokenizer: Tokenizer, V: int, count: int) -> torch.Tensor:
+    """A batch of one row: English and code from the standard library. Random ids, if there is no tokenizer."""
+    ids = torch.randint(V, (count,), generator=torch.Generator().manual_seed(0))
+    with suppress(UserError):
+        text = [i for i in tokenizer.encode(inspect.getsource(argparse)).tolist() if i < V][:count]
+        ids[: len(text)] = torch.tensor(text, dtype=torch.int64)
+    if tokenizer.eot is not None and tokenizer.eot < V:
+        ids[count // 4] = tokenizer.eot  # an edit may treat the start of a document specially
+    return ids[None]
+
+
+def _trained(asked: flags.Settings) -> Probe:
+    origin = find_model(asked)
+    if origin.source is None:
         raise UserError(f"--model {asked.model} has no trained weights; drop the flag, or give --shape")
-    probe = _probe(config, 1, 1, 0, starting_weights(source, 0, asked.model))
+    probe = Probe(config := origin.config, 1, 1, 0, origin.weights(0))
     for chunk in probe.model.store.chunks.values():
         chunk.m = chunk.v = None  # no update is made, and in float64 they are large
-    probe.batch = real_tokens(tokenizer, config.V, min(_TRAINED_LENGTH, config.maxT) + 1)
+    probe.batch = _real_tokens(origin.tokenizer, config.V, min(_TRAINED_LENGTH, config.maxT) + 1)
     return probe

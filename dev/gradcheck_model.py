@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from typing import Any
 
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 import train_gpt2
-from dev.gradcheck_cases import Refused, cases
+from dev.gradcheck_cases import GPT2_FIELDS, Refused, added_fields, cases
 from dev.gradcheck_ops import Call, Miss, belongs_to, check_classifier, check_pair, guess_calls, miss
+from dev.probe import Probe, argument_names, as_tuple, copied, watched
 from kernels import Kernels
-from llmpy.architectures import describe_fields, family
-from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, added_fields, find_edits, functions_of, op_of
+from llmpy.architectures import family, find_edits, functions_of, llama, op_of
 from llmpy.architectures.loading import check_definitions
-from llmpy.twins.probe import Probe, argument_names, as_tuple, copied, watched
+from llmpy.twins.cases import OPS
 
 _ROUGH = "is too rough for differences; keep it in float64 when it is given that, with _wide in place of .float()"
 
@@ -49,7 +49,9 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
                 edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
-            shape += describe_fields(config)
+            shape += "".join(
+                f", {x.name}={getattr(config, x.name)!r}" for x in fields(config) if x.name not in GPT2_FIELDS
+            )
             shape += f", {special}" if special else ""
             print(f"\n{shape}", flush=True)
             calls = _record(probe)
@@ -75,14 +77,13 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
         return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
     if constant := [name for name, values in tried.items() if len(values) == 1]:
         print(f"\nnote: only one value of {', '.join(constant)} was checked; to check another, give --config")
-    k, shipped = probe.model.k, STOCK_KERNELS | (STOCK_LLAMA if family(config) == "llama" else {})
-    return _check_uncalled(k, {name for name in functions_of(k) if name not in {*checked, *shipped}})
+    k, shipped = probe.model.k, [op for op in OPS if family(config) == "llama" or not hasattr(llama, f"{op}_forward")]
+    return _check_uncalled(k, {name for name in functions_of(k) if name not in checked and op_of(name) not in shipped})
 
 
 def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str | None:
     L, T = probe.model.config.L, probe.batch.shape[1] - 1
-    with probe.same_random_numbers() as use:
-        loss = train_gpt2.forward_backward(probe.model, probe.batch)[0]
+    loss = probe.forward_backward()
     if not loss.isfinite():
         for call in found.calls:
             if any(isinstance(x, Tensor) and not x.isfinite().all() for x in call.results):
@@ -102,9 +103,14 @@ def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str 
         found.warnings.append("a token's loss depends on later tokens, so the model can cheat")
     for level in (1, 2, 3) if T < 1000 else (3,):
         if corrupted := probe.corrupted_by(level):
-            if not (use.rng_was_used and level == 3):
+            if not (level == 3 and probe.uses_random_numbers()):
                 return f"restore_activations does not repeat the forward pass: --recompute {level} {corrupted}"
             found.warnings.append("--recompute 3 would draw other random numbers, so a run will refuse it")
+    if T < 1000 and (name := probe.sent_too_early()):
+        return (
+            f"backward adds to the gradient of {name} after ranks.reduce has sent its chunk, or never sends it, so "
+            "with --overlap 1 the ranks would drift apart; move that call after the last addition"
+        )
     return None
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmpy.twins.probe import as_tuple, copied
+from dev.probe import as_tuple, copied
 
 TOLERANCE = 1e-6  # of a gradient's norm. Right ones are off by 1e-8 or less, and a slip of 1% by 1e-4 or more
 _NUDGES = (1e-5, 1e-7, 1e-3, 1e-9)  # a smaller one steps over fewer kinks, such as ReLU's; a larger one drowns rounding

@@ -8,6 +8,7 @@ from dev.lab import Sizes, Timed, Version, is_edited, run
 from kernels import Kernels
 from llmpy import twins
 from llmpy.architectures import key_value_heads
+from llmpy.twins.choice import attention_operators
 
 VERSIONS = [
     Version("plain", "llama.py: a copy of the keys and values for each head, and then the trainer's attention."),
@@ -20,7 +21,7 @@ VERSIONS = [
 def timed(s: Sizes) -> Timed:
     N, C, NH, NKV = s.B * s.T, s.config.C, s.config.NH, key_value_heads(s.config)
     (query, dout), (key, value) = s.random(2, N, C), s.random(2, N, C // NH * NKV)
-    operators = twins.attention_operators(dist.choose_device(s.where.type), s.dtype, C // NH, s.T)
+    operators = attention_operators(dist.choose_device(s.where.type), s.dtype, C // NH, s.T)
 
     @cache
     def how(k: Kernels) -> tuple[int, int, int, Kernels]:

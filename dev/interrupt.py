@@ -89,7 +89,7 @@ def _rows(folder: Path) -> list[dict[str, float]]:
 
 
 def _saved(folder: Path) -> int:
-    return max((run_folder.step_of(path) for path in run_folder.checkpoints(folder)), default=0)
+    return max((int(path.name.removeprefix("step_")) for path in run_folder.checkpoints(folder)), default=0)
 
 
 def _round(kind: str, folder: Path, world: int, dice: random.Random) -> None:
@@ -143,7 +143,8 @@ def interrupt(scratch: Path, world: int, rounds: int, seed: int) -> Counter[str]
     dice, counts = random.Random(f"{seed}:{world}"), Counter[str]()
     for name, count in ("train", 900), ("val", 300):  # so little that the best checkpoint is not the last
         tokens = np.cumsum(np.random.default_rng(count).integers(1, 6, count)) % 200
-        (scratch / f"{name}.bin").write_bytes(data.shard_header(count) + tokens.astype("<u2").tobytes())
+        header = data.header(data.SHARD_MAGIC, 1, count)
+        (scratch / f"{name}.bin").write_bytes(header + tokens.astype("<u2").tobytes())
     expected = _finish(scratch / f"alone_{world}", world)
     kinds = [kind for _ in range(0, rounds, len(KINDS)) for kind in dice.sample(KINDS, len(KINDS))][:rounds]
     for i, kind in enumerate(kinds, 1):

@@ -21,17 +21,18 @@ from torch import Tensor
 import dist
 import kernels
 from dev import bench, contenders
+from dev.probe import watched
 from dist import Device, UserError
 from kernels import Kernels
 from llmpy import machine, twins
-from llmpy.architectures import family, functions_of, key_value_heads, llama, op_of
-from llmpy.architectures.edits import STOCK_KERNELS, STOCK_LLAMA, kernel_digest
+from llmpy.architectures import family, find_edits, key_value_heads, llama, op_of
 from llmpy.console import warn
-from llmpy.report.roofline import Work, least_work, measure_limits
-from llmpy.settings import default_dtype
-from llmpy.twins.cases import LLAMA_OPS, TOLERANCE, Case, check, disagreement, guarded
+from llmpy.report import Limits, Work, least_work
+from llmpy.twins.cases import TOLERANCE, Case, check, disagreement, guarded
+from llmpy.twins.choice import GROUPED_PARTS, attention_operators, read_file
 from train_gpt2 import Config
 
+LLAMA_OPS = ["lookup", "rmsnorm", "rope", "repeat_kv", "grouped_attention", "swiglu"]
 OPS = ["encoder", "layernorm", "matmul", "gelu", "attention", "head", "classifier", "norm", "adamw", "muon"]
 OPS += LLAMA_OPS
 AWKWARD = [(Config(1, 1, 8, 2), 1, 1), (Config(1, 3, 24, 129), 3, 7), (Config(1, 5, 200, 1001), 1, 131)]  # and B, T
@@ -88,9 +89,10 @@ def _awkward(op: str) -> Sequence[tuple[Config, int, int]]:
 
 
 def is_edited(op: str) -> bool:
-    spec, stock = plain_kernels(), STOCK_KERNELS | STOCK_LLAMA
-    ops = {op, *twins.GROUPED_PARTS} if op == "grouped_attention" else {op}
-    return any(kernel_digest(spec, name) != stock.get(name) for name in functions_of(spec) if op_of(name) in ops)
+    """One of Llama's ops counts as edited if you have added it to kernels.py."""
+    ops = {op, *GROUPED_PARTS} if op == "grouped_attention" else {op}
+    edited = find_edits(Config(1, 1, 2)).ops | find_edits(llama.Config(1, 1, 2)).ops
+    return bool(ops & {*edited, *(name for name in LLAMA_OPS if hasattr(kernels, f"{name}_forward"))})
 
 
 def _interpreting() -> bool:
@@ -102,7 +104,7 @@ def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
     name, hs = version.functions, sizes.config.C // sizes.config.NH
     if name in ("flash (CPU)", "flash", "cuDNN", "efficient"):
         grouped = op == "grouped_attention"  # its checks have fewer key-value heads, whatever the timed size has
-        can_run = name in twins.attention_operators(device, sizes.dtype, hs, sizes.T, grouped)
+        can_run = name in attention_operators(device, sizes.dtype, hs, sizes.T, grouped)
     elif name == "fused" and (op == "head" or (op == "matmul" and not device.is_cuda)):
         can_run = not device.is_cuda and sizes.dtype.itemsize > 2
     elif op == "matmul" and name in ("fused", "Triton"):
@@ -181,7 +183,7 @@ def _right_ones(
     """The versions to time, by number and name as two cells of the table; and whether any version was wrong."""
     spec, edited = plain_kernels(), is_edited(op)
     plain, right, wrong = twins.functions(op, "plain", spec), {}, False
-    files = [Version(twins.read_file(path, spec), "Your file.", torch.float32, path.name) for path in args.files]
+    files = [Version(read_file(path, spec), "Your file.", torch.float32, path.name) for path in args.files]
     for number, version in enumerate(versions + files, 1):
         functions, ours = version.functions, number <= len(versions)
         about = f"[{version.name}] {version.gain}" if version.name else version.gain
@@ -196,7 +198,7 @@ def _right_ones(
         if obstacle:
             print(f"{number}. {obstacle}. {about}")
             continue
-        functions = twins.read_file(functions, spec) if isinstance(functions, Path) else functions
+        functions = read_file(functions, spec) if isinstance(functions, Path) else functions
         k = spec.replace(**twins.functions(op, functions, spec) if isinstance(functions, str) else functions)
         found = problem(op, k, version.dtype or sizes.dtype, device.where)
         if not (found or ours):  # a fault may begin past the lengths that `problem` tries
@@ -231,7 +233,7 @@ def work_of(call: Callable[[Any], object], k: Kernels) -> Work:
         found.append(least_work(name, *args, **kwargs))
         return result
 
-    call(twins.watched(k, note))
+    call(watched(k, note))
     return found[-1]
 
 
@@ -243,11 +245,11 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
         config = case.config
         if op in LLAMA_OPS and family(config) != "llama":
             config = llama.Config(config.L, config.NH, config.C)
-        dtype_name = args.dtype or default_dtype(device)
+        dtype_name = args.dtype or contenders.default_dtype(device)
         dtype = getattr(torch, dtype_name)
         multiplies = op in ("matmul", "attention", "grouped_attention", "head")
-        if multiplies and (slow := machine.slow_dtype_warning(device, dtype_name)):
-            warn(slow)
+        if multiplies and contenders.is_emulated(device, dtype_name):
+            warn(f"{dtype_name} matmuls are emulated on this CPU, so they are slow; for speed, use --dtype float32")
         sizes = Sizes(config, case.B, case.T, dtype, device.where)
         machine.reuse_freed_memory()
         widths = f", NH={config.NH}, NKV={key_value_heads(config)}, F={vars(config)['F']}" if op in LLAMA_OPS else ""
@@ -265,7 +267,7 @@ def _run(op: str, versions: list[Version], timed: Callable[[Sizes], Timed], args
 
     if op == "muon" and not device.is_cuda:  # a CPU iterates in fp32, whatever the weights' dtype
         dtype = torch.float32
-    limits = measure_limits(device.where, dtype)
+    limits = Limits(machine.matmul_ceiling(device.where, dtype), machine.copy_ceiling(device.where))
     print(f"\nThe limits, as measured here: {limits}")
     print(f"\n| Pass | Version | Name | ms | GB/s | GFLOP/s | Limit | Share of the limit |\n{'|---' * 8}|")
     passes = timed(sizes)
@@ -290,7 +292,7 @@ def main(argv: list[str] | None = None) -> int:
     modules = {op: importlib.import_module(f"dev.{op}") for op in OPS}
     args = _arguments({op: module.VERSIONS for op, module in modules.items()}, argv)
     try:
-        wanted = {op_of(name) for path in args.files for name in twins.read_file(path, plain_kernels())} or {*OPS}
+        wanted = {op_of(name) for path in args.files for name in read_file(path, plain_kernels())} or {*OPS}
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
     if unknown := sorted(wanted - {*OPS}):

@@ -3,20 +3,27 @@
 import argparse
 import math
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dist import UserError
-from llmpy.console import encodable
-from llmpy.run.plan import new_figure
+from llmpy.console import safe_printing
 from llmpy.run_folder import read_metrics
 
 PANELS = {"loss": "training loss", "val_loss": "validation loss", "grad_norm": "gradient norm"}
 PANELS |= {"tokens_per_s": "tokens/s", "hellaswag": "HellaSwag accuracy"}
 _AXES = {"step": "step", "tokens": "tokens trained on", "time": "seconds in training steps"}
+
+
+def new_figure(width: float, height: float) -> Any:
+    """A figure from matplotlib, which is optional. It needs no screen."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UserError("drawing needs matplotlib; run pip install matplotlib") from error
+    return Figure(figsize=(width, height), dpi=100, layout="constrained")
 
 
 def read(run: Path) -> list[dict[str, Any]]:
@@ -79,7 +86,8 @@ def main(argv: list[str] | None = None) -> None:
         draw({run: read(Path(run)) for run in args.runs}, args.x).savefig(args.output)
     except (UserError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
-    print(encodable(f"wrote {args.output}", sys.stdout))
+    with safe_printing():
+        print(f"wrote {args.output}")
 
 
 if __name__ == "__main__":

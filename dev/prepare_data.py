@@ -23,10 +23,9 @@ from llmpy import data, hub
 from llmpy.console import safe_printing, warn
 from llmpy.data import Files, Reading, Shard
 from llmpy.data.documents import Piece, read_pieces
-from llmpy.data.files import splits_in
-from llmpy.data.inputs import without_copies
+from llmpy.data.inputs import splits_in, without_copies
 from llmpy.data.tokens import tokenize
-from llmpy.report.banner import describe_files
+from llmpy.report import describe_files
 from llmpy.tokenizer import Tokenizer, load_tokenizer
 from llmpy.tokenizer.loading import BESIDE_SHARDS
 
@@ -91,7 +90,7 @@ def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]
                     counts[path] += file.write(tokens[:room].astype("<u2").tobytes()) // 2
                     tokens = tokens[room:] if len(tokens) > room else next(arrays, None)
                 file.seek(0)
-                file.write(data.shard_header(counts[path]))
+                file.write(data.header(data.SHARD_MAGIC, 1, counts[path]))
                 file.flush()
                 os.fsync(file.fileno())
         if not any("_train" in path.name for path in counts):
@@ -210,7 +209,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv, argparse.Namespace(loss_on="all"))
     if not all(0 < n <= MAX_SHARD_TOKENS for n in (args.shard_tokens, args.val_tokens) if n is not None):
         parser.error(f"a shard holds from 1 to {MAX_SHARD_TOKENS} tokens; change --shard_tokens or --val_tokens")
-    with safe_printing(own_process=argv is None):
+    with safe_printing():
         try:
             _prepare(args)
         except (UserError, OSError) as error:

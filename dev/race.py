@@ -25,16 +25,13 @@ import dist
 import llmpy
 import train_gpt2
 from dev import prepare_data
-from dev.contenders import ROOT, WARMUP, our_step
+from dev.contenders import ROOT, WARMUP
+from dev.plot import new_figure
 from dist import UserError
-from llmpy import flags, machine
-from llmpy.architectures.edits import find_edits
-from llmpy.console import safe_printing
+from llmpy import flags, machine, memory, run, settings
+from llmpy.architectures import find_edits
 from llmpy.data import Dataset
-from llmpy.errors import exit_status
-from llmpy.run.job import Job, prepare
-from llmpy.run.model import build_model
-from llmpy.run.plan import new_figure
+from llmpy.flags import Settings, flags_from
 
 _ROUNDS = 20
 _VALIDATED = {0, 2, 4, 6, 8, 10, 12, 14, 16, 17, 18, 19, 20}  # after these rounds: a race is decided near its end
@@ -45,7 +42,7 @@ _RECIPES = {  # nanoGPT's settings, and two that were tuned for this task
     "--schedule linear --cooldown_frac 0.4",
     "muon": "--num_iterations 500",
 }
-_OF_A_RECIPE = {*flags.GROUPS["Optimizer"], "num_iterations"}
+_OF_A_RECIPE = {*flags_from("optimizer", "beta2"), "num_iterations"}
 _TITLES = {"autograd": "autograd, AdamW", "adamw": "llm.py, AdamW", "muon": "llm.py, Muon"}
 
 
@@ -61,19 +58,18 @@ class _Point(NamedTuple):
 _Runner = tuple[Callable[[list[torch.Tensor], float], object], Callable[[torch.Tensor], torch.Tensor]]
 
 
-def _ours(job: Job, model: train_gpt2.Model) -> _Runner:
-    s = job.settings
+def _ours(s: Settings, model: train_gpt2.Model) -> _Runner:
     return (
-        lambda batches, lr: our_step(model, batches, lr, s.weight_decay, s.grad_clip, s.beta2),
+        lambda batches, lr: train_gpt2.train_step(model, batches, lr, s.weight_decay, s.grad_clip, s.beta2),
         lambda batch: train_gpt2.token_losses(model, batch).sum(),
     )
 
 
-def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
+def _autograd(s: Settings, ours: train_gpt2.Model) -> _Runner:
     """The usual well-tuned loop, as in dev.bench, from the weights that ours has."""
     from dev.oracle import GPT2, adamw
 
-    s, config, where = job.settings, job.config, ours.ranks.device.where
+    config, where = ours.config, ours.ranks.device.where
     if edited := find_edits(config).to_forward_pass:
         raise UserError(f"autograd's model is GPT-2, and yours differs in {', '.join(edited)}; undo that edit")
     model = GPT2(config.L, config.NH, config.C, config.V if where.type == "cpu" else config.Vp, s.sequence_length)
@@ -99,12 +95,12 @@ def _autograd(job: Job, ours: train_gpt2.Model) -> _Runner:
     return step, torch.no_grad()(lambda batch: loss(batch) * batch[:, 1:].numel())
 
 
-def _described(name: str, job: Job) -> str:
+def _described(name: str, s: Settings, config: train_gpt2.Config) -> str:
     """The recipe with its defaults filled in."""
     idle = {"optimizer"} | ({"muon_lr_factor"} if name != "muon" else set())
-    idle |= {"cooldown_frac"} if job.settings.schedule != "linear" else set()
-    recipe = " ".join(f"{flag}={getattr(job.settings, flag)}" for flag in [*sorted(_OF_A_RECIPE - idle), "compile"])
-    edited = {} if name == "autograd" else find_edits(job.config).parts
+    idle |= {"cooldown_frac"} if s.schedule != "linear" else set()
+    recipe = " ".join(f"{flag}={getattr(s, flag)}" for flag in [*sorted(_OF_A_RECIPE - idle), "compile"])
+    edited = {} if name == "autograd" else find_edits(config).parts
     return f"{_TITLES[name]}: {recipe}" + (f"; edited: {', '.join(edited)}" if edited else "")
 
 
@@ -113,22 +109,27 @@ def _serve(name: str, options: list[str]) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     asked = flags.parse(options)
     ranks = dist.Ranks(dist.choose_device(asked.device), alone=True)
-    job = prepare(asked, ranks)
-    s, train, val = job.settings, job.train, job.val
+    origin = run.find_model(asked := run.complete(asked))
+    config, (asked, data) = origin.config, run.open_data(asked, origin)
+    s = settings.resolve(asked, config, ranks.device, 1, rows=data.train.rows if data.train else 0)
+    s, _ = memory.fit(s, memory.MemoryPredictor(config, ranks.device, 1))
+    s, train, val = run.check(s, origin, data, ranks), data.train, data.val
     if not (train and val):
         raise UserError("a race needs data to validate on; give --input_val_bin, --input_val_text or a longer text")
     if not (isinstance(train, Dataset) and isinstance(val, Dataset)):
         raise UserError("a race scores every token of a text; give no chats, and drop --loss_on")
     if s.optimizer != ("muon" if name == "muon" else "adamw") or s.num_iterations < _ROUNDS:
         raise UserError(f"{_TITLES[name]} takes no --optimizer, and at least {_ROUNDS} --num_iterations; change that")
-    torch.set_float32_matmul_precision(machine.precision_for(ranks.device, s.tensorcores))
+    torch.set_float32_matmul_precision("high" if ranks.device.is_cuda and s.tensorcores else "highest")
     machine.reuse_freed_memory()
     B, rows = s.batch_size, s.total_batch_size // s.sequence_length
     val_rows = s.validation_rows(val.rows)
     held_out = [val.batch(val_rows[first : first + B]) for first in range(0, len(val_rows), B)]
 
+    stored = origin.weights(s.seed)
+
     def new_runner() -> _Runner:
-        return (_autograd if name == "autograd" else _ours)(job, build_model(job.config, s, ranks, job.stored))
+        return (_autograd if name == "autograd" else _ours)(s, run.build_model(config, s, ranks, stored))
 
     step, summed_loss = new_runner()
     for _ in range(WARMUP):  # so that loading operators and compiling are not timed
@@ -136,7 +137,7 @@ def _serve(name: str, options: list[str]) -> None:
     del step, summed_loss
     step, summed_loss = new_runner()
 
-    print(_described(name, job), file=answers, flush=True)
+    print(_described(name, s, config), file=answers, flush=True)
     done, seconds, schedule = 0, 0.0, s.for_the_loop
     for round_, _ in enumerate(sys.stdin):
         start = time.perf_counter()
@@ -157,7 +158,7 @@ def _serve(name: str, options: list[str]) -> None:
 
 
 def _race(options: dict[str, list[str]], introduce: bool) -> dict[str, list[_Point]]:
-    serve = [sys.executable, "-c", "import sys, dev.race; sys.exit(dev.race._runner())"]
+    serve = [sys.executable, "-c", "import dev.race; dev.race._runner()"]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     pipes["env"] = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     curves: dict[str, list[_Point]] = {name: [] for name in options}
@@ -182,8 +183,9 @@ def _race(options: dict[str, list[str]], introduce: bool) -> dict[str, list[_Poi
     return curves
 
 
-def _runner() -> int:
-    return exit_status(lambda: _serve(sys.argv[1], sys.argv[2:]))
+def _runner() -> None:
+    with run.process(from_python=False):
+        _serve(sys.argv[1], sys.argv[2:])
 
 
 def _arrival(curve: list[_Point], goal: float) -> _Point | None:
@@ -241,7 +243,7 @@ def _main(argv: list[str] | None) -> None:
         if unfair := sorted(flags.parse(words).given - _OF_A_RECIPE - {"compile"}):
             raise UserError(f"--{unfair[0]} must be the same for all three trainers; take it out of --{name}")
     obeyed = {"val_max_steps"} | ({"sample_every"} if asked.sample_every == 0 else set())
-    if unused := sorted(asked.given & {"seed", "plan", *flags.GROUPS["Output"]} - obeyed):
+    if unused := sorted(asked.given & {"seed", "plan", *flags_from("output_dir", "repetition_penalty")} - obeyed):
         raise UserError(f"--{unused[0]} does nothing in a race, which takes --seeds and --output; drop it")
     figure = new_figure(10, 4)
     if not Path(args.output).parent.is_dir() or Path(args.output).suffix[1:] not in ("png", "svg", "pdf"):
@@ -264,10 +266,10 @@ def _main(argv: list[str] | None) -> None:
     print(f"\nwrote {args.output}")
 
 
-def main(argv: list[str] | None = None) -> int:
-    with safe_printing(own_process=argv is None):
-        return exit_status(lambda: _main(argv))
+def main(argv: list[str] | None = None) -> None:
+    with run.process(from_python=False):  # an error ends the program with a message
+        _main(argv)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

@@ -19,8 +19,8 @@ import train_gpt2
 from dev import bench, contenders
 from llmpy import flags
 from llmpy.machine import DescribedGpu
-from llmpy.run.model import build_model
-from llmpy.settings import settle
+from llmpy.run import build_model
+from llmpy.settings import resolve
 
 # Assumed of an H100 SXM: 60% of its bf16 peak in matmuls (half that in TF32), 30% in attention, 80% of its bandwidth.
 MATMUL, ATTENTION, BANDWIDTH, LAUNCH = 0.6 * 989e12, 0.3 * 989e12, 0.8 * 3.35e12, 3e-6
@@ -67,7 +67,7 @@ class Counting(TorchDispatchMode):
 
 def count(work: contenders.Workload, kernels: str) -> Counting:
     device = DescribedGpu((9, 0))
-    settings = settle(flags.parse(["--model", "d12", "--kernels", kernels]), work.config, device, 1)
+    settings = resolve(flags.parse(["--model", "d12", "--kernels", kernels]), work.config, device, 1)
     model = build_model(work.config, settings, dist.Ranks(device), train_gpt2.Stored(None))
     batches = work.batches()
     for counting in Counting(), Counting():  # the first step also does one-time work, such as RoPE's tables

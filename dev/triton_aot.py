@@ -19,13 +19,13 @@ from triton.compiler import ASTSource
 
 from dev import bench, triton_attention
 from kernels import Kernels
-from llmpy import twins
 from llmpy.architectures import family, functions_of, llama
 from llmpy.settings import PRESETS
 from llmpy.twins import triton_kernels
 from llmpy.twins.cases import Case
 from train_gpt2 import Config
 
+_GPT2_OPS, _LLAMA_OPS = ("layernorm", "matmul", "gelu", "classifier", "adamw"), ("rmsnorm", "rope", "swiglu")
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int8: "i8"}
 _SCALARS = {"_layernorm_backward": 2, "_rmsnorm_backward": 1, "_classifier": 1, "_adamw": 3}  # one value by design
 _SCALARS |= {"_attention_dq": 2, "_attention_dk_dv": 4}  # lse and expected
@@ -36,7 +36,7 @@ def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str
     """What the functions really launch at this width: (kernel, its arguments by name, its constants)."""
     case = Case(config, 2, 16, dtype, torch.device("meta"))
     is_llama = family(config) == "llama"
-    modules: dict[str, Any] = dict.fromkeys(twins.TRITON_LLAMA_OPS if is_llama else twins.TRITON_OPS, triton_kernels)
+    modules: dict[str, Any] = dict.fromkeys(_LLAMA_OPS if is_llama else _GPT2_OPS, triton_kernels)
     if dtype == torch.bfloat16 and not is_llama:  # attention's fp32 products are there to be exact, and not to be fast
         modules["attention"] = triton_attention
     for op, module in modules.items():
