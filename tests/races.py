@@ -23,7 +23,7 @@ import profile_utils
 import train_gpt2
 from dist import Device
 from llmpy import offload
-from llmpy.formats.gather import whole_chunk
+from llmpy.formats import whole_chunk
 from llmpy.offload import Files
 from tests import fake_cuda
 from tests.helpers import ROOT, build, random_batch
@@ -177,7 +177,8 @@ def watch(options, B, without=None):
                     assert without
             train_gpt2.token_losses(model, batches[0])
             for l in range(DEEP.L + 1):
-                whole_chunk(model, l, "master", "m", "v")
+                for kind in "master", "m", "v":
+                    whole_chunk(model, l, kind)
             model.store.load(master=partial(train_gpt2.initialize, DEEP, 0))  # leaves copies in flight
             model.store.close()
         del model, metrics  # freeing the buffers is the last thing that could race
