@@ -8,7 +8,6 @@ import itertools
 import json
 import math
 import os
-import re
 import secrets
 import shutil
 import time
@@ -66,16 +65,17 @@ def read_state(path: Path) -> dict[str, Any]:
     """A checkpoint's state.json, as this release would have written it. Raises ValueError if it is damaged."""
     try:
         state = json.loads((path / _STATE).read_bytes())
-        settings = flags.DEFAULTS | _SETTINGS_IF_ABSENT | state["settings"]
+        settings = flags.DEFAULTS | _SETTINGS_IF_ABSENT | state.get("settings", {})
         if state["version"] > _version(settings):
             raise UserError(f"{path} has format version {state['version']}, from a newer llm.py; upgrade")
         is_whole = all(type(state[name]) is kind for name, kind in _FIELDS.items()) and _WEIGHTS in state["crc32"]
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{_STATE} is missing, or is not as it was written: {error!r}") from error
     if not is_whole or state.get("checksum", _checksum(state)) != _checksum(state):
         raise ValueError(f"{_STATE} has changed since it was written")
     health = _HEALTHY | {"last_good": state["step"]} | state.get("health", {})
     health["blown_up"] &= not state.get("validation_is_fine")
+    state["former_best"] = [*state.get("former_best", []), *filter(None, [health.pop("before_blow_up", 0)])]
     return _IF_ABSENT | state | {"settings": settings, "health": health, "best": state.get("best") or _NO_BEST}
 
 
@@ -187,7 +187,8 @@ class Folder(ExitStack):
 
     def _starting_point(self) -> Path | None:
         folder, s = self.path, self.asked
-        if (folder / _WEIGHTS).exists() and (s.resume or re.match(r"step_\d+", folder.absolute().name)):
+        is_in_a_run = folder.name.startswith("step_") and (folder.parent / run_folder.METRICS).exists()
+        if is_in_a_run or (s.resume and (folder / _WEIGHTS).exists() and not run_folder.checkpoints(folder)):
             fix = f"to resume, give the folder above it; to start from its weights, give --model {folder}"
             raise UserError(f"--output_dir {folder} names one checkpoint, not the folder of a run; {fix}")
         if run_folder.holds_a_run(folder):
@@ -244,13 +245,15 @@ class Folder(ExitStack):
         health = self.kept["health"]
         if loss <= health["lowest"] + _GOOD:
             self.kept["health"] = {"lowest": min(health["lowest"], loss), "last_good": step, "blown_up": False}
-        elif loss > health["lowest"] + _BLOWN_UP:
+        elif loss > health["lowest"] + _BLOWN_UP and not health["blown_up"]:
+            self.keep(health["last_good"])  # even if the run recovers
             self.kept["health"] = health | {"blown_up": True}
             rise = f"on fixed rows of the data the loss has gone from {health['lowest']:.4g} to {loss:.4g}"
             warn(f"the run has blown up by step {step}: {rise}. {self.last_good()}")
 
     def last_good(self) -> str:
-        if not (path := run_folder.path_of(self.path, self.kept["health"]["last_good"])).exists():
+        good = [self.kept["health"]["last_good"], 0 if self.kept["health"]["blown_up"] else self.saved]
+        if not (path := next((x for step in good if (x := run_folder.path_of(self.path, step)).exists()), None)):
             return "There is no good checkpoint"
         way_back = "move any later step_* folders away, and use --resume 1 with a lower --learning_rate"
         return f"The last good checkpoint is {path}, which is kept; to go on from there, {way_back}"

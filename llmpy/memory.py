@@ -275,7 +275,8 @@ def fit(s: Settings, predict: MemoryPredictor) -> tuple[Settings, Prediction | N
     if s.memory_budget:
         s = next(candidates(s, predict))
     try:
-        return s, predict(s) if s.num_iterations or s.memory_budget else None
+        is_wanted = s.num_iterations and not architectures.find_edits(predict.config).parts  # an edit may keep state
+        return s, predict(s) if is_wanted or s.memory_budget else None
     except UserError as error:
         warn(str(error))
         return s, None

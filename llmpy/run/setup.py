@@ -43,7 +43,7 @@ def complete(asked: Settings, resumed: Checkpoint | None = None, world: int = 1)
             files = _files(s)
             chats = data.holds_chats(files.train or files.val, reading)
     if resumed and chats and s.loss_on == "all" and resumed.state["reading"] < READING:  # its rows were not chats
-        s = replace(s, sequence_length=None, total_batch_size=asked.total_batch_size, epochs=asked.epochs)  # type: ignore
+        s = replace(s, **dict.fromkeys(["sequence_length", "total_batch_size", "epochs"]))  # type: ignore[arg-type]
     s = replace(s, chats=chats, loss_on=s.loss_on or ("answers" if chats else "all"))
     check_flags(s)
     return s
@@ -189,8 +189,9 @@ def has_same_data(s: Settings, data: Inputs, tokenizer: Tokenizer, found: Checkp
     has_records = any(kind_of(x, s.encoding, [[s.text_field]]) != PLAIN_TEXT for x in files.train if s.input_text)
     may_differ = has_records or files.left_out or files.val or (s.input_text and isinstance(tokenizer, HFTokenizer))
     is_unchanged = os.path.getmtime(latest) <= os.path.getmtime(found.path / "state.json")
-    is_misread = (has_records and reading < 3) or (s.chats and s.loss_on == "all") or (may_differ and is_unchanged)
-    if reading < READING and is_misread and not changed and Path(was).name == Path(path).absolute().name:
+    is_misread = not changed and ((has_records and reading < 3) or (may_differ and is_unchanged))
+    has_the_same_name = Path(was).name == Path(path).absolute().name
+    if reading < READING and has_the_same_name and (is_misread or (s.chats and s.loss_on == "all")):
         result = "The run goes on with the right reading, so its losses cannot be compared with the earlier ones"
         warn(f"the release that saved {found.path} read these files by other rules. {result}")
         return False
@@ -207,7 +208,7 @@ def changes(state: dict[str, Any], s: Settings, machine: str) -> list[str]:
     now = s.to_store() | {name: os.path.abspath(getattr(s, name)) for name in flags.DATA_PATHS if getattr(s, name)}
     names = {*_INHERITED, *flags_from("dtype", "overlap"), *flags_from("loss_chunk", "offload")} - {"sample_every"}
     differing = [name for name in flags.DEFAULTS if name in names and before[name] not in (now[name], None)]
-    found = [f"--{x} was {before[x]!r}, and is now {now[x]!r}" for x in differing if x not in _FIXED]
+    found = [f"--{x} was {before[x]}, and is now {now[x]}" for x in differing if x not in _FIXED]
     if state.get("machine", machine) != machine:
         found.append(f"it ran on {state['machine']}, and now runs on {machine}")
     if s.step >= s.num_iterations:

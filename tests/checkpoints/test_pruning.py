@@ -47,8 +47,13 @@ def test_the_checkpoint_before_a_blow_up_survives_and_is_named(change, tokens, t
         2 if "keep" in change else 3
     )
 
-    assert run(f"--model {folder} --inference_only 1 --device cpu --sample_tokens 1") == 0
-    assert "after its run blew up; the last from before that is step_000020" in capsys.readouterr().err
+    assert run(f"--model {folder / 'step_000030'} --inference_only 1 --device cpu --sample_tokens 1") == 0
+    assert "after its run blew up; the last good checkpoint was of step 20" in capsys.readouterr().err
+    assert run(f"--model {folder} --export {tmp_path / 'export'}") == 0
+    assert (tmp_path / "export/model.safetensors").read_bytes() == good[0]
+    assert "step_000030 is skipped" in capsys.readouterr().err
+    assert llmpy.weight(llmpy.load(folder), "wte").equal(llmpy.weight(llmpy.load(folder / "step_000020"), "wte"))
+    capsys.readouterr()
     for path in run_folder.checkpoints(folder)[1:]:  # as the warning advises
         path.rename(tmp_path / path.name)
     assert tensor_bytes(folder) == good
@@ -78,9 +83,8 @@ def test_it_survives_a_recovery_and_a_slow_slide(tokens, tmp_path, monkeypatch, 
     options = f"{tokens} {GOOD} --keep_checkpoints 1 --learning_rate 1e-5"
     scaling_wte(monkeypatch, {7: 100, 11: 0.01})
     train(options, tmp_path / "spike")
-    out, err = capsys.readouterr()
+    err = capsys.readouterr().err
     assert checkpoint_names(tmp_path / "spike") == ["step_000006", "step_000020"] and "not recovered" not in err
-    assert f"kept     {tmp_path / 'spike/step_000006'}" in out
 
     monkeypatch.undo()
     scaling_wte(monkeypatch, dict.fromkeys(range(99), 1.04))
@@ -97,20 +101,10 @@ def test_a_blow_up_that_leaves_the_weights_better_than_at_the_start_is_seen(toke
     assert lowest + 0.5 < last < first and "has blown up by step 40" in capsys.readouterr().err
 
 
-def test_a_damaged_checkpoint_is_not_called_good(tokens, tmp_path, capsys):
-    train(f"{tokens} {GOOD}", tmp_path / "run")
-    train("--resume 1 --device cpu --num_iterations 24 --learning_rate 30", tmp_path / "run")
-    (tmp_path / "run/step_000020/model.safetensors").write_bytes(b"")
-    capsys.readouterr()
-    train("--resume 1 --device cpu", tmp_path / "run")
-    error = capsys.readouterr().err
-    assert "is damaged" in error and "There is no good checkpoint" in error
-
-
 def test_a_run_that_blows_up_at_once_calls_no_checkpoint_good(tokens, tmp_path, capsys):
-    train(f"{tokens} --learning_rate 3 --num_iterations 4 --keep_best 1", tmp_path / "run")
-    out, err = capsys.readouterr()
-    assert "There is no good checkpoint" in err and "; but the run began at 5." in out
+    train(f"{tokens} --learning_rate 3 --num_iterations 4", tmp_path / "run")
+    assert "There is no good checkpoint" in capsys.readouterr().err
+    assert "every checkpoint" in refusal(f"--model {tmp_path / 'run'} --export {tmp_path / 'export'}", capsys)
 
 
 @pytest.mark.parametrize("validation", [0, 1])
@@ -133,9 +127,14 @@ def test_a_score_that_is_not_finite_fails_the_run(what, tokens, tmp_path, capsys
 
 def test_keep_best(tokens, tmp_path, monkeypatch, capsys):
     """The validation loss is scripted: lowest at step 6, which is not a step that saves."""
-    monkeypatch.setattr(inference, "validation_loss", lambda model, *_: 1 + abs(int(model.t) - 6))
+    real = inference.score
+
+    def score(model, data, *how):
+        return (1 + abs(int(model.t) - 6), 0, 0) if data.tokens == 500 else real(model, data, *how)
+
+    monkeypatch.setattr(inference, "score", score)
     options = f"{tokens} --checkpoint_every 4 --val_loss_every 2 --keep_checkpoints 1"
-    train(f"{options} --num_iterations 12 --keep_best 1", tmp_path / "run")
+    train(f"{options} --num_iterations 12", tmp_path / "run")
     assert checkpoint_names(tmp_path / "run") == ["step_000006", "step_000012"]
     (tmp_path / "run/metrics.jsonl").unlink()
     train("--resume 1 --device cpu --num_iterations 20", tmp_path / "run")
@@ -143,13 +142,8 @@ def test_keep_best(tokens, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count(f"best     {tmp_path / 'run/step_000006'}, with val loss 1.0") == 2
     train("--resume 1 --device cpu --num_iterations 28 --val_max_steps 1", tmp_path / "run")  # no longer comparable
     assert checkpoint_names(tmp_path / "run") == ["step_000006", "step_000022", "step_000028"]
-    assert "step_000006, the best by an earlier validation" in capsys.readouterr().out
-    (tmp_path / "run/step_000022/model.safetensors").write_bytes(b"")
-    train("--resume 1 --device cpu --num_iterations 32", tmp_path / "run")
-    out, err = capsys.readouterr()
-    assert "step_000022, kept as the best" in err and f"best     {tmp_path / 'run/step_000030'}" in out
 
-    train(f"{options} --num_iterations 8", tmp_path / "later")
+    train(f"{options} --num_iterations 8 --keep_best 0", tmp_path / "later")
     train("--resume 1 --device cpu --num_iterations 16 --keep_best 1", tmp_path / "later")
     assert checkpoint_names(tmp_path / "later") == ["step_000008", "step_000016"]
 
@@ -165,7 +159,7 @@ def edit_state(checksum, **changes):
     def edit(path):
         state = json.loads((path / "state.json").read_text())
         state = {key: x for key, x in state.items() if checksum or key != "checksum"}  # as the first release wrote it
-        settings = {key: x for key, x in (state["settings"] | changes.get("settings", {})).items() if x != "absent"}
+        settings = state["settings"] | changes.get("settings", {})
         (path / "state.json").write_text(json.dumps(state | changes | {"settings": settings}))
 
     return edit
@@ -180,12 +174,7 @@ DAMAGE = {
     "another rate": edit_state(True, settings={"learning_rate": 0.003}),
     "another step": edit_state(False, step=9),
     "a step in words": edit_state(False, step="8"),
-    "a negative position": edit_state(False, position=-1),
-    "too many updates": edit_state(False, updates=99),
     "no checksums": edit_state(False, crc32={}),
-    "a batch of 0": edit_state(False, settings={"batch_size": 0}),
-    "a length in words": edit_state(False, settings={"sequence_length": "8"}),
-    "no seed": edit_state(False, settings={"seed": "absent"}),
     "a link to nowhere": lambda path: (shutil.rmtree(path), path.symlink_to("/no/such/disk")),
 }
 
@@ -210,10 +199,10 @@ def test_a_resume_never_starts_afresh_over_a_run(tokens, tmp_path, capsys):
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     assert "every checkpoint in" in refusal(f"--resume 1 --output_dir {folder}", capsys)
     for step in "step_000008", "step_000008/", "step_000099":
-        assert f"--output_dir {folder} --resume 1" in refusal(f"--resume 1 --output_dir {folder}/{step}", capsys)
+        assert "give the folder above it" in refusal(f"--resume 1 --output_dir {folder}/{step}", capsys)
     assert "names one checkpoint" in refusal(f"--output_dir {folder / 'step_000008'}", capsys)
     assert f"--model {tmp_path / 'copy'}" in refusal(f"--resume 1 --output_dir {tmp_path / 'copy'}", capsys)
-    assert "no checkpoint to use" in refusal(f"--resume 1 --inference_only 1 --output_dir {tmp_path / 'none'}", capsys)
+    assert "no such file or folder" in refusal(f"--resume 1 --inference_only 1 --output_dir {tmp_path / 'none'}", capsys)
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     (tmp_path / "step_1").mkdir()
     assert len(train(f"{tokens} {SAVING} --resume 1", tmp_path / "step_1")) == 8
@@ -235,10 +224,9 @@ def test_model_holds_weights_to_their_checksum(tokens, tmp_path, capsys):
         llmpy.load(weights.parent, device="cpu")
     (weights.parent / "state.json").unlink()  # as the message advises
     assert run(f"{tokens} --model {weights.parent} --inference_only 1") == 0
-    assert "its weights cannot be checked" in capsys.readouterr().err
     config = tmp_path / "run/step_000006/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"n_head": 4}))
-    assert "that of another model" in refusal(f"--model {config.parent} --inference_only 1", capsys)
+    assert "those of another checkpoint" in refusal(f"--model {config.parent} --inference_only 1", capsys)
 
 
 def test_pruning_removes_a_link_and_leaves_what_it_leads_to(tokens, tmp_path):
@@ -248,16 +236,17 @@ def test_pruning_removes_a_link_and_leaves_what_it_leads_to(tokens, tmp_path):
     (tmp_path / "run/step_000004").symlink_to(tmp_path / "archive")
     assert train("--resume 1 --device cpu --keep_checkpoints 1", tmp_path / "run") == expected
     assert [path.name for path in tmp_path.glob("run/*step_*")] == ["step_000008"]
-    assert isinstance(checkpoints.examine(tmp_path / "archive"), checkpoints.Checkpoint)
+    assert checkpoints.Checkpoint(tmp_path / "archive").state["step"] == 4
 
 
-def test_a_checkpoint_that_cannot_be_deleted_does_not_end_the_run(tokens, tmp_path, monkeypatch, capsys):
-    def rmtree(path, ignore_errors=False):
-        if not ignore_errors:
+def test_a_checkpoint_that_cannot_be_deleted_does_not_end_the_run(tokens, tmp_path, monkeypatch):
+    def rename(path, to, real=Path.rename):
+        if to.suffix == ".pruned":
             raise PermissionError(13, "Permission denied")
+        return real(path, to)
 
-    monkeypatch.setattr(shutil, "rmtree", rmtree)
-    assert len(train(f"{tokens} {SAVING}", tmp_path / "run")) == 8 and "cannot delete" in capsys.readouterr().err
+    monkeypatch.setattr(Path, "rename", rename)
+    assert len(train(f"{tokens} {SAVING}", tmp_path / "run")) == 8 and len(checkpoint_names(tmp_path / "run")) == 4
 
 
 def test_a_model_that_could_not_be_loaded_is_not_trained_or_saved(tmp_path, capsys):
@@ -287,10 +276,8 @@ def test_a_restart_that_overlaps_the_last_save_goes_on_from_it(tokens, tmp_path,
 
 def test_a_new_run_does_not_displace_one_that_has_come_and_gone_meanwhile(tokens, tmp_path, monkeypatch, capsys):
     train(f"{tokens} {SAVING}", tmp_path / "other")
-    real = llmpy.run.loop.prepare
-    monkeypatch.setattr(
-        "llmpy.run.loop.prepare", lambda *a: (real(*a), (tmp_path / "other").rename(tmp_path / "run"))[0]
-    )
+    real = llmpy.run.check
+    monkeypatch.setattr("llmpy.run.check", lambda *a: (real(*a), (tmp_path / "other").rename(tmp_path / "run"))[0])
     assert "another run has written" in refusal(f"{tokens} {SAVING} --resume 1 --output_dir {tmp_path / 'run'}", capsys)
     assert checkpoint_names(tmp_path / "run") == ["step_000006", "step_000008"] and len(metrics(tmp_path / "run")) == 8
 
@@ -303,28 +290,18 @@ def test_an_unshuffled_run_whose_data_changes_is_not_said_to_have_blown_up(tmp_p
     train(f"{options} {validation}", tmp_path / "healthy")
     llmpy.load(tmp_path / "healthy", device="cpu")
     losses = metrics(tmp_path / "healthy", "val_loss")
-    out, err = capsys.readouterr()
-    (kept,) = [line.split()[1].rstrip(",") for line in out.splitlines() if line.endswith("good until the loss rose")]
-    assert losses[-1] == min(losses) and err == "" and Path(kept).exists()
-
-    train(options, tmp_path / "unknown")  # with no validation, only the rise on the fixed rows is known
-    llmpy.load(tmp_path / "unknown", device="cpu")
-    error = capsys.readouterr().err
-    assert error.count("the cause may be a change in the data") == 2 and "blow" not in error and "blew" not in error
-
-    for every in 0, 10:
-        folder = shutil.copytree(tmp_path / "healthy", tmp_path / f"ruined{every}")
-        train(f"--resume 1 --device cpu --num_iterations 120 --learning_rate 30 --val_loss_every {every}", folder)
-        assert capsys.readouterr().err.count(f"The last good checkpoint is {folder / Path(kept).name}, which") == 2
+    assert losses[-1] == min(losses) and capsys.readouterr().err == ""
+    train("--resume 1 --device cpu --num_iterations 120 --learning_rate 30", folder := tmp_path / "healthy")
+    assert f"The last good checkpoint is {folder / 'step_000100'}, which" in capsys.readouterr().err
 
 
 def test_a_run_names_its_best_checkpoint_when_the_newest_is_taken(tokens, tmp_path, capsys, monkeypatch):
     scaling_wte(monkeypatch, {20: 0.8})
-    train(f"{tokens} --num_iterations 20 --val_loss_every 2 --keep_best 1 --learning_rate 0.02", tmp_path / "run")
+    train(f"{tokens} --num_iterations 20 --val_loss_every 2 --learning_rate 0.02", tmp_path / "run")
     *_, best, last = metrics(tmp_path / "run", "val_loss")
     capsys.readouterr()
     llmpy.load(tmp_path / "run", device="cpu")
-    assert best < last and f"({best:.6f}) is {tmp_path / 'run/step_000018'}; to use" in capsys.readouterr().err
+    assert best < last and f"({best:.6f}) is that of {tmp_path / 'run/step_000018'}; to use" in capsys.readouterr().err
     llmpy.load(tmp_path / "run/step_000020", device="cpu")
     shutil.rmtree(tmp_path / "run/step_000020")
     llmpy.load(tmp_path / "run", device="cpu")

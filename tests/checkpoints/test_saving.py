@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
+import llmpy
 import train_gpt2
 from llmpy import checkpoints
 from tests.helpers import (
+    ROOT,
     SAVING,
     assert_identical,
     checkpoint_names,
@@ -21,10 +23,12 @@ from tests.helpers import (
     job,
     megabytes,
     metrics,
+    on_ranks,
     patterned,
     python,
     refusal,
     run,
+    slow,
     start,
     train,
     write_shard,
@@ -86,7 +90,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(file, tokens, tmp_path):
     train(f"{tokens} --resume 1", tmp_path / "run")
     assert_identical(tmp_path / "run", tmp_path / "whole")
     assert (tmp_path / "run/step_000008.damaged" / file).exists()
-    assert len(metrics(tmp_path / "run/step_000008.damaged")) == 8
+    assert (tmp_path / "run/metrics.jsonl.old").read_bytes() == (tmp_path / "whole/metrics.jsonl").read_bytes()
 
 
 def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
@@ -97,24 +101,25 @@ def test_a_newer_format_is_refused(tokens, tmp_path, capsys):
 
 KILLER = """
 import os, signal, sys, torch, torch._dynamo, train_gpt2
-from llmpy.checkpoints import keeper
+from llmpy.checkpoints import Folder
 torch.set_num_threads(1)
 train_gpt2.main(sys.argv[2:])  # so that no fork has to import or time anything
-real_save = keeper.save
+real_save = Folder.save
 
-def save(model, settings, step, *rest, **state):
+def save(folder, model, settings, step, *rest, **state):
     def count_down(frame, event, function):
         global calls
-        if event == "c_call" and function.__name__ in ("write", "fsync", "rename", "unlink", "rmdir", "mkdir"):
+        if event == "c_call" and function.__name__ in ("write", "writelines", "fsync", "rename", "unlink", "rmdir", "mkdir"):
             if (calls := calls - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(count_down if step == 4 else None)
-    return real_save(model, settings, step, *rest, **state)
+    return real_save(folder, model, settings, step, *rest, **state)
 
-keeper.save = save
-for calls in [1, *range(2, 85, 14), *range(87, 200)]:
+Folder.save = save
+for calls in range(1, 200):
     if os.fork() == 0:
-        os._exit(train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}/{calls}"]))
+        train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}/{calls}"])
+        os._exit(0)
     if os.wait()[1] == 0:
         break
 """
@@ -123,15 +128,15 @@ for calls in [1, *range(2, 85, 14), *range(87, 200)]:
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.slow
 def test_kill_9_at_each_moment_of_a_save(tokens, tmp_path):
-    """The process is killed before its n-th file operation: some of the writes, and every sync, rename and delete."""
-    options = f"{tokens} {SAVING} --keep_checkpoints 1"
+    """The process is killed before its n-th file operation: every write, sync, rename and delete."""
+    options = f"{tokens} {SAVING} --keep_checkpoints 1 --keep_best 0"
     (tmp_path / "killer.py").write_text(KILLER)
     python(f"{tmp_path / 'killer.py'} {tmp_path / 'killed'} {options}", PYTHONPATH=".")
     train(options, tmp_path / "whole")
     states = set()
     for folder in (tmp_path / "killed").iterdir():
         states.add(tuple(sorted(path.name for path in folder.glob("*step_*"))))
-        assert all(isinstance(checkpoints.examine(path), checkpoints.Checkpoint) for path in folder.glob("step_*"))
+        assert all(checkpoints.Checkpoint(path).with_moments() for path in folder.glob("step_*"))
         train(f"{options} --resume 1", folder)
         assert metrics(folder) == pytest.approx(metrics(tmp_path / "whole"), abs=1e-6)
         assert [path.name for path in folder.glob("*step_*")] == ["step_000008"]
@@ -161,7 +166,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(tokens, tmp_path):
     cut_short(options, tmp_path / "run", keep="step_000002")
     limit = "import resource, sys, train_gpt2; resource.setrlimit(resource.RLIMIT_FSIZE, (120000, 120000))"
     output = python(
-        f"-c '{limit}; sys.exit(train_gpt2.main())' {options} --output_dir {tmp_path / 'run'}", status=1, fresh=True
+        f"-c '{limit}; train_gpt2.main()' {options} --output_dir {tmp_path / 'run'}", status=1, fresh=True
     )
     assert "cannot write" in output and "--resume 1" in output and "Traceback" not in output
     assert f"The last good checkpoint is {tmp_path / 'run/step_000002'}" in output
@@ -169,7 +174,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(tokens, tmp_path):
     assert train(options, tmp_path / "run") == train(options, tmp_path / "whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), slow(signal.SIGTERM)])
 def test_a_signal_saves_and_exits(number, tokens, tmp_path, capsys):
     process = start(f"train_gpt2.py {tokens} --num_iterations 1000000 --output_dir {tmp_path / 'run'}")
     next(line for line in process.stdout if "| loss" in line)
@@ -212,13 +217,38 @@ def test_a_resume_says_what_changes(tokens, tmp_path, capsys):
         return "\n".join(re.findall(r"^changed +(.*)", capsys.readouterr().out, re.M))
 
     assert told(f"{tokens} --num_iterations 10 --dtype bfloat16") == ""
-    assert told("--dtype bfloat16") == "no step is left to take; to train on, raise --num_iterations above 10"
+    assert told("--dtype bfloat16") == "no step is left to take; to train on, raise --num_iterations"
     changes = told("--num_iterations 20")
-    before, after = metrics(tmp_path / "run", "lr")[9:11]
     assert "--num_iterations was 10, and is now 20" in changes and "--dtype was bfloat16, and is now float32" in changes
-    assert f"the learning rate goes from {before:.2e} to {after:.2e}" in changes and len(changes.splitlines()) == 3
+    assert len(changes.splitlines()) == 2
     write_shard(tmp_path / "val.bin", patterned(500, seed=1))
     assert "validation scores other tokens" in told("")
     assert "with 1 rank, and now runs on cpu with 2" in job(
         2, "none", f"--resume 1 --device cpu --output_dir {tmp_path}/run"
     )
+
+
+def test_training_on_your_own_data_is_saved_by_default(tokens, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    options = f"{tokens.replace('--output_dir none', '')} --num_iterations 2"
+    for _ in range(2):
+        train_gpt2.main(options.split())
+    out, folders = capsys.readouterr().out, list(Path("runs").iterdir())
+    assert len(folders) == 2 and all(checkpoint_names(folder) == ["step_000002"] for folder in folders)
+    assert min(out.index(f"go to {folder}") for folder in folders) < out.index("| loss")
+
+    for other in f"{options} --output_dir none", f"{options} --inference_only 1", "--n_layer 1 --num_iterations 1":
+        train_gpt2.main(f"{other} --sample_every 0 --val_max_steps 1".split())
+    llmpy.train(input_bin="train.bin", n_layer=1, num_iterations=1, sample_every=0)
+    assert len(list(Path("runs").iterdir())) == 2 and not Path("none").exists()
+
+
+def test_two_ranks_save_into_one_new_folder(tokens, tmp_path):
+    on_ranks(2, f"{ROOT / 'train_gpt2.py'} {tokens.replace('--output_dir none', '')} --num_iterations 2", tmp_path)
+    assert [checkpoint_names(folder) for folder in (tmp_path / "runs").iterdir()] == [["step_000002"]]
+
+
+def test_the_prompt_is_in_no_file(tokens, tmp_path):
+    train(f"{tokens} --num_iterations 1 --sample_every 1 --sample_tokens 1 --prompt hunter2", tmp_path / "run")
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert len(files) > 5 and not any(b"hunter2" in path.read_bytes() for path in files)

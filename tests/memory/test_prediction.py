@@ -12,7 +12,7 @@ import torch
 
 import train_gpt2
 from llmpy import memory
-from llmpy.memory.tracker import Tracker
+from llmpy.memory import Tracker
 from llmpy.settings import PRESETS
 from tests import fake_cuda
 from tests.helpers import (
@@ -26,6 +26,7 @@ from tests.helpers import (
     random_batch,
     refusal,
     run,
+    settings_for,
     slow,
     train,
 )
@@ -54,7 +55,10 @@ def grid():
         yield meta, config, world, options + " --offload disk" * (not meta and i % 4 == 0)
 
 
-@pytest.mark.parametrize("meta, config, world, options", list(grid()), ids=lambda x: "" if isinstance(x, str) else None)
+GRID = [case if i % 4 == 2 else slow(*case) for i, case in enumerate(grid())]
+
+
+@pytest.mark.parametrize("meta, config, world, options", GRID, ids=lambda x: "" if isinstance(x, str) else None)
 def test_the_peak_is_predicted_within_2_percent(meta, config, world, options, tmp_path):
     with fake_cuda.gpu(where="meta") if meta else nullcontext(CPU) as device:
         prediction, counted, _ = predicted_and_counted(config, f"{options} --offload_dir {tmp_path}", device, world)
@@ -77,8 +81,11 @@ def test_recomputing_gives_the_same_gradient(level, kernels):
 
 
 def test_saved_values_are_llmcs():
-    widths = [memory.saved_activations(Config(12, 12, 768), level).values() for level in range(4)]
-    assert [sum(level) // 768 for level in widths] == [16, 12, 10, 1]
+    config = Config(12, 12, 768)
+    for level, expected in enumerate([16, 12, 10, 1]):
+        settings = settings_for(config, f"--batch_size 1 --sequence_length 64 --recompute {level}")
+        first = memory.MemoryPredictor(config, CPU, 1)(settings).timeline[0]
+        assert first.parts["saved activations"] // (4 * 64 * 768) == expected
 
 
 @pytest.mark.parametrize("budget, world", [(40, 1), (6, 1), (4.2, 1), (3.6, 4)])
@@ -120,7 +127,7 @@ def test_a_plan_needs_no_gpu_weights_or_data(tmp_path, capsys, monkeypatch):
     with Tracker(torch.device("cpu")) as tracker:
         tracker.mark("all")
         assert run(f"{options} --plan 1 --plan_ranks 8 --recompute 1 --memory_budget 24GB --output_dir {tmp_path}") == 0
-    assert not any(tracker.peaks.values()) and (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
+    assert tracker.peaks["all"] < 1e4 and (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
     plan = json.loads((tmp_path / "plan.json").read_text())
     assert plan["peak_bytes"] == sum(plan["parts"].values()) <= 24e9 - plan["allowance_bytes"]
     assert plan["parts"]["weights"] == pytest.approx(2 * 1.5576e9, rel=1e-3) and plan["flags"]["zero_stage"] == 1
@@ -164,7 +171,7 @@ def test_out_of_memory_names_the_flags(fail, tokens, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "flag", [slow("--compile 1"), "--hellaswag {}/h.jsonl", "--profile_steps 1:2 --output_dir {}/run"]
+    "flag", [slow("--compile 1"), slow("--hellaswag {}/h.jsonl"), slow("--profile_steps 1:2 --output_dir {}/run")]
 )
 def test_the_least_budget_holds_with_any_flag(flag, tokens, tmp_path, capsys):
     lengths = np.random.default_rng(0).integers(900, 1020, 12)

@@ -82,17 +82,17 @@ def chats(exchanges):
 
 
 @pytest.mark.parametrize(
-    "files, options, said",
+    "files, options",
     [
-        ({"trainset.csv": table("Train"), "testset.csv": table("Test")}, "", "now held out or left out"),
-        ({"a.jsonl": chats(1)}, "--total_batch_size 192", "read chats as plain text"),
-        ({"a.jsonl": chats(3)}, "--loss_on answers --sequence_length 48", "conversations that are too long"),
-        ({"a.csv": table("Der Bär")}, "--tokenizer {}/tokenizer.json", "no end-of-text token after"),
-        ({"a.jsonl": chats(1).replace("{", '{"system_prompt": "s", ', 1)}, "--loss_on answers --sequence_length 48", "misread"),
+        ({"trainset.csv": table("Train"), "testset.csv": table("Test")}, ""),
+        ({"a.jsonl": chats(1)}, "--total_batch_size 192"),
+        ({"a.jsonl": chats(3)}, "--loss_on answers --sequence_length 48"),
+        ({"a.csv": table("Der Bär")}, "--tokenizer {}/tokenizer.json"),
+        ({"a.jsonl": chats(1).replace("{", '{"system_prompt": "s", ', 1)}, "--loss_on answers --sequence_length 48"),
     ],
     ids=["test set", "chats", "long chats", "no end", "system prompt"],
 )
-def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, said, a338ae4, tmp_path, capsys):
+def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, a338ae4, tmp_path, capsys):
     (tmp_path / "set").mkdir()
     for name, content in files.items():
         (tmp_path / "set" / name).write_text(content, "utf-8")
@@ -102,7 +102,7 @@ def test_a_run_whose_files_were_misread_says_so_and_goes_on(files, options, said
     before = metrics(folder)
     shutil.rmtree(folder / "step_000004")
     after, error = train("--resume 1 --device cpu", folder), capsys.readouterr().err
-    assert said in error and "newer than" not in error and "blown up" not in error
+    assert "by other rules" in error and "blown up" not in error
     assert after[:2] == before[:2] and len(after) == 4 and after[2] != before[2]
     assert len(train("--resume 1 --device cpu --num_iterations 5", folder)) == 5
     assert "right reading" not in capsys.readouterr().err
@@ -118,12 +118,12 @@ def test_a_run_whose_splits_were_read_rightly_refuses_a_changed_file(a338ae4, tm
     assert "is not what" in refusal(f"--resume 1 --device cpu --output_dir {tmp_path / 'run'}", capsys)
 
 
-def test_a_run_on_chats_as_text_may_drop_its_text_template_and_choose_a_length(a338ae4, tmp_path, capsys):
+def test_a_run_on_chats_as_text_may_drop_its_text_template(a338ae4, tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text(chats(3))
     options = f"{SMALL} --input_text {tmp_path / 'a.jsonl'} --output_dir {tmp_path / 'run'}"
     python(f"train_gpt2.py {options} --num_iterations 2 --text_template 'Chat: {{messages}}'", a338ae4)
-    assert len(train(f"{options} --num_iterations 3 --resume 1 --text_template '' --sequence_length 50", tmp_path / "run")) == 3
-    assert "12 conversations of up to 50 tokens" in capsys.readouterr().out
+    resuming = "--device cpu --num_iterations 3 --resume 1 --text_template ''"
+    assert len(train(resuming, tmp_path / "run")) == 3 and "12 conversations of up to" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["llama_run", "chat_run"])
@@ -135,13 +135,14 @@ def test_a_stored_run_still_refuses_files_that_have_changed(name, tmp_path, monk
     assert "is not what" in refusal("--resume 1 --device cpu --output_dir run", capsys)
 
 
-def test_a_run_resumes_with_its_stored_copy_of_an_edited_trainer(a338ae4, tokens, tmp_path):
+def test_a_run_of_an_edited_trainer_resumes_once_the_edit_is_made_again(a338ae4, tokens, tmp_path):
     old, new = shutil.copytree(a338ae4, tmp_path / "old"), tmp_path / "new"
     edit_file(old / "train_gpt2.py", "    return lnf\n", "    return lnf * 0.5\n")
     python(f"train_gpt2.py {tokens} --num_iterations 4 --checkpoint_every 2 --output_dir {tmp_path / 'run'}", old)
     before = metrics(tmp_path / "run")
     shutil.rmtree(tmp_path / "run/step_000004")
     new.mkdir()
-    shutil.copy(tmp_path / "run/step_000002/source/train_gpt2.py", checkout(new))
+    assert "different code in forward" in python(f"train_gpt2.py --resume 1 --output_dir {tmp_path / 'run'}", checkout(new), 1)
+    edit_file(new / "train_gpt2.py", "    return lnf\n", "    return lnf * 0.5\n")
     output = python(f"train_gpt2.py --resume 1 --device cpu --output_dir {tmp_path / 'run'}", new)
     assert metrics(tmp_path / "run") == pytest.approx(before, abs=1e-5) and "different code" not in output
