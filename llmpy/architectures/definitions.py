@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import kernels
 import train_gpt2
@@ -27,21 +27,19 @@ def with_config(function: Callable[..., Any], config: Config) -> Callable[..., A
     return wraps(function)(call) if "config" in names else function
 
 
-class FunctionsIn:
-    """The `arch` of a Config whose functions are in another file. `module` is the globals of that file."""
+class FunctionsIn(NamedTuple):
+    """The `arch` of a Config whose functions are in another file."""
 
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    module: Module
 
-    def __get__(self, config: Config | None, owner: type) -> Any:
-        if config is None:
-            return self
-        written = {name: module[name] for name, module in homes(config).items()}
-        given = {name: with_config(function, config) for name, function in written.items()}
+    def __get__(self, config: Config, owner: type) -> Any:
+        where = homes(config)
+        given = {name: with_config(module[name], config) for name, module in where.items()}
         arch = SimpleNamespace(**{name: given.pop(name) for name in DEFINITIONS})
         arch.new_kernels = {name: f for name, f in given.items() if f is not vars(kernels).get(name)}
-        if homes(config)["restore_activations"] is not homes(config)["block_forward"]:
-            arch.restore_activations = partial(_restore, arch.block_forward, arch.restore_activations)
+        if (home := where["restore_activations"]) is not where["block_forward"]:
+            restore = partial(_restore, arch.block_forward, arch.restore_activations)
+            arch.restore_activations = wraps(home["restore_activations"])(restore)
         vars(config)["arch"] = arch  # from now on Python finds it there
         return arch
 

@@ -12,7 +12,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,39 +23,26 @@ import kernels
 import profile_utils
 import train_gpt2
 from dist import UserError
-from kernels import Kernels
-from llmpy.architectures import llama
-from llmpy.architectures.definitions import (
-    DEFINITIONS,
-    LLAMA_FIELDS,
-    Module,
-    family,
-    files_of,
-    head_name,
-    homes,
-    tables,
-)
+from llmpy.architectures import definitions, llama
+from llmpy.architectures.definitions import DEFINITIONS, LLAMA_FIELDS, Module, family, files_of, homes, users_file
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
 
-# A statement's digest is a short hash of its code. Comments, docstrings, annotations and formatting do not count
-
-UNNAMED = "other statements"  # those that define no name. They may change anything in their file
-_IGNORED = {"annotation", "returns", "type_comment", "simple", "kind", "ctx"}
+UNNAMED = "other statements"  # such as a call, a loop or `import *`. They may change anything in their file
+_IGNORED = {"annotation", "returns", "type_comment", "simple", "kind", "ctx"}  # fields of the syntax tree
+Found = dict[tuple[str, str], "Statement"]  # by file and name
 
 
 class Statement(NamedTuple):
-    digest: str
-    names: set[str]  # the names and the attributes that it mentions
-    attributes: set[str]
-
-
-Found = dict[tuple[str, str], Statement]  # by file and name
+    digest: str  # a short hash of its code. Comments, docstrings, annotations and formatting do not count
+    names: set[str]  # the variables that it mentions. An import has none
+    attributes: set[str]  # the words that follow a dot, as in k.gelu_forward
 
 
 def record(module: Module) -> None:
-    """Notes a module's text and objects as they are now. Each of the four files does this for itself."""
-    module.update(__source__=Path(module["__file__"]).read_bytes(), __defined__=dict(module))
+    """Notes a module's text and objects, unless that has been done. Each of the four files does it for itself."""
+    if "__source__" not in module:
+        module.update(__source__=Path(module["__file__"]).read_bytes(), __defined__=dict(module))
 
 
 def digest(value: object) -> str:
@@ -75,54 +61,56 @@ def _syntax(node: object) -> object:
     return node
 
 
-def _defined_by(node: ast.AST) -> list[str]:
+def _defined_by(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return [node.id]
-    return [name for child in ast.iter_child_nodes(node) for name in _defined_by(child)]
+    assigned = [x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+    return assigned if assigned and isinstance(node, ast.Assign | ast.AnnAssign) else [UNNAMED]
 
 
 @lru_cache(32)
 def statements(source: bytes) -> dict[str, Statement]:
-    """By the names that they define. Several statements that define one name count as one."""
-    nodes: dict[str, list[object]] = {}
+    """A file's top-level statements, by the names that they define. Several that define one name count as one."""
+    texts: dict[str, str] = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            module = (getattr(node, "module", None) or "").removeprefix("llmpy").lstrip(".")  # as the wheel has it
+            origin = (getattr(node, "module", None) or "").removeprefix("llmpy").lstrip(".")  # the wheel adds llmpy
             for alias in node.names:
-                nodes.setdefault(alias.asname or alias.name.split(".")[0], []).append(f"{module} {alias.name}")
+                name = UNNAMED if alias.name == "*" else alias.asname or alias.name.split(".")[0]
+                texts[name] = texts.get(name, "") + f"{origin} {alias.name};"
         elif _syntax([node]) and not re.match(r"(if )?__\w+__", ast.unparse(node)):
-            for name in _defined_by(node) or [UNNAMED]:
-                nodes.setdefault(name, []).append(node)
-    texts = {name: repr(_syntax(defining)) for name, defining in nodes.items()}
-    return {
-        name: Statement(digest(text), *({*re.findall(rf"'{field}', '(\w+)'", text)} for field in ("id", "attr")))
-        for name, text in texts.items()
-    }
+            for name in _defined_by(node):
+                texts[name] = texts.get(name, "") + repr(_syntax(node))
+    names, attributes = re.compile(r"'id', '(\w+)'").findall, re.compile(r"'attr', '(\w+)'").findall
+    return {name: Statement(digest(text), set(names(text)), set(attributes(text))) for name, text in texts.items()}
 
 
-def of_object(value: object) -> str:
-    """For a value that a program has assigned, and that no file's text describes."""
+def of_object(value: object, replaced: Statement | None = None) -> Statement:
+    """For a value that no file's text describes. It may call the function that it has `replaced`."""
     code = getattr(getattr(value, "fget", value), "__code__", None)  # a property has its function in fget
     text = repr((code.co_code, code.co_names, code.co_consts) if code else value)
-    return digest(re.sub(r" at 0x[^>]*", "", text))
+    mentioned = set(code.co_names if code else []) | (replaced.names | replaced.attributes if replaced else set())
+    return Statement(digest(re.sub(r" at 0x[^>]*", "", text)), mentioned, mentioned)
 
 
 def follow(module: Module, name: str, found: Found) -> None:
-    """Adds to `found` the statement that defines a name, and all that it mentions."""
-    key, known = (module.get("__file__", ""), name), statements(module.get("__source__", b""))
-    if key in found or name not in known:
+    """Adds to `found` the statement that defines a name, and all that it mentions. It stops at other libraries."""
+    key, source = (module.get("__file__", ""), name), module.get("__source__", b"")
+    if key in found or not source or not (name in module or name == UNNAMED):
         return
-    found[key], value = known[name], module.get(name)
-    is_imported_number = isinstance(value, int | float) and not known[name].names
-    if is_imported_number or value is not module.get("__defined__", module).get(name):
-        found[key] = known[name]._replace(digest=digest((known[name].digest, of_object(value))))
-    follow(getattr(value, "__globals__", {}), getattr(value, "__name__", ""), found)  # it may have been imported
-    for other in [*known[name].names, UNNAMED]:
-        follow(module, other, found)
-        for attribute in known[name].attributes:  # as in llama.rope_forward
-            follow(getattr(module.get(other), "__dict__", {}), attribute, found)
+    statement, value = statements(source).get(name) or statements(source).get(UNNAMED), module.get(name)
+    is_assigned = value is not module["__defined__"].get(name)
+    is_variable = is_assigned and re.search(rf"  global .*\b{name}\b".encode(), source)  # the file itself sets it
+    is_imported_constant = statement and not statement.names and isinstance(value, int | float | str | tuple)
+    if is_imported_constant or (is_assigned and not is_variable):
+        statement = of_object(value, statement)
+    if statement:
+        found[key] = statement
+        follow(getattr(value, "__globals__", {}), getattr(value, "__name__", ""), found)  # an imported function
+        for other in [*statement.names, UNNAMED]:
+            follow(module, other, found)
+            for attribute in statement.attributes:  # as in llama.rope_forward
+                follow(getattr(module.get(other), "__dict__", {}), attribute, found)
 
 
 record(vars(llama))
@@ -130,23 +118,21 @@ FILES = {"kernels.py": kernels, "dist.py": dist, "profile_utils.py": profile_uti
 FILES["llama.py"] = llama
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
 _RECORD = json.loads(SHIPPED.read_bytes())
-_STOCK = {file: set(_RECORD[file].split()) for file in FILES}
+_STOCK = {file: set(_RECORD[file].split()) for file in FILES}  # the digests of the shipped statements
 _PASSES = ("forward", "chunked_loss", "backward", "backward_and_reduce_block")
 FORWARD = {"embedding_forward", "block_forward", "final_norm_forward", "head_matrix", "forward", "chunked_loss"}
-_ONLY_IN_TRAINING = ("classifier", "sum_of_squares", "adamw", "muon")  # the classifier turns logits into a loss
+_CHANGES_OUTPUT = re.compile(r"(\w+_)?forward|head|head_matrix|chunked_loss|new_model|weight .+|Config\..+").fullmatch
 
 
-@dataclass(frozen=True)
-class Edits:
-    parts: dict[str, str]  # by name, each edited function's digest, changed weight's shape or new field's value
+class Edits(NamedTuple):
+    parts: dict[str, str]  # by name: an edited function's digest, a changed weight's shape, or a new field's value
     called: tuple[str, ...]  # the kernels that the step calls
     files: dict[str, bytes]  # the text of each edited file, and of the architecture's file
-    used: set[tuple[str, str]]  # the file and the name of each statement that the model's functions mention
     shipped: str = _RECORD["forward"]  # identifies this release's forward pass, against which the edits were found
 
     @property
     def to_forward_pass(self) -> dict[str, str]:
-        return _to_forward_pass(self.parts)
+        return {name: x for name, x in self.parts.items() if _CHANGES_OUTPUT(name)}
 
     @property
     def ops(self) -> set[str]:
@@ -162,13 +148,6 @@ class Edits:
     def to_backward_pass(self) -> set[str]:
         """These may add to a gradient after the ranks have started to sum it."""
         return self.parts.keys() & {"backward", "backward_and_reduce_block", "embedding_backward"}
-
-
-def _to_forward_pass(parts: dict[str, str], fields: bool = True) -> dict[str, str]:
-    """Those that can change a model's output. Without `fields`, it leaves out the values of Config's new fields."""
-    others = {*vars(train_gpt2), *_ONLY_IN_TRAINING} - {*FORWARD, "new_model"}
-    found = {name: x for name, x in parts.items() if not (name in others or " in " in name or "_backward" in name)}
-    return {name: x for name, x in found.items() if fields or "." not in name or x[0] == "<"}
 
 
 def op_of(kernel: str) -> str:
@@ -187,7 +166,7 @@ def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
         F, shared = vars(config)["F"], vars(config)["NKV"] * C // config.NH
         rows = {"qw": C, "kw": shared, "vw": shared, "attprojw": C, "gatew": F, "upw": F}
         block = {name: (n, C) for name, n in rows.items()} | {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
-        return block, {"wte": (config.Vp, C), "lnfw": (C,), head_name(config): (config.Vp, C)}
+        return block, {"wte": (config.Vp, C), "lnfw": (C,), definitions.head_name(config): (config.Vp, C)}
     layers = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
     for name, shape in layers.items():  # in llm.c's order
         block |= {f"{name}w": shape, f"{name}b": shape[:1]}
@@ -197,56 +176,67 @@ def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
 def _changes_to_shape(config: Config) -> dict[str, str]:
     """The weights that are new, absent or of another shape, and what has been added to Config."""
     block, outer = stock_shapes(config)
-    ours, stock, parts = tables(config), [block] * config.L + [outer], {}
-    for name in {name: None for table in ours + stock for name in table}:
+    ours, stock, parts = config.arch.parameter_shapes(config), [block] * config.L + [outer], {}
+    for name in dict.fromkeys(name for table in ours + stock for name in table):
         if (shapes := [table.get(name) for table in ours]) != [table.get(name) for table in stock]:
             parts[f"weight {name}"] = ", ".join(dict.fromkeys(str(x) for x in shapes if x is not None)) or "absent"
     known = {"Vp", "outer", "arch", *(LLAMA_FIELDS if family(config) == "llama" else LLAMA_FIELDS[:5])}
     for name in [name for name in dir(config) if name[:2] != "__" and name not in known]:
-        code = f"<{of_object(getattr(type(config), name, 0))}>"
-        parts[f"Config.{name}"] = repr(getattr(config, name)) if name in config.__dataclass_fields__ else code
+        method = f"<{of_object(getattr(type(config), name, None)).digest}>"
+        parts[f"Config.{name}"] = repr(getattr(config, name)) if name in config.__dataclass_fields__ else method
     return parts
 
 
-def find_edits(config: Config, k: Kernels | None = None) -> Edits:
+def functions_in_use(config: Config) -> dict[str, Found]:
+    """The model's own functions, and the kernels that they and the step call. Each has all that it mentions."""
+    if users_file(config):
+        record(files_of(config)[-1])  # a program may have imported that file by itself
+    where, functions = homes(config) | dict.fromkeys(_PASSES, vars(train_gpt2)), dict[str, Found]()
+    step = [x for name, x in statements(train_gpt2.__source__).items() if name not in (*DEFINITIONS, "main")]
+    wanted = {*DEFINITIONS, *_PASSES}.union(*(x.attributes for x in step))
+    while name := next((x for x in where if x in wanted and x not in functions), ""):
+        follow(where[name], name, found := functions.setdefault(name, {}))
+        for callee in where.keys() & set().union(*(x.attributes for x in found.values())):
+            wanted.add(callee)
+            if callee == op_of(callee) and callee not in (*DEFINITIONS, *_PASSES, "head", "classifier"):
+                follow(where[callee], callee, found)  # its name does not say which pass it is in, so it is a helper
+    return {name: functions[name] for name in where if name in functions}
+
+
+def find_edits(config: Config, k: kernels.Kernels | None = None) -> Edits:
     """The edits to this model's code. `k` is the model's kernels, if it has been built."""
-    # The model's own functions, and the kernels that they and the step call
-    where, parts, used = homes(config) | dict.fromkeys(_PASSES, vars(train_gpt2)), dict[str, str](), Found()
-    step = [x.attributes for name, x in statements(train_gpt2.__source__).items() if name not in (*DEFINITIONS, "main")]
-    wanted = {*DEFINITIONS, *_PASSES}.union(*step)
-    while name := next((name for name in where if name in wanted), ""):  # a kernel may call further kernels
-        follow(where.pop(name), name, found := Found())
-        wanted, used = wanted.union(*(x.attributes for x in found.values())), used | found
-        file = "train_gpt2.py" if name in vars(train_gpt2) else "kernels.py"
+    functions, parts = functions_in_use(config), dict[str, str]()
+    for name, found in functions.items():
         digests = {x.digest for x in found.values()} or {name}
+        file = "train_gpt2.py" if name in vars(train_gpt2) else "kernels.py"
         if not digests <= _STOCK["llama.py" if family(config) == "llama" and name in vars(llama) else file]:
-            parts[name] = digest(sorted(digests.difference(*_STOCK.values())))  # so that an upgrade leaves it as it is
-    called = {name: home[name] for name, home in homes(config).items() if name in wanted and name not in DEFINITIONS}
+            parts[name] = digest(sorted(digests.difference(*_STOCK.values())))  # an upgrade leaves this as it is
 
     # Every other statement of the shipped files
-    files = {Path(x["__file__"]).name: x["__source__"] for x in files_of(config) if x is not vars(llama)}
-    for file, module in list(FILES.items())[: None if files_of(config) else -1]:
-        known, now = statements(module.__source__), vars(module)
+    files = {Path(users_file(config)).name: files_of(config)[-1]["__source__"]} if users_file(config) else {}
+    for file, module in [(file, vars(x)) for file, x in FILES.items() if x is not llama or files_of(config)]:
+        known = statements(module["__source__"])
+        assigned = {name: "assigned" for name in known if module.get(name) is not module["__defined__"].get(name)}
         if edited := {name: x.digest for name, x in known.items() if x.digest not in _STOCK[file]}:
-            files.setdefault(file, module.__source__)
-        edited |= {name: name for name, x in now.get("__defined__", {}).items() if name in known and now[name] is not x}
-        parts |= {x if x == "new_model" else f"{x} in {file}": edited[x] for x in edited if x not in parts}
+            files.setdefault(file, module["__source__"])
+        for name in [name for name in assigned | edited if name not in parts]:
+            parts[name if name == "new_model" else f"{name} in {file}"] = (assigned | edited)[name]
 
-    # Kernels that have been assigned in `k`. A twin stands for the code that there was when it was chosen
-    for name, function in functions_of(k if k and "new_model" not in parts else object).items():
-        if name in called and called[name] not in (function, getattr(function, "__wrapped__", None)):
+    # A model may hold other functions than its files have. A twin stands for the code that it was chosen for
+    held = vars(config.arch) | vars(k if k and "new_model" not in parts else kernels.Kernels(**config.arch.new_kernels))
+    for name, home in homes(config).items():
+        if name in functions and home[name] not in (held.get(name), getattr(held.get(name), "__wrapped__", None)):
             twin, noted = getattr(k, "stands_for", {}).get(name, (None, ""))
-            parts[name] = noted if function is twin else of_object(function)
-    return Edits({name: x for name, x in (parts | _changes_to_shape(config)).items() if x}, (*called,), files, {*used})
+            parts[name] = noted if held.get(name) is twin else of_object(held[name]).digest
+    called = tuple(name for name in functions if name not in (*DEFINITIONS, *_PASSES))
+    return Edits({name: x for name, x in (parts | _changes_to_shape(config)).items() if x}, called, files)
 
 
 @contextmanager
 def seeded(where: torch.device, *seeds: int) -> Iterator[None]:
-    """For an edited step that uses random numbers, as dropout does. Afterwards the generators are as they were."""
+    """For an edited step that uses random numbers, as dropout does. Afterwards its generators are as they were."""
     with torch.random.fork_rng([where] if where.type == "cuda" else []):
-        torch.default_generator.manual_seed(hash(seeds) % 2**63)
-        if where.type == "cuda":
-            torch.cuda.manual_seed(hash(seeds) % 2**63)
+        torch.manual_seed(hash(seeds) % 2**63)
         yield
 
 
@@ -255,29 +245,33 @@ def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: b
 
     `stored` is its config.json. Unless `strict`, a model whose functions were not edited may start an experiment.
     """
-    edits, saved, copy = find_edits(config), stored.get("edits", {}), Path(folder) / "source"
-    then, now = _to_forward_pass(saved, fields=False), _to_forward_pass(edits.parts, fields=False)
-    differing = [name for name in then | now if then.get(name) != now.get(name)]
-    copies = [name for name in {stored.get("architecture_file", ""), *FILES} if (copy / name).is_file()]
-    changed = {x for x in copies if statements((copy / x).read_bytes()) != statements(edits.files.get(x, b""))}
-    fix = "use the code that made it" if then else "undo the edits, or start from random weights"
-    if then and changed:
-        fix = "put back " + ", ".join(str(copy / name) for name in sorted(changed))
-        fix += " (give an architecture's file to --architecture)" if changed - FILES.keys() else ""
+    edits, saved, is_older = find_edits(config), stored.get("edits", {}), stored.get("shipped") != _RECORD["forward"]
+    then, now = {name: x for name, x in saved.items() if _CHANGES_OUTPUT(name)}, edits.to_forward_pass
+    fields = {f"Config.{name}" for name in config.__dataclass_fields__}  # the stored model has given them their values
+    differing = [name for name in then | now if then.get(name) != now.get(name) and name not in fields]
 
-    stock = {f"weight {name}" for table in stock_shapes(config) for name in table}
-    if reshaped := [x for x in differing if x.startswith("weight ") and (strict or x in then or x in stock)]:
-        each = [f"{x} is {then.get(x, 'as shipped')} there and {now.get(x, 'as shipped')} here" for x in reshaped]
+    source, their_file = Path(folder, "source"), stored.get("architecture_file", "")
+    copies = {name: (source / name).read_bytes() for name in [their_file, *FILES] if (source / name).is_file()}
+    changed = {name for name, text in copies.items() if statements(text) != statements(edits.files.get(name, b""))}
+    advice = {"train_gpt2.py": "repeat the edits of {} in today's file"} if is_older else {}  # its `main` would not run
+    advice[their_file] = "give {} to --architecture"
+    fix = ", and ".join(advice.get(name, "put back {}").format(source / name) for name in sorted(changed))
+    fix = fix or ("use the code that made it" if then else "undo the edits, or start from random weights")
+
+    stock = {f"weight {name}": str(table[name]) for table in stock_shapes(config) for name in table}
+    there, here = stock | then, stock | now
+    if weights := [name for name in differing if name.startswith("weight ") and (strict or name in there)]:
+        each = [f"{x} is {there.get(x, 'absent')} there and {here.get(x, 'absent')} here" for x in weights]
         raise UserError(f"{folder} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}")
-    if then and stored.get("shipped") != edits.shipped:  # another release's digests cannot be compared with ours
-        if copies and not changed and edits.files.keys() == set(copies):
+    if differing and is_older:  # another release's digests cannot be compared with ours
+        if copies and not changed and edits.files.keys() == copies.keys():
             return False
-        upgraded = FILES.keys() - (() if "shipped" in stored else ["kernels.py"])  # the files that may have changed
-        if changed <= upgraded and then.keys() - FORWARD == now.keys() - FORWARD and now:
+        upgraded = FILES.keys() - {their_file, "" if "shipped" in stored else "kernels.py"}
+        if then and now and changed <= upgraded and then.keys() - FORWARD == now.keys() - FORWARD:
             warn(f"{folder} is from another release, so its edits cannot be compared with yours; they must be the same")
             return True
     message = f"{folder} was made with different code in {', '.join(differing)}"
-    if differing and (strict or any(not name.startswith("weight ") for name in then)):
+    if differing and (strict or any(not name.startswith(("weight ", "Config.")) for name in then)):
         raise UserError(f"{message}, so its results here would be wrong; {fix}")
     if differing:
         warn(f"{message}; unless that is the experiment, undo the edits")

@@ -2,8 +2,6 @@
 
 import ast
 import dataclasses
-import importlib
-import inspect
 import re
 import sys
 import traceback
@@ -14,56 +12,61 @@ from typing import Any
 
 from dist import UserError
 from llmpy.architectures import llama
-from llmpy.architectures.definitions import LLAMA_FIELDS, FunctionsIn, Module, family, files_of, tables, users_file
-from llmpy.architectures.edits import FILES, Found, digest, find_edits, follow, record, statements
+from llmpy.architectures.definitions import LLAMA_FIELDS, FunctionsIn, Module, family, files_of, users_file
+from llmpy.architectures.edits import FILES, Found, digest, follow, functions_in_use, record, statements
 from llmpy.console import warn
 from train_gpt2 import Config
 
-_AS_IMPORTED = {str(module.__file__): module.__source__ for module in FILES.values()}
-_TRUTH = {"0": False, "1": True, "false": False, "true": True}
-_READERS: dict[str, Any] = {"bool": lambda text: _TRUTH[text.lower()], "int": int, "float": float}
-_READERS["str"] = lambda text: text if re.fullmatch(r"[\w./+-]+", text) else str(ast.literal_eval(text))
+_AS_IMPORTED = {file: module.__source__ for file, module in FILES.items()}
+_COPIED_AT_IMPORT = ("WEIGHT_DECAY", "GRAD_CLIP", "BETA2", "GPT2_VOCAB", "join", "stop_requests", "fixed_order")
+_READERS: dict[str, Any] = {"int": int, "float": float, "str": lambda text: text.strip("'\"")}
+_READERS["bool"] = lambda text: {"0": False, "1": True, "false": False, "true": True}[text.lower()]
 
 
 def config_class(architecture: str) -> type[Config]:
-    """An architecture's file is read anew at each call. Python reads any other file once, so that must not change."""
-    for path, text in _AS_IMPORTED.items():
-        if Path(path).read_bytes() != text:
-            raise UserError(f"{path} has changed since it was imported, so its old text would run; start Python again")
+    """An architecture's file is read anew at each call. Python reads our own files once, so they must not change."""
+    for file, module in FILES.items():
+        if Path(str(module.__file__)).read_bytes() != _AS_IMPORTED[file]:
+            raise UserError(f"{file} has changed since it was imported, so its old text would run; start Python again")
+        for name, x in module.__defined__.items():
+            if vars(module).get(name) is not x and (isinstance(x, type) or name in _COPIED_AT_IMPORT):
+                raise UserError(f"{name} has been assigned, but the run would use the original; edit {file} instead")
     if architecture in ("gpt2", "llama"):
         return Config if architecture == "gpt2" else llama.Config
-    names = _run(Path(architecture).absolute())
-    theirs = names.get("Config", Config)
+    module = _run(Path(architecture).absolute())
+    theirs = module.get("Config", Config)
     if not (isinstance(theirs, type) and issubclass(theirs, Config) and "__dataclass_fields__" in vars(theirs)):
         fix = "make it a subclass of train_gpt2.Config or llama.Config, with @dataclass(frozen=True) above it"
         raise UserError(f"Config in {architecture} is not a model's Config; {fix}")
-    if bare := (vars(theirs).keys() - inspect.get_annotations(theirs).keys()) & theirs.__dataclass_fields__.keys():
-        raise UserError(f"a dataclass would ignore {min(bare)} in the Config of {architecture}; give it a type")
-    return type("Config", (theirs,), {"arch": FunctionsIn(names), "__module__": names["__name__"]})
+    untyped = theirs.__dataclass_fields__.keys() - theirs.__annotations__.keys()
+    if ignored := vars(theirs).keys() & {*untyped, "L", "NH", "C"}:
+        fix = "give each field a type, and set L, NH and C by --model or by flags"
+        raise UserError(f"the default of {min(ignored)} in the Config of {architecture} would be ignored; {fix}")
+    return type("Config", (theirs,), {"arch": FunctionsIn(module), "__module__": module["__name__"]})
 
 
 def _run(path: Path) -> Module:
-    """Its imports find our four files, and the user's files in its folder, which are read anew too."""
-    module, source = ModuleType(f"llmpy_architecture_{digest(path.read_bytes())}"), path.read_bytes()
+    """Its imports find our four files, and the user's modules and packages in its folder, which are read anew too."""
+    module = ModuleType(f"llmpy_architecture_{digest(path.read_bytes())}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     four = {Path(file).stem: x for file, x in FILES.items() if x is not llama}
-    theirs = {x.stem for x in path.parent.glob("*.py")} - {*four, *sys.stdlib_module_names}
-    before = {name: sys.modules.pop(name) for name in [*four, *theirs] if name in sys.modules}
+    beside = {x.stem for x in path.parent.glob("*.py")} | {x.parent.name for x in path.parent.glob("*/__init__.py")}
+    beside = (beside | four.keys()) - {"llmpy", *sys.stdlib_module_names}
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in beside}
     sys.modules.update(four)
-    importlib.invalidate_caches()
     usual = sys.path, sys.dont_write_bytecode  # Python's cache of bytecode can miss a quick edit
     sys.path, sys.dont_write_bytecode = [str(path.parent), *sys.path], True
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except Exception as error:  # anything that their code can raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         problem = f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
         raise UserError(f"--architecture {path} does not load: {problem}; correct it") from error
     finally:
         sys.path, sys.dont_write_bytecode = usual
-        imported = {name: sys.modules.pop(name) for name in [*four, *theirs] if name in sys.modules}
-        sys.modules.update(before)
-    for found in module, *(imported[name] for name in imported.keys() & theirs):
+        imported = [sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in beside]
+        sys.modules.update(hidden)
+    for found in module, *imported:
         record(vars(found))
     return vars(module)
 
@@ -81,14 +84,11 @@ def field_values(cls: type[Config], text: str) -> dict[str, Any]:
     """The values of --config, each read as its field's type."""
     kinds, found = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(cls)}, {}
     for name, value in fields_in(text).items():
-        if name not in kinds:
-            fix = "add --architecture llama" if name in LLAMA_FIELDS else f"its fields are {', '.join(kinds)}"
-            raise UserError(f"--config sets {name}, which this architecture's Config does not have; {fix}")
         try:
             found[name] = _READERS.get(kinds[name], ast.literal_eval)(value)
         except (ValueError, KeyError, SyntaxError) as error:
-            fix = f"give a value of type {kinds[name]}, and put a comma between fields"
-            raise UserError(f"--config sets {name} to {value!r}; {fix}") from error
+            fix = f"give one {kinds[name]}" if name in kinds else f"this architecture's fields are {', '.join(kinds)}"
+            raise UserError(f"--config cannot set {name} to {value!r}; {fix}") from error
     return found
 
 
@@ -100,41 +100,37 @@ def scratch_config(shape: dict[str, int], architecture: str, fields: str) -> Con
 
 def stored_config(stored: Config, saved: dict[str, str], architecture: str, fields: str, resuming: bool) -> Config:
     """The config for a stored model, whose files give the shape `stored` and the edits `saved`."""
-    cls = config_class(architecture or family(stored))
-    values = {name: value for name, value in vars(stored).items() if name in LLAMA_FIELDS}
-    if (cls.__dataclass_fields__.keys() >= set(LLAMA_FIELDS)) != (family(stored) == "llama"):
+    cls, kind = config_class(architecture or family(stored)), family(stored)
+    if (cls.__dataclass_fields__.keys() >= set(LLAMA_FIELDS)) != (kind == "llama"):
         fix = "drop that flag, or start from random weights with a preset such as --model d12"
-        raise UserError(f"--model holds the weights of a {family(stored)}, and {architecture} is not one; {fix}")
-    for name, field in cls.__dataclass_fields__.items():
-        with suppress(KeyError, ValueError, SyntaxError):
+        raise UserError(f"--model holds the weights of a {kind}, and {architecture} is not one; {fix}")
+    values, given = {name: x for name, x in vars(stored).items() if name in LLAMA_FIELDS}, field_values(cls, fields)
+    may_change = ("rope_base", "eps", "maxT") if kind == "llama" else ()  # the other fields give the weights' shapes
+    for name in cls.__dataclass_fields__:
+        with suppress(KeyError, ValueError, SyntaxError):  # a field that the stored model lacks keeps its default
             values[name] = ast.literal_eval(saved[f"Config.{name}"])
-            if values[name] != field.default and name not in fields_in(fields):
-                warn(f"the stored model has Config.{name} = {values[name]!r}, which is used, not {field.default!r}")
-    before, given = cls(**values), field_values(cls, fields)
-    for name, value in given.items():
-        pairs = zip(tables(before), tables(dataclasses.replace(before, **{name: value})))
-        reshapes = any(old[x] != new[x] for old, new in pairs for x in old.keys() & new.keys())
-        if value != getattr(before, name) and (resuming or reshapes or name in ("L", "NH", "C", "V", "tied")):
+        default = getattr(cls, name, None)
+        value = values.get(name, default)
+        if given.get(name, value) != value and (resuming or name in LLAMA_FIELDS and name not in may_change):
             fix = "drop it, or start from random weights with a preset and another --output_dir"
-            raise UserError(f"--config sets {name} to {value!r}, and the model has {getattr(before, name)!r}; {fix}")
-    return check_definitions(dataclasses.replace(before, **given))
+            raise UserError(f"--config sets {name} to {given[name]!r}, and the model has {value!r}; {fix}")
+        if name not in given and default not in (value, getattr(llama.Config, name, None)):
+            warn(f"the stored model has Config.{name} = {value!r}, which is used, not {default!r}")
+    return check_definitions(cls(**values | given))
 
 
 def check_definitions(config: Config) -> Config:
     """Nothing in the architecture's file may be ignored in silence. Returns the config."""
     if path := users_file(config):
-        module, of_config = files_of(config)[-1], Found()
-        follow(module, "Config", of_config)
-        used = {name for file, name in find_edits(config).used | of_config.keys() if file == path}
-        shipped = {file: statements(x.__source__) for file, x in FILES.items()}
+        follow(module := files_of(config)[-1], "Config", of_config := Found())
+        used = set(of_config).union(*functions_in_use(config).values())
         for name, statement in statements(module["__source__"]).items():
-            if name in used or not statement.names or any(x.get(name) == statement for x in shipped.values()):
-                continue
+            shipped = {file: x for file in FILES if (x := statements(_AS_IMPORTED[file]).get(name))}
+            if (path, name) in used or not statement.names or statement in shipped.values():
+                continue  # it runs, or it is an import, or it is an unchanged copy
             if name in config.arch.new_kernels:
                 warn(f"{path} defines {name}, which the step never calls; check its spelling, or call it in the block")
-            elif files := [file for file in shipped if name in shipped[file]]:
-                fix = f"also define the functions that use it, or edit it in {files[0]}"
+            elif shipped:
+                fix = f"also define the functions that use it, or edit it in {next(iter(shipped))}"
                 raise UserError(f"{path} defines {name}, but an architecture cannot replace that; {fix}")
-        if not used:
-            raise UserError(f"--architecture {path} defines nothing that the trainer uses; see docs/24-llama.md")
     return config
