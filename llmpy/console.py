@@ -1,12 +1,11 @@
 """Messages: warnings, errors that name the cause and the fix, and printing that cannot end a run."""
 
-import errno
 import io
 import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,8 @@ class _SafeStream:
             print(text.encode(encoding, "replace").decode(encoding), end="", file=self.stream, flush=True)
         except OSError as error:
             self.failure = error
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())  # or every flush would fail again
+            with suppress(OSError):  # otherwise every later flush would fail too
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
@@ -79,7 +79,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENAMETOOLONG, errno.EACCES, errno.ELOOP, errno.ENOENT) or not error.filename:
+        if not error.filename:
             raise
         raise UserError(f"cannot use {error.filename}: {error.strerror}; give another path") from error
     except RuntimeError as error:

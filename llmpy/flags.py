@@ -7,6 +7,7 @@ import math
 import os
 import re
 import reprlib
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -266,10 +267,11 @@ class _Parser(argparse.ArgumentParser):
         wide = partial(argparse.RawDescriptionHelpFormatter, max_help_position=28, width=120)
         super().__init__(usage="%(prog)s [flags]", description=_EXAMPLES, formatter_class=wide, add_help=False)
         self.allow_abbrev, self.argument_default = False, argparse.SUPPRESS
+        self.epilog = textwrap.fill(" ".join(f"--{name}" for name in _TABLE if name not in explained), 120)
         self.add_argument("-h", "--help", nargs="?", choices=["all"], help="show this help")
         for name, flag in _TABLE.items():
             if name in TITLES:
-                group = self.add_argument_group(TITLES[name])
+                group = self.add_argument_group(TITLES[name]) if len(explained) == len(_TABLE) else self
             how: dict[str, Any] = {"type": flag["kind"], "metavar": "X"}
             how["action"] = "append" if name == "config" else "store"
             if isinstance(flag["kind"], list):

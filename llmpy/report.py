@@ -122,7 +122,8 @@ def banner(s: Settings, model: Model, data: Inputs, tokenizer: Tokenizer, notes:
     """`notes` has more lines, by their titles."""
     lines = _model_lines(s, model) | _data_lines(s, data, tokenizer, model.ranks.world) | notes
     unused = {"muon_lr_factor": s.optimizer != "muon", "cooldown_frac": s.schedule != "linear"}
-    unused |= {"offload_dir": s.offload != "disk"} | dict.fromkeys(flags.flags_from("architecture", "n_embd"), True)
+    unused |= {"offload_dir": s.offload != "disk", "sample_tokens": not (s.sample_every or s.chat)}
+    unused |= dict.fromkeys(flags.flags_from("architecture", "n_embd"), True)
     unused |= dict.fromkeys(flags.flags_from("total_batch_size", "beta2") if s.inference_only else [], True)
     chosen = {name for name, x in flags.DEFAULTS.items() if getattr(s, name) != x and not unused.get(name)}
     for title, names in ("given", s.given), ("chosen", chosen - s.given):

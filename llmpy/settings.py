@@ -123,7 +123,8 @@ def check_flags(s: Settings) -> None:
 def _check(s: Settings, config: Config, device: Device, world: int) -> None:
     if s.total_batch_size % (unit := s.batch_size * s.sequence_length * world):
         rule = f"a multiple of {s.batch_size} x {s.sequence_length} x {world} rank(s) = {unit} tokens"
-        raise UserError(f"--total_batch_size {s.total_batch_size} is not {rule}; change it, or --batch_size")
+        fix = f"use {math.ceil(s.total_batch_size / unit) * unit}, or change --batch_size"
+        raise UserError(f"--total_batch_size {s.total_batch_size} is not {rule}; {fix}")
     for name, actual in ("n_layer", config.L), ("n_head", config.NH), ("n_embd", config.C):
         if getattr(s, name) != actual:
             raise UserError(f"--{name} cannot change {s.model}, which has {config}; drop it, or use --model d12")

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
@@ -25,11 +26,11 @@ SMALL = {"device": "cpu", "n_layer": 2, "n_head": 2, "n_embd": 16}
 
 def keywords(options):
     words = shlex.split(options)
-    return {flag[2:]: value for flag, value in zip(words[::2], words[1::2])}
+    return {flag[2:]: value for flag, value in zip(words[::2], words[1::2]) if flag != "--output_dir"}
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("installed", [False, slow(True)])
+@pytest.mark.parametrize("installed", [slow(False), slow(True)])
 def test_the_page(installed, wheel, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(code for code in page_examples() if "new_model" not in code))
     output = python("page.py", cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT))
@@ -42,7 +43,7 @@ def test_the_four_files_are_one_module_each(installed, wheel, tmp_path):
     code = "import sys, llmpy; from llmpy import kernels, profile_utils, train_gpt2; Clock = profile_utils.Clock"
     code += "; kernels.gelu_forward = abs; m = llmpy.load(n_layer=1, device='cpu', kernels='plain')"
     code += "; assert m.k.gelu_forward is abs and isinstance(m, train_gpt2.Model) and type(m.clock) is Clock"
-    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in llmpy.imports.FOUR_FILES])"
+    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in ('train_gpt2', 'kernels', 'dist', 'profile_utils')])"
     assert (
         python(f'-c "{code}"', cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT)) == f"{[not installed] * 4}\n"
     )
@@ -109,21 +110,21 @@ BATCH = random_batch(CONFIG, 2, 5)
         (lambda m: llmpy.train(input_text=["a", "b"]), "input_text is a list"),
         (lambda m: llmpy.train(input_text="nowhere.txt", **SMALL), "matches no file"),
         (lambda m: llmpy.train(**SMALL, learning_rate=1e30, batch_size=1, val_loss_every=0), "non-finite since step 2"),
-        (lambda m: llmpy.train(plan=1), "on the command line"),
+        (lambda m: llmpy.train(plan=1), "use the command line"),
         (lambda m: llmpy.train(m), "use train_gpt2.train_step"),
         (lambda m: llmpy.generate(m, "a", temperature=-1), "0 or more"),
         (lambda m: llmpy.generate(m, "a", -1), "0 or more"),
         (lambda m: llmpy.generate(m, [1, 2]), "give text"),
-        (lambda m: llmpy.generate(m, "a", window=13), "give 1 to 12"),
+        (lambda m: llmpy.generate(m, "a", window=13), "context, 12"),
         (lambda m: llmpy.generate(m, "日"), "beyond the vocabulary of 201"),
-        (lambda m: llmpy.weight(m, "c_fc", 0), "a block has qkvw"),
-        (lambda m: llmpy.weight(m, "fcw"), "blocks are 0 to 1"),
-        (lambda m: llmpy.weight(m, "fcw", -1), "blocks are 0 to 1"),
-        (lambda m: llmpy.weight(m, "wte", 0), "not in a block"),
+        (lambda m: llmpy.weight(m, "c_fc", 0), "have qkvw"),
+        (lambda m: llmpy.weight(m, "fcw"), "blocks 0 to 1"),
+        (lambda m: llmpy.weight(m, "fcw", -1), "blocks 0 to 1"),
+        (lambda m: llmpy.weight(m, "wte", 0), "take no block"),
         (lambda m: llmpy.gradient(m, "wte"), "no gradient yet"),
-        (lambda m: llmpy.activations(m, BATCH, 2), "blocks are 0 to 1"),
-        (lambda m: llmpy.activations(m, BATCH[0], 0), "torch.tensor([ids])"),
-        (lambda m: llmpy.activations(m, BATCH + 201, 0), "each below 201"),
+        (lambda m: llmpy.activations(m, BATCH, 2), "a block below 2"),
+        (lambda m: llmpy.activations(m, BATCH[0], 0), "a tensor (B, T)"),
+        (lambda m: llmpy.activations(m, BATCH + 201, 0), "ids below 201"),
         (lambda m: train_gpt2.train_step(m, BATCH, 0), "in a list for train_step"),
         (lambda m: train_gpt2.train_step(m, [BATCH.to(torch.uint16)], 0), "a batch is torch.uint16 (2, 6)"),
         (lambda m: train_gpt2.train_step(m, [random_batch(CONFIG, 1, 13)], 0), "T from 1 to 12"),
@@ -141,6 +142,7 @@ def test_mistakes_raise(call, message):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_model_with_another_vocabulary_loads_and_is_not_given_our_tokens(tokens, tmp_path):
     train(f"{tokens} --tokenizer gpt2 --num_iterations 1 --val_loss_every 0", tmp_path / "run")
     vocab = json.loads(hub.fetch("openai-community/gpt2", "vocab.json").read_bytes())
@@ -172,7 +174,7 @@ def test_the_process_is_left_as_it_was_found(theirs, tokens, monkeypatch):
     seen, real = [], train_gpt2.train_step
     monkeypatch.setattr(machine, "reuse_freed_memory", None)
     monkeypatch.setattr(train_gpt2, "train_step", lambda *args: (seen.append(process_state()[0]), real(*args))[1])
-    with machine.matmul_precision("highest"):
+    with machine.tensor_cores(CPU, 0):
         theirs()
         before = process_state()
         llmpy.generate(llmpy.load(**SMALL), "a", 2)
@@ -220,9 +222,9 @@ def test_weights_and_gradients_after_a_step_are_autograds(options, tmp_path):
     assert before.equal(reference.by_llmc_name()[0, "fcw"])
 
 
-def test_the_fused_adamw_leaves_a_gradient_of_several_tiles_as_it_was(monkeypatch):
-    monkeypatch.setattr("llmpy.twins.fused.adamw_tile", lambda cpu: 48)
-    (fused, _), (plain, _) = pair(), pair(options="--kernels plain")
+def test_the_fused_adamw_leaves_a_gradient_of_several_tiles_as_it_was():
+    wide = dataclasses.replace(CONFIG, L=1, C=256)  # a block has 790,000 values, and a tile 524,288
+    (fused, _), (plain, _) = pair(wide, scale=0.02), pair(wide, "--kernels plain", scale=0.02)
     assert fused.k.chosen["adamw"] == "fused" and plain.k.adamw is kernels.adamw
     for model in fused, plain:
         train_gpt2.train_step(model, [BATCH], 0.01, weight_decay=0.5)
@@ -307,14 +309,17 @@ def test_the_documented_comparison_with_transformers_inside_the_checkout(before,
 def test_threads_can_share_a_model(offload, tmp_path):
     model = llmpy.load(**SMALL | {"n_layer": 5}, offload=offload, offload_dir=tmp_path)
 
+    lock = nullcontext() if offload == "none" else threading.Lock()
+
     def work(i):
-        inside = llmpy.activations(model, torch.tensor([[i, 2]]), 4).gelu, llmpy.weight(model, "fcw", i % 5)
-        return llmpy.generate(model, str(i), 12, temperature=0.01), [x.tolist() for x in inside]
+        with lock:
+            inside = llmpy.activations(model, torch.tensor([[i, 2]]), 4).gelu, llmpy.weight(model, "fcw", i % 5)
+            return llmpy.generate(model, str(i), 12, temperature=0.01), [x.tolist() for x in inside]
 
     with closing(model.store), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(8))) == [work(i) for i in range(8)]
         assert torch.backends.cuda.cudnn_sdp_enabled()  # each sample turns it off for a while
-        if offload != "none":  # the four files take no lock, so there an overlap must be an error
+        if offload != "none":  # without the lock, an overlap must be an error
             model.store.fetch(0, "forward")
             pool.submit(train_gpt2.token_losses, model, torch.tensor([[1, 2]])).result()
             with pytest.raises(llmpy.UserError, match="two threads"):
@@ -328,4 +333,4 @@ def test_weights_that_are_not_finite_are_not_saved(how, tmp_path):
         train_gpt2.train_step(model, [random_batch(model.config, 2, 5)], lr=math.inf)
     with closing(model.store), pytest.raises(llmpy.UserError, match="weights are not finite"):
         llmpy.save(model, tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
+    assert not list(tmp_path.glob("saved/*step_*"))

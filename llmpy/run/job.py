@@ -67,7 +67,7 @@ class Job(train_gpt2.Run):
             notes["dropout"] = f"none, where the model's files ask for {source.dropout}"
         if train and not s.overfit_single_batch:
             passes = self._position(last := max(s.num_iterations, s.step)) / train.rows
-            notes["epochs"] = f"{passes:,.3g} passes over the training data, by step {last:,}"
+            notes["epochs"] = f"{passes:,.{2 if passes > 0.1 else 4}f} passes over the training data, by step {last:,}"
         if steps := s.profile_steps:
             notes["profile"] = f"steps {steps[0]} to {steps[-1]}, into {Path(s.output_dir) / 'trace_rank0.json'}"
         if self._saves:

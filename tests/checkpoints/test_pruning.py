@@ -202,7 +202,9 @@ def test_a_resume_never_starts_afresh_over_a_run(tokens, tmp_path, capsys):
         assert "give the folder above it" in refusal(f"--resume 1 --output_dir {folder}/{step}", capsys)
     assert "names one checkpoint" in refusal(f"--output_dir {folder / 'step_000008'}", capsys)
     assert f"--model {tmp_path / 'copy'}" in refusal(f"--resume 1 --output_dir {tmp_path / 'copy'}", capsys)
-    assert "no such file or folder" in refusal(f"--resume 1 --inference_only 1 --output_dir {tmp_path / 'none'}", capsys)
+    assert "no such file or folder" in refusal(
+        f"--resume 1 --inference_only 1 --output_dir {tmp_path / 'none'}", capsys
+    )
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     (tmp_path / "step_1").mkdir()
     assert len(train(f"{tokens} {SAVING} --resume 1", tmp_path / "step_1")) == 8

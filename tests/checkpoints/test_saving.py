@@ -165,9 +165,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(tokens, tmp_path):
     options = f"{tokens} {SAVING} --keep_checkpoints 1 --resume 1"
     cut_short(options, tmp_path / "run", keep="step_000002")
     limit = "import resource, sys, train_gpt2; resource.setrlimit(resource.RLIMIT_FSIZE, (120000, 120000))"
-    output = python(
-        f"-c '{limit}; train_gpt2.main()' {options} --output_dir {tmp_path / 'run'}", status=1, fresh=True
-    )
+    output = python(f"-c '{limit}; train_gpt2.main()' {options} --output_dir {tmp_path / 'run'}", status=1, fresh=True)
     assert "cannot write" in output and "--resume 1" in output and "Traceback" not in output
     assert f"The last good checkpoint is {tmp_path / 'run/step_000002'}" in output
     assert [path.name for path in tmp_path.glob("run/*step_*")] == ["step_000002"]

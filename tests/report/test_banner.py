@@ -20,7 +20,11 @@ def test_it_shows_what_was_given_and_what_was_chosen(tokens, tmp_path, capsys):
     assert chosen["learning_rate"] == "0.002" and chosen["dtype"] == "float32" and not given.keys() & chosen.keys()
     assert not chosen.keys() & {"muon_lr_factor", "offload_dir", "offload_slots", "sample_tokens", "timeout", "top_k"}
     saved = json.loads((tmp_path / "run/run_settings.json").read_text())
-    assert saved["version"] == 1 and saved["given"] == sorted(given) and set(saved["settings"]) == set(flags.DEFAULTS)
+    assert (
+        saved["version"] == 1
+        and saved["given"] == sorted(given)
+        and set(saved["settings"]) == set(flags.DEFAULTS) - {"prompt"}
+    )
     assert all(str(saved["settings"][name]) == value for name, value in (given | chosen).items())
 
 
@@ -31,7 +35,7 @@ def test_a_resume_shows_what_it_inherits_and_scoring_shows_no_optimizer(tokens, 
     assert shown("chosen", capsys.readouterr().out).items() >= {"beta2": "0.5", "muon_lr_factor": "8.0"}.items()
     before = (folder / "run_settings.json").read_bytes()
     assert run(f"--resume 1 --device cpu --inference_only 1 --sample_tokens 1 --output_dir {folder}") == 0
-    assert not shown("chosen", capsys.readouterr().err).keys() & {*flags.GROUPS["Optimizer"], "num_iterations"}
+    assert not shown("chosen", capsys.readouterr().err).keys() & {*flags.flags_from("num_iterations", "beta2")}
     assert (folder / "run_settings.json").read_bytes() == before
 
 

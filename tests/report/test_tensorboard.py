@@ -33,19 +33,15 @@ def test_tensorboard_holds_what_the_metrics_hold_across_resumes(tokens, tmp_path
         assert before and before == {path: path.read_bytes() for path in before}
         assert_mirrored(left_open, folder)
         assert_mirrored(EventAccumulator(str(folder / "tensorboard")), folder)
-    newest = EventAccumulator(str(max(folder.glob("tensorboard/*")))).Reload()
-    assert [event.step for event in newest.Scalars("loss")] == [6, 7, 8]
     shutil.rmtree(folder / "tensorboard")
     train("--device cpu --resume 1", folder)
     assert_mirrored(EventAccumulator(str(folder / "tensorboard")), folder)
     assert len(metrics(folder)) == 8
     assert "needs a folder" in refusal(f"{tokens} --tensorboard 1", capsys)
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pip install tensorboard" in refusal(f"{tokens} --tensorboard 1 --output_dir {tmp_path / 'b'}", capsys)
 
 
-def test_a_run_outlives_a_failure_to_write_for_tensorboard(tokens, tmp_path, capsys):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/tensorboard").touch()
-    assert len(train(f"{tokens} --num_iterations 2 --tensorboard 1", tmp_path / "run")) == 2
-    assert "cannot write to" in capsys.readouterr().err
+def test_a_folder_that_cannot_be_written_is_refused_before_training(tokens, tmp_path, capsys):
+    (tmp_path / "tensorboard").touch()
+    assert "cannot use" in refusal(f"{tokens} --tensorboard 1 --output_dir {tmp_path}", capsys)

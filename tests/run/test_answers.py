@@ -12,7 +12,6 @@ import llmpy
 import train_gpt2
 from llmpy import data
 from llmpy.formats import huggingface
-from llmpy.run.lengths import files_of
 from llmpy.tokenizer import ChatTemplate
 from tests import fake_cuda
 from tests.chat_models import CHATS, MODELS, assistant, user
@@ -60,15 +59,16 @@ def test_the_loss_and_gradients_are_transformers(name, chat_models, tmp_path):
 
     loaded = llmpy.load(chat_models / name, device="cpu")
     config, settings = loaded.config, settings_for(loaded.config, f"{options} --sequence_length 256 --batch_size 1")
-    rows = data.open_conversations(settings, files_of(settings), ChatTemplate(loaded.tokenizer), config).train
-    model = build(config, "--kernels plain", "float64", stored=train_gpt2.Stored(loaded.source.open_weights()))
+    files = data.Files([tmp_path / "a.jsonl"])
+    rows = data.open_conversations(settings, files, ChatTemplate(loaded.tokenizer), config).train
+    model = build(config, "--kernels plain", "float64", stored=llmpy.run.find_model(settings).weights(0))
     assert train_gpt2.train_step(model, rows.micro_batches(0, 3, 1), 0.0)[0] == pytest.approx(
         expected["loss"], rel=1e-11
     )
-    names, theirs = huggingface.naming(config), dict(expected["gradients"])
+    theirs = {name.removeprefix("transformer."): x for name, x in expected["gradients"].items()}
     for (l, weight), grad in tensors(model, "grad").items():
-        ours = names.as_stored(weight, grad, config.V) / expected["mask"].sum()
-        torch.testing.assert_close(ours, theirs.pop(names.PREFIX + names.stored_name(l, weight)), rtol=0, atol=1e-11)
+        ours = huggingface.as_stored(config, weight, grad) / expected["mask"].sum()
+        torch.testing.assert_close(ours, theirs.pop(huggingface.stored_name(config, l, weight)), rtol=0, atol=1e-11)
     assert not theirs
 
 
@@ -155,5 +155,5 @@ def test_epochs(tokens, tmp_path, capsys):
     assert len(train("--resume 1 --device cpu --num_iterations 23", tmp_path / "on")) == 23
     assert len(train("--resume 1 --device cpu", tmp_path / "on")) == 23
     assert "give one of them" in refusal(f"{tokens} --epochs 1 --num_iterations 9", capsys)
-    assert "replace --epochs" in refusal(f"{tokens} --epochs 1 --overfit_single_batch 1", capsys)
+    assert "cannot be used together" in refusal(f"{tokens} --epochs 1 --overfit_single_batch 1", capsys)
     assert "above 0" in refusal(f"{tokens} --epochs 0", capsys)

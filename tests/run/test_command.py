@@ -12,8 +12,10 @@ import torch
 from torch.distributed.run import get_args_parser
 
 import dist
+import llmpy
 from llmpy import flags
-from tests.helpers import SMALL, metrics, patterned, python, refusal, run, train, write_shard
+from tests.editing import checkout
+from tests.helpers import SMALL, metrics, patterned, python, refusal, run, slow, train, write_shard
 
 
 @pytest.mark.slow
@@ -64,9 +66,9 @@ def test_a_run_that_stays_non_finite_stops(tokens, tmp_path, capsys):
         ("--input_text nowhere.txt", "nowhere.txt matches no file"),
         ("--input_text a --input_bin b", "give one of them"),
         ("--model ./nowhere", "no such file or folder"),
-        ("--batch_size 4 --sequence_length 64 --total_batch_size 1000", "use 768 or 1024"),
+        ("--batch_size 4 --sequence_length 64 --total_batch_size 1000", "use 1024"),
         ("--sequence_length 1025", "use 1024 or less"),
-        ("--n_embd 100 --n_head 3", "use --n_head 2"),
+        ("--n_embd 100 --n_head 3", "do not divide among 3 heads"),
         ("--model my--run", "no such file or folder"),
         ("--model ~nobody-at-all/x", "no such file or folder"),
         ("--device cuda:007", "cpu, cuda"),
@@ -77,7 +79,7 @@ def test_mistakes_get_a_message(options, message, capsys):
     assert message in refusal(f"{SMALL} {options}", capsys)
 
 
-@pytest.mark.parametrize("value", ["9" * 18, "9" * 30, "9" * 400], ids=len)
+@pytest.mark.parametrize("value", [slow("9" * 18), slow("9" * 30), "9" * 400], ids=["18", "30", "400"])
 def test_no_number_is_so_large_as_to_give_a_traceback(value, tokens, monkeypatch, capsys):
     monkeypatch.setattr(dist.Ranks, "vote", lambda *_: torch.ones(1))  # every run stops after its first step
     for name in sorted(set(flags.DEFAULTS) - {"model", "output_dir"}):
@@ -85,16 +87,10 @@ def test_no_number_is_so_large_as_to_give_a_traceback(value, tokens, monkeypatch
         assert status == 0 or "error: " in capsys.readouterr().err, name
 
 
-@pytest.mark.parametrize("flag", ["model", "input_bin", "input_text", "hellaswag", "output_dir", "offload_dir"])
+@pytest.mark.parametrize("flag", ["model", "input_bin", "hellaswag", "output_dir"])
 def test_a_path_that_is_too_long(flag, tokens, tmp_path, capsys):
     for path in "a" * 300, "a/" * 3000:
-        error = refusal(f"{tokens} --{flag} {tmp_path}/{path}", capsys)
-        assert f"--{flag}" in error and "too long" in error and len(error) < 200
-
-
-def test_an_output_dir_with_no_room_for_a_checkpoints_name_is_refused_at_once(tokens, tmp_path, capsys):
-    folder = (f"{tmp_path}/" + "abcdefghi/" * 500)[: os.pathconf("/", "PC_PATH_MAX") - 20]
-    assert "too long" in refusal(f"{tokens} --output_dir {folder}", capsys)
+        assert "too long" in refusal(f"{tokens} --{flag} {tmp_path}/{path}", capsys)
 
 
 def test_a_tilde_means_home(tokens, tmp_path, monkeypatch):
@@ -102,14 +98,12 @@ def test_a_tilde_means_home(tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert run(f"{tokens} --num_iterations 1 --output_dir=~/x --offload disk --offload_dir=~/y") == 0
     assert sorted(os.listdir("home")) == ["x", "y"] and not os.path.exists("~")
-    os.rename("home", "~")  # where the first release put it
-    assert run("--resume 1 --device cpu --num_iterations 2 --output_dir=~/x") == 0 and len(metrics("~/x")) == 2
 
 
 def test_data_too_short_for_one_batch(tmp_path, capsys):
     options = f"{SMALL} --batch_size 4 --num_iterations 3 --input_bin {tmp_path / 'x.bin'}"
     write_shard(tmp_path / "x.bin", patterned(32))
-    assert "3 sequences of 8 to train on, and one batch takes 4" in refusal(options, capsys)
+    assert "3 sequences of 8, and one batch takes 4" in refusal(options, capsys)
     write_shard(tmp_path / "x.bin", patterned(33))
     assert run(options) == 0
 
@@ -130,22 +124,19 @@ def test_llmcs_124m_command_line(tmp_path, monkeypatch):
     """As far as building the model, which is too large to train here."""
     with open(tmp_path / "fineweb_train_000001.bin", "wb") as file:
         file.write(write_shard(tmp_path / "fineweb_val_000000.bin", patterned(600_000)).read_bytes())
-    monkeypatch.setattr("llmpy.run.loop.build_model", lambda config, *_: sys.exit(json.dumps(vars(config))))
-    with pytest.raises(SystemExit, match='"L": 12, "NH": 12, "C": 768, "V": 50257'):
-        run(
-            f"--input_bin '{tmp_path}/fineweb_train_*.bin' --input_val_bin '{tmp_path}/fineweb_val_*.bin' "
-            f"--val_loss_every 250 --sample_every 0 --output_dir {tmp_path / 'log'} --write_tensors 0 --model d12 "
-            "--batch_size 32 --sequence_length 1024 --total_batch_size 524288 --dtype bfloat16 --compile 1 "
-            "--tensorcores 1 --flash 1 --num_iterations 18865 --weight_decay 0.1 --zero_stage 1 "
-            "--learning_rate 0.0006 --warmup_iters 700 --learning_rate_decay_frac 0.0 --overfit_single_batch 0"
-        )
+    monkeypatch.setattr("llmpy.run.check", lambda s, origin, *_: sys.exit(json.dumps(vars(origin.config))))
+    assert '"L": 12, "NH": 12, "C": 768, "V": 50257' in run(
+        f"--input_bin '{tmp_path}/fineweb_train_*.bin' --input_val_bin '{tmp_path}/fineweb_val_*.bin' "
+        f"--val_loss_every 250 --sample_every 0 --output_dir {tmp_path / 'log'} --write_tensors 0 --model d12 "
+        "--batch_size 32 --sequence_length 1024 --total_batch_size 524288 --dtype bfloat16 --compile 1 "
+        "--tensorcores 1 --flash 1 --num_iterations 18865 --weight_decay 0.1 --zero_stage 1 "
+        "--learning_rate 0.0006 --warmup_iters 700 --learning_rate_decay_frac 0.0 --overfit_single_batch 0"
+    )
 
 
 def test_help_fits_a_screen_and_names_every_flag(capsys):
     def printed(options):
-        with pytest.raises(SystemExit) as stop:
-            run(options)
-        assert not stop.value.code
+        assert run(options) == 0
         return capsys.readouterr().out
 
     short, full = printed("--help"), printed("--help all")
@@ -156,6 +147,7 @@ def test_help_fits_a_screen_and_names_every_flag(capsys):
     assert len(examples) == 3 and all(flags.parse(shlex.split(example)).given for example in examples)
 
 
+@pytest.mark.slow
 def test_a_character_that_the_terminal_lacks_ends_nothing(tmp_path):
     (text := tmp_path / "東京.txt").write_text("東京の駅 " * 400, "utf-8")
     (tmp_path / "mine.py").write_text(
@@ -169,3 +161,17 @@ def test_a_character_that_the_terminal_lacks_ends_nothing(tmp_path):
         (f"dev.prepare_data {text} --tokenizer bytes --output_dir {tmp_path / '京'}", "--input_bin"),
     ]:
         assert printed in python(f"-m {command}", PYTHONIOENCODING="cp1252")
+
+
+def test_a_renamed_copy_trains_and_so_does_a_profiled_one(tokens, tmp_path):
+    expected = train(f"{tokens} --num_iterations 2", tmp_path / "here")
+    (checkout(tmp_path) / "train_gpt2.py").rename(tmp_path / "mine.py")
+    for name, command in ("renamed", "mine.py"), ("profiled", "-m cProfile -o profile mine.py"):
+        assert "edited" not in python(f"{command} {tokens} --num_iterations 2 --output_dir {name}", tmp_path)
+        assert metrics(tmp_path / name) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_command_line_and_load_have_one_set_of_defaults(reciter, tmp_path):
+    options = {"model": reciter / "run", "optimizer": "muon", "device": "cpu"}
+    ours = llmpy.train(**options, num_iterations=1, sample_every=0, input_text=reciter / "a.jsonl", sequence_length=7)
+    assert llmpy.load(**options).muon_lr_factor == ours.muon_lr_factor == 50

@@ -14,8 +14,7 @@ import pytest
 import dist
 import llmpy
 import train_gpt2
-from llmpy.checkpoints import keeper
-from llmpy.inference import sampling
+from llmpy import checkpoints, inference
 from tests.helpers import ROOT, SAVING, assert_identical, bare_ranks, checkpoint_names, finish, job, metrics, run, train
 
 
@@ -73,7 +72,7 @@ def test_a_closed_pipe_stops_a_run_and_a_full_disk_does_not(tokens, tmp_path, mo
         len(train(f"{tokens} {SAVING}", tmp_path / "pipe")) == 3
         and checkpoint_names(tmp_path / "pipe")[-1] == "step_000003"
     )
-    assert "stopped after step 3, as nothing reads the output" in capsys.readouterr().err
+    assert "warning: stopped after step 3" in capsys.readouterr().err
 
     monkeypatch.setattr(sys, "stdout", Failing(errno.ENOSPC, ""))
     train(f"{tokens} {SAVING}", tmp_path / "full")
@@ -100,7 +99,7 @@ def signal_in(monkeypatch, owner, name, when=lambda *_: True):
 
 
 def test_a_stop_does_not_wait_for_a_sample(tokens, tmp_path, monkeypatch, capsys):
-    picks = signal_in(monkeypatch, sampling, "_pick")
+    picks = signal_in(monkeypatch, inference.Sampling, "pick")
     train(f"{tokens} {SAVING} --sample_every 3 --sample_tokens 500", tmp_path / "run")
     assert len(picks) == 1 and checkpoint_names(tmp_path / "run")[-1] == "step_000003"
     assert "stopped after step 3" in capsys.readouterr().out
@@ -128,13 +127,13 @@ def test_a_validation_that_a_stop_cuts_short_is_made_up_on_resuming(step, tokens
     assert metrics(tmp_path / "run", "val_loss") == metrics(tmp_path / "whole", "val_loss")
 
 
-@pytest.mark.parametrize("owner, name", [(sampling, "_pick"), (keeper, "save")])
+@pytest.mark.parametrize("owner, name", [(inference.Sampling, "pick"), (checkpoints.Folder, "save")])
 def test_train_raises_a_stop_that_comes_after_the_last_step(owner, name, tokens, tmp_path, monkeypatch):
     words = tokens.split()
-    flags = dict(zip((word[2:] for word in words[::2]), words[1::2])) | {"sample_every": int(name == "_pick")}
+    flags = dict(zip((word[2:] for word in words[::2]), words[1::2])) | {"sample_every": int(name == "pick")}
     signal_in(monkeypatch, owner, name)
     with pytest.raises(llmpy.Stopped) as stopped:
-        llmpy.train(**flags, num_iterations=1, output_dir=tmp_path / "run")
+        llmpy.train(**flags | {"output_dir": tmp_path / "run"}, num_iterations=1)
     assert stopped.value.step == 1 and checkpoint_names(tmp_path / "run") == ["step_000001"]
 
 
