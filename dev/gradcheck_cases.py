@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import train_gpt2
 from dev.probe import Probe
 from dist import UserError
 from llmpy import flags
-from llmpy.architectures import Edits, family, find_edits
+from llmpy.architectures import family, find_edits, tables
 from llmpy.architectures.definitions import LLAMA_FIELDS
 from llmpy.architectures.loading import config_class, field_values
 from llmpy.run import find_model
@@ -76,14 +77,17 @@ def _random(
             raise UserError(f"C={config.C}, NH={config.NH} and T={T} do not suit --config")
     except UserError as error:
         raise Refused(str(error)) from error
-    edits = find_edits(config)  # also explains a mistake in parameter_shapes, on which new_model would fail
+    for name, sizes in [entry for table in tables(config) for entry in table.items()]:
+        if not isinstance(sizes, tuple | list) or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
+            fix = "give a tuple of whole numbers above 0, such as (C,) or (8 * C // 3, C)"
+            raise UserError(f"parameter_shapes gives {name} the shape {sizes}; {fix}")
     probe = Probe(config, B, T, loss_chunk)
     for chunk in probe.model.store.chunks.values():
         for weight in vars(chunk.w).values():
             if weight.dim() < 2:  # the norms' scales, and the biases
                 weight *= gain
     if config.V == GPT2_VOCAB:
-        probe.batch = _special_tokens(probe, edits)
+        probe.batch = _special_tokens(probe)
     elif B * T >= config.V:  # every token is a target
         probe.batch[:, 1:] = (torch.randperm(B * T) % config.V).view(B, T)
     return probe
@@ -125,11 +129,13 @@ def _integers_in(value: object, module: dict[str, Any], seen: set[int]) -> Itera
         yield from _integers_in(item, module, seen)
 
 
-def _special_tokens(probe: Probe, edits: Edits) -> torch.Tensor:
+def _special_tokens(probe: Probe) -> torch.Tensor:
     """A row with the first and last ids, GPT-2's line break, and every id that the edited code mentions."""
     config = probe.model.config
     functions = vars(train_gpt2) | vars(config.arch) | vars(probe.model.k)
-    mentioned = set(_integers_in([functions.get(name.split(" in ")[0]) for name in edits.parts], {}, set()))
+    mentioned = set(
+        _integers_in([functions.get(name.split(" in ")[0]) for name in find_edits(config).parts], {}, set())
+    )
     mentioned |= {x for x in added_fields(config).values() if type(x) is int}
     ids = sorted(x for x in {0, 1, 2, 198, config.V - 1, *mentioned} if 0 <= x < config.V)
     return torch.tensor([[ids[-1], *ids, ids[0]]])[:, : config.maxT + 1]

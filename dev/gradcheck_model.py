@@ -48,6 +48,7 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
                 check_definitions(config)
                 edited = find_edits(config).parts
                 print(f"edited: {', '.join(edited) or 'nothing'}")
+                edited = edited | dict.fromkeys(_new_kernels(probe), "new")
             shape = f"L={config.L}, NH={config.NH}, C={config.C}, B={B}, T={T}"
             shape += "".join(
                 f", {x.name}={getattr(config, x.name)!r}" for x in fields(config) if x.name not in GPT2_FIELDS
@@ -77,8 +78,13 @@ def first_fault(own: list[int] | None = None, **flags: str | None) -> str | None
         return "the model refuses every shape that was tried; give one that it takes, with --shape L NH C T"
     if constant := [name for name, values in tried.items() if len(values) == 1]:
         print(f"\nnote: only one value of {', '.join(constant)} was checked; to check another, give --config")
-    k, shipped = probe.model.k, [op for op in OPS if family(config) == "llama" or not hasattr(llama, f"{op}_forward")]
-    return _check_uncalled(k, {name for name in functions_of(k) if name not in checked and op_of(name) not in shipped})
+    return _check_uncalled(probe.model.k, {*_new_kernels(probe)} - checked)
+
+
+def _new_kernels(probe: Probe) -> list[str]:
+    is_llama = family(probe.model.config) == "llama"
+    shipped = [op for op in OPS if is_llama or not hasattr(llama, f"{op}_forward")]
+    return [name for name in functions_of(probe.model.k) if op_of(name) not in shipped]
 
 
 def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str | None:
@@ -219,7 +225,9 @@ def _blame(found: _Findings, edited: dict[str, str], L: int, l: int, weight: str
         if call.name in edited and (sums_anothers or (unchecked and "block_backward" not in edited)):
             return f"{call.name} is wrong: {symptom}"
 
-    outside, pairs = bool(edited.keys() & {"forward", "backward"}), set(map(op_of, edited))
+    # backward counts as edited whenever backward_and_reduce_block is. If that is all, their digests are the same
+    outside = "forward" in edited or edited.get("backward") not in (None, edited.get("backward_and_reduce_block"))
+    pairs = set(map(op_of, edited))
     if l < L:
         suspects = {"final_norm_backward": "final_norm" in pairs, "backward": outside}
         suspects["backward_and_reduce_block"] = "backward_and_reduce_block" in edited

@@ -2,7 +2,8 @@
 
 A round starts or resumes a run, and cuts it short with a kill, a hang-up, a closed pipe or a restart that overlaps it.
 Rounds go on in the same folder until that run has finished. Then its metrics, its checkpoints and the bytes of its
-tensors must be those of the uninterrupted run. The exit status is 1 if they are not, or if a stop has lost a step.
+tensors must be those of the uninterrupted run. The exit status is 1 if they are not, if a stop has lost a step, or
+if any round has lost the checkpoint with the lowest validation loss.
 """
 
 import argparse
@@ -28,7 +29,7 @@ KINDS = ["kill", "hang-up", "closed pipe", "Ctrl-C on a pipe", "overlap"]
 _STEPS = 120
 _FLAGS = (
     f"--device cpu --n_layer 2 --n_head 2 --n_embd 16 --batch_size 4 --sequence_length 8 --num_iterations {_STEPS} "
-    "--learning_rate 0.01 --checkpoint_every 4 --val_loss_every 6 --keep_best 1 --sample_every 10 --sample_tokens 20 "
+    "--learning_rate 0.01 --checkpoint_every 4 --val_loss_every 6 --sample_every 10 --sample_tokens 20 "
     "--zero_stage 1 --log_every 1 --peak_tflops 1 --timeout 60 --resume 1"
 )
 
@@ -92,6 +93,13 @@ def _saved(folder: Path) -> int:
     return max((int(path.name.removeprefix("step_")) for path in run_folder.checkpoints(folder)), default=0)
 
 
+def _best(folder: Path) -> int:
+    """The step with the lowest validation loss, up to the newest checkpoint. 0 if there is none."""
+    rows, saved = run_folder.read_metrics(folder / run_folder.METRICS).values(), _saved(folder)
+    scores = [(row["val_loss"], row["step"]) for row in rows if "val_loss" in row and 0 < row["step"] <= saved]
+    return min(scores, default=(0, 0))[1]
+
+
 def _round(kind: str, folder: Path, world: int, dice: random.Random) -> None:
     everyone, before = list(range(world)), _saved(folder)
     some, steps, delay = dice.sample(everyone, dice.randint(1, world)), dice.randint(1, 12), dice.uniform(0, 0.05)
@@ -120,7 +128,8 @@ def _round(kind: str, folder: Path, world: int, dice: random.Random) -> None:
             raise Failure(f"the job ended with {statuses}:\n{errors}")
         if (reached := _rows(folder)[-1]["step"]) != _saved(folder):
             raise Failure(f"step {reached} was reached, and step {_saved(folder)} was saved")
-    if _saved(folder) < before or list(folder.glob("*.damaged*")):
+    lost_the_best = (best := _best(folder)) and not run_folder.path_of(folder, best).exists()
+    if _saved(folder) < before or lost_the_best or list(folder.glob("*.damaged*")):
         raise Failure(f"a checkpoint was lost, leaving {sorted(path.name for path in folder.iterdir())}")
 
 
@@ -128,9 +137,8 @@ def _finish(folder: Path, world: int) -> dict[str, object]:
     """Lets the run end, and returns what must not depend on how it got there."""
     with ExitStack() as cleanup:
         _Job(folder, world, cleanup).end_well()
-    rows = _rows(folder)
-    _, best = min((row["val_loss"], row["step"]) for row in rows if "val_loss" in row and row["step"])
-    found: dict[str, object] = {"metrics": rows}
+    best = _best(folder)
+    found: dict[str, object] = {"metrics": _rows(folder)}
     for step in best, _STEPS:
         found |= {f"{path.name} of step {step}": path.read_bytes() for path in folder.glob(f"step_{step:06}/*.safe*")}
     if len(found) != 1 + 2 * len({best, _STEPS}):

@@ -21,7 +21,7 @@ from dev import bench, triton_attention
 from kernels import Kernels
 from llmpy.architectures import family, functions_of, llama
 from llmpy.settings import PRESETS
-from llmpy.twins import triton_kernels
+from llmpy.twins import fused, triton_kernels
 from llmpy.twins.cases import Case
 from train_gpt2 import Config
 
@@ -40,7 +40,7 @@ def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str
     if dtype == torch.bfloat16 and not is_llama:  # attention's fp32 products are there to be exact, and not to be fast
         modules["attention"] = triton_attention
     for op, module in modules.items():
-        with mock.patch.object(module, "_launch") as launch, mock.patch.object(triton_kernels, "fused"):
+        with mock.patch.object(module, "_launch") as launch, mock.patch.object(fused, "matmul_backward"):
             case.run(op, Kernels(**functions_of(module)))
         for (kernel, _, *args), constants in launch.call_args_list:
             yield kernel, dict(zip(kernel.arg_names, args)), constants

@@ -16,8 +16,8 @@ from tests.helpers import metrics, settings_for, train
 def peak_tflops(card, options="--dtype bfloat16"):
     """On the meta device nothing can be measured, so a card that is not in the table gives None."""
     device = dist.Device(torch.device("meta"), SimpleNamespace(get_device_name=lambda _: card))
-    peak = machine.peak_flops(device, settings_for(options=options), None)
-    return peak and pytest.approx(peak / 1e12)
+    peak, _ = machine.peak_flops(device, settings_for(options=options))
+    return pytest.approx(peak / 1e12) if peak else None
 
 
 @pytest.mark.parametrize(
@@ -84,9 +84,8 @@ def test_a_measured_peak_is_warm_and_in_the_runs_precision(tensorcores, precisio
         torch, "mm", lambda *a, **k: (seen.append(torch.get_float32_matmul_precision()), mm(*a, **k))[1]
     )
     monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: 4.9 * bool(seen) + 0.1 * len(seen)))
-    monkeypatch.setattr(machine, "matmul_ceiling", machine.matmul_ceiling.__wrapped__)  # without its cache
     monkeypatch.setattr(fused, "suits_onednn", lambda *_: False)  # as on a real GPU
-    with fake_cuda.gpu() as gpu:
-        peak = machine.peak_flops(gpu, settings_for(options=f"--dtype float32 --tensorcores {tensorcores}"), None)
+    with fake_cuda.gpu() as gpu, machine.tensor_cores(gpu, tensorcores):
+        peak, _ = machine.peak_flops(gpu, settings_for(options=f"--dtype float32 --tensorcores {tensorcores}"))
     assert peak == pytest.approx(2 * 1024**3 / 0.1) and set(seen) == {precision}
     assert torch.get_float32_matmul_precision() == before

@@ -3,16 +3,15 @@
 import errno
 import itertools
 import os
-import shutil
 from contextlib import closing
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 import dist
 import train_gpt2
 from llmpy import machine, memory, run_folder
-from llmpy.memory.tracker import Tracker
+from llmpy.memory import Tracker
 from tests import fake_cuda
 from tests.helpers import (
     CPU,
@@ -38,11 +37,11 @@ STEPS = "--n_layer 5 --num_iterations 6 --learning_rate 0.01 --grad_clip 0.1 --v
 @pytest.mark.parametrize(
     "options",
     [
-        "",
+        slow(""),
         "--total_batch_size 288 --recompute 3",
-        "--dtype bfloat16 --offload_slots 3 --recompute 2",
-        "--overlap 0 --kernels plain --total_batch_size 192",
-        "--n_layer 1",
+        slow("--dtype bfloat16 --offload_slots 3 --recompute 2"),
+        slow("--overlap 0 --kernels plain --total_batch_size 192"),
+        slow("--n_layer 1"),
         "cuda",
     ],
 )
@@ -61,7 +60,8 @@ def test_losses_and_samples_are_the_resident_runs(tier, options, tokens, tmp_pat
     assert "offload out" in out and "ms stalled" in out and "ms copying" in out
 
 
-@pytest.mark.parametrize("world, scenario", [(2, "cuda"), slow(3, "none")])
+@pytest.mark.slow
+@pytest.mark.parametrize("world, scenario", [(2, "cuda"), (3, "none")])
 def test_with_ranks_and_zero(world, scenario, tokens, tmp_path):
     common = f"{tokens} {STEPS} --dtype float32 --total_batch_size 96 --batch_size 2"
     train(common, tmp_path / "resident")
@@ -91,7 +91,7 @@ def test_the_bytes_moved_are_those_predicted(dtype, L, slots, micro_steps, overl
     assert (moved["preadv"], moved["pwritev"]) == expected
 
 
-@pytest.mark.parametrize("first, second", [("disk", "none"), ("none", "disk"), ("cpu", "disk")])
+@pytest.mark.parametrize("first, second", [("disk", "none"), slow("none", "disk"), slow("cpu", "disk")])
 def test_a_checkpoint_opens_with_offload_on_or_off(first, second, tokens, tmp_path):
     train(f"{tokens} {STEPS}", tmp_path / "whole")
     cut_short(f"{tokens} {STEPS} --offload {first}", tmp_path / "cut")
@@ -111,15 +111,16 @@ def test_the_whole_model_is_never_in_memory(tokens, tmp_path):
     assert tracker.peaks["all"] < (tmp_path / "run/step_000002/model.safetensors").stat().st_size * 0.75
 
 
-def test_too_little_room_is_refused_with_the_amount(tokens, tmp_path, monkeypatch, capsys):
-    options = f"{tokens} --n_layer 48 --n_embd 1600 --offload_dir {tmp_path}"
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10e9))
-    monkeypatch.setattr(machine, "free_memory", lambda: 16e9)
-    assert f"needs 23.61 GB in {tmp_path}, and 10.00 GB is free" in refusal(f"{options} --offload disk", capsys)
-    assert "GB of host memory, and 16.00 GB is free; use --offload disk" in refusal(f"{options} --offload cpu", capsys)
+def test_too_little_room_is_refused_before_the_first_step(tokens, tmp_path, monkeypatch, capsys):
+    options, full = f"{tokens} --offload_dir {tmp_path}", OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(os, "posix_fallocate", Mock(side_effect=full), raising=False)
+    assert "No space left on device; make room" in refusal(f"{options} --offload disk", capsys)
+    monkeypatch.setattr(machine, "free_memory", lambda: 1e8)
+    message = refusal(f"{options} --n_layer 12 --n_embd 256 --offload cpu", capsys)
+    assert "--offload cpu needs 0.15 GB, and 0.10 GB is free" in message
 
 
-@pytest.mark.parametrize("writes", [2, 95, 104, 108])
+@pytest.mark.parametrize("writes", [slow(2), 95, slow(104), slow(108)])
 def test_a_failed_write_stops_the_run_and_loses_nothing(writes, tokens, tmp_path, monkeypatch, capsys):
     expected, count, real = train(f"{tokens} {STEPS}", tmp_path / "whole"), itertools.count(), os.pwritev
 

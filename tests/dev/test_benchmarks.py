@@ -8,7 +8,7 @@ import torch
 
 from dev import bench, contenders, race
 from dev.contenders import Result
-from tests.helpers import Products, metrics, python, train
+from tests.helpers import Products, metrics, python, slow, train
 
 SECONDS = {"llm.py": 1, "autograd reuse": 1.3, "autograd compiled reuse": 1.1, "transformers reuse": 1.2}
 SECONDS |= {"autograd": 2, "autograd compiled": 3, "transformers": 4}
@@ -91,6 +91,11 @@ def test_compiled_transformers_can_use_flash_attention_and_copies_no_keys():
     assert "attention None True True\n" in python(f"-c {shlex.quote(WATCHING_THE_COMPILER)}", fresh=True)
 
 
+def arguments(options):
+    """A race has no --output_dir."""
+    return shlex.split(options.replace("--output_dir none", ""))
+
+
 @pytest.mark.slow
 def test_the_three_lines_are_the_trainers_own_runs(tokens, tmp_path, monkeypatch, capfd):
     """Given one recipe, autograd and our AdamW take the same path."""
@@ -99,7 +104,7 @@ def test_the_three_lines_are_the_trainers_own_runs(tokens, tmp_path, monkeypatch
     monkeypatch.setattr(race, "_draw", lambda figure, races, goal: (draw(figure, races, goal), drawn.extend(races)))
     common = f"{tokens} --total_batch_size 192 --val_max_steps 200"
     recipes = [word for name in ("autograd", "adamw", "muon") for word in (f"--{name}", recipe)]
-    assert race.main([*shlex.split(f"{common} --goal 5 --seeds 3 --output {tmp_path}/race.png"), *recipes]) == 0
+    race.main([*arguments(f"{common} --goal 5 --seeds 3 --output {tmp_path}/race.png"), *recipes])
     out = capfd.readouterr().out
     assert len(re.findall(r"(?m)^\| 3 \| .* \| 40 \|.*\d \|$", out)) == 3
     assert re.search(r"llm.py, AdamW: .* learning_rate=0.01 .* schedule=cosine warmup_iters=4 ", out)
@@ -131,11 +136,12 @@ def test_arrivals_are_interpolated_and_a_rival_that_never_arrives_gives_a_bound(
         ("--muon '--seed 7'", "--seed must be the same for all three"),
         ("--adamw '--total_batch_size 3072'", "take it out of --adamw"),
         ("--output missing/race.png", "folder that exists"),
-        ("--autograd '--optimizer muon'", "takes no --optimizer"),
-        ("--input_bin missing.bin", "missing.bin matches no file"),
+        slow("--autograd '--optimizer muon'", "takes no --optimizer"),
+        slow("--input_bin missing.bin", "missing.bin matches no file"),
     ],
 )
 def test_a_race_that_would_mislead_is_refused(options, message, tokens, capfd):
-    assert race.main(shlex.split(f"{tokens} {options}")) == 1
+    with pytest.raises(SystemExit, match="1"):
+        race.main(arguments(f"{tokens} {options}"))
     err = capfd.readouterr().err
     assert message in err and "Traceback" not in err

@@ -12,10 +12,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from dev import bench, gpu_check, oracle
-from llmpy.memory.predictor import MemoryPredictor
-from llmpy.memory.tracker import Tracker
+from llmpy.memory import MemoryPredictor, Tracker
 from tests import fake_cuda
-from tests.helpers import finish, python, settings_for, start
+from tests.helpers import finish, python, settings_for, slow, start
 
 linux = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
@@ -32,6 +31,7 @@ def test_gpu_check_at_toy_size(tmp_path, monkeypatch):
     assert re.search(r"\| The default run, with its sample \| passed \| \d+ \| val loss [\d.]+ at step 10 \|", report)
 
 
+@pytest.mark.slow
 def test_a_muon_twin_that_falls_back_fails_its_check(tmp_path):
     (muon,) = [check for check in gpu_check.checks(tmp_path, toy=True, gpus=0) if check.title == "Muon"]
     code = "import sys, train_gpt2, llmpy.twins.fused; llmpy.twins.fused.muon = None; sys.exit(train_gpt2.main())"
@@ -92,6 +92,7 @@ def test_no_worker_is_left_behind(then, verdict, tmp_path):
         bystander.communicate()
 
 
+@pytest.mark.slow
 @linux
 def test_nor_when_gpu_check_itself_is_ended(tmp_path):
     todo = f"[g.Check('first', {launcher(tmp_path, 'time.sleep(60)')!r}, 60), g.Check('second', '-c pass', 60)]"
@@ -134,8 +135,8 @@ def test_a_few_checks_do_not_overwrite_the_full_report(monkeypatch):
 
 
 def autograds_bytes(work, bf16):
-    """Counted on tensors without values: a step's peak, and AdamW's two moments."""
-    with FakeTensorMode(), Tracker(torch.device("cpu")) as tracker:
+    """A step's peak, and AdamW's two moments. Counted on fake tensors, whose storage is on the meta device."""
+    with FakeTensorMode(), Tracker(torch.device("meta")) as tracker:
         tracker.mark("step")
         model, tokens = oracle.GPT2(work.L, work.NH, work.C, work.config.Vp), torch.zeros(work.B, work.T).long()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
@@ -144,7 +145,9 @@ def autograds_bytes(work, bf16):
     return tracker.peaks["step"] + 2 * sum(p.nbytes for p in model.parameters())
 
 
-@pytest.mark.parametrize("gigabytes, major, B", [(15.6, 7, 2), (15.6, 8, 4), (23.5, 8, 8), (34, 7, 4), (42.3, 8, 16)])
+@pytest.mark.parametrize(
+    "gigabytes, major, B", [slow(15.6, 7, 2), (15.6, 8, 4), slow(23.5, 8, 8), slow(34, 7, 4), slow(42.3, 8, 16)]
+)
 def test_the_races_fit_the_card(gigabytes, major, B, monkeypatch):
     """A T4, a 16 GB GeForce, an L4, a V100 and the smaller A100. The rival gets 1 GB for its context, and 20% more."""
     found = chosen_checks(monkeypatch, ["--only", "beside"], gigabytes, major)
@@ -162,17 +165,17 @@ def test_the_races_fit_the_card(gigabytes, major, B, monkeypatch):
 
 
 TRANSFORMERS_BYTES = """
-import torch, llmpy
+import json, torch, llmpy
 from torch._subclasses import FakeTensorMode
 from dev import bench
 from llmpy.formats import huggingface
-from llmpy.memory.tracker import Tracker
+from llmpy.memory import Tracker
 library, config = llmpy.import_transformers(), bench.workload("smollm2:1x1", "meta").config
-fields = library.AutoConfig.for_model(**huggingface.naming(config).stored_fields(config))
+fields = library.AutoConfig.for_model(**json.loads(huggingface.model_files(config, 1024, {}, None)["config.json"]))
 with FakeTensorMode():
     model = library.AutoModelForCausalLM.from_config(fields)
     for B in 2, 4:
-        with Tracker(torch.device("cpu")) as tracker, torch.autocast("cpu", torch.bfloat16):
+        with Tracker(torch.device("meta")) as tracker, torch.autocast("cpu", torch.bfloat16):
             tracker.mark("step")
             tokens = torch.zeros(B, 1024).long()
             model(tokens, labels=tokens).loss.backward()

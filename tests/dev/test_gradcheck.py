@@ -9,6 +9,7 @@ from llmpy.architectures import llama
 from tests.editing import MULT, WINDOW, add_dropout, checkout, define, edit, edit_file
 from tests.helpers import python, slow
 
+SMALL = "--shape 1 2 8 5"
 SCALE = """
 def scale_forward(x, w):
     return x * w.exp()
@@ -48,7 +49,7 @@ def test_the_shipped_files_are_right(capsys):
         ("matmul_backward", "return dout @ w", "return 1.01 * dout @ w"),
         ("attention_backward", "dk = dscores.mT", "dk = 1.01 * dscores.mT"),
         ("attention_backward", "expected = (dout", "expected = 1.01 * (dout"),
-        ("attention_backward", "dv = att.mT @ dout", "dv = att.mT @ dout\n    dv[:, :, 512:] *= 1.01"),
+        slow("attention_backward", "dv = att.mT @ dout", "dv = att.mT @ dout\n    dv[:, :, 512:] *= 1.01"),
         ("gelu_backward", "3 * GELU_CUBIC", "3.03 * GELU_CUBIC"),
         ("gelu_backward", "db += dx", "db += 1.01 * dx"),
         ("classifier", "targets] -= 1", "targets] -= 1.01"),
@@ -81,6 +82,13 @@ def test_a_slip_in_the_lines_that_call_them(name, old, new, monkeypatch, capsys)
     assert verdict(capsys).startswith(f"WRONG: {name} ")
 
 
+@pytest.mark.parametrize("early", ["    model.ranks.reduce(outer.grad)\n", ""])
+def test_a_gradient_that_is_sent_too_early_or_never(early, monkeypatch, capsys):
+    last = "    arch.embedding_backward("
+    edit(monkeypatch, train_gpt2, "backward", "model.ranks.reduce(outer.grad)", "pass", last, early + last)
+    assert verdict(capsys).startswith("WRONG: backward adds to the gradient of wte after ranks.reduce has sent")
+
+
 def test_a_forward_that_is_edited_alone(monkeypatch, capsys):
     edit(monkeypatch, kernels, "gelu_forward", "t = torch.tanh(", "t = torch.sin(")
     assert verdict(capsys).startswith("WRONG: gelu_backward does not match its forward")
@@ -91,6 +99,7 @@ def test_a_block_whose_forward_is_edited_alone(monkeypatch, capsys):
     assert verdict(capsys).startswith("WRONG: block_backward does not mirror the forward pass")
 
 
+@pytest.mark.slow
 def test_a_block_that_is_unlike_the_first_ones(monkeypatch, capsys):
     edit(monkeypatch, train_gpt2, "forward", "        x = s.x2\n", "        x = s.x2\n        branch /= 1 + (l == 9)\n")
     assert verdict(capsys).startswith(
@@ -134,17 +143,20 @@ def test_a_new_field_of_config_is_not_left_at_one(tmp_path):
     assert "mult=0.875" in python("-m dev.gradcheck", tmp_path, status=1).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_window_in_the_forward_alone_needs_a_long_sequence_to_show(monkeypatch, capsys):
     window = "scores = _scores(q, k)\n    scores[:, :, 600:, :10] = -math.inf"
     edit(monkeypatch, kernels, "attention_forward", "scores = _scores(q, k)", window)
     assert verdict(capsys).startswith("WRONG: attention_backward ")
 
 
+@pytest.mark.slow
 def test_right_edits_pass_kinks_and_all(monkeypatch, capsys):
     edit(monkeypatch, kernels, "_scores", *WINDOW)
     define(monkeypatch, kernels, "def gelu_forward(x):\n    return x.relu()\n")
     define(monkeypatch, kernels, "def gelu_backward(d, x, db):\n    db += (d * (x > 0)).sum(0)\n    return d * (x > 0)")
-    assert "edited: attention_forward, attention_backward, gelu_forward, gelu_backward\n" in verdict(capsys, 0)
+    out = verdict(capsys, 0)
+    assert "edited: attention_forward, attention_backward, gelu_forward, gelu_backward, _scores in kernels.py\n" in out
 
 
 def test_a_forward_that_leaves_float64_is_not_blamed_on_its_backward(monkeypatch, capsys):
@@ -177,14 +189,14 @@ def test_a_new_op_and_its_weight_are_found(old, called, monkeypatch, capsys):
         old,
         {"dw += (": "dw += 1.01 * (", "return dout *": f"{old} 1.01 *"}[old],
     )
-    assert verdict(capsys).startswith("WRONG: scale_backward does not match its forward")
+    assert verdict(capsys, 1, SMALL).startswith("WRONG: scale_backward does not match its forward")
 
 
 def test_what_is_right_but_cannot_be_meant_draws_a_warning(monkeypatch, capsys):
     define(monkeypatch, kernels, SCALE)
     edit(monkeypatch, train_gpt2, "parameter_shapes", '"ln1w": (C,),', '"ln1w": (C,), "idlew": (C, C),')
     edit(monkeypatch, kernels, "_scores", ".triu_(1)", ".triu_(2)")
-    out = verdict(capsys, 0)
+    out = verdict(capsys, 0, SMALL)
     assert "idlew makes no difference to the loss" in out and "depends on later tokens" in out
     assert "scale_backward is right by itself, but the step does not call it" in out
 
@@ -211,17 +223,17 @@ def gelu_backward(dout, x, db):
 """
 
 
-@pytest.mark.parametrize("top", [6, 50, 1000])
+@pytest.mark.parametrize("top", [slow(6), slow(50), 1000])
 def test_a_threshold_that_small_activations_never_reach(top, monkeypatch, capsys):
     define(monkeypatch, kernels, f"TOP, MASKED = {top}, False\n{CLAMPED}")
-    assert verdict(capsys).startswith("WRONG: gelu_backward does not match its forward")
+    assert verdict(capsys, 1, "" if top < 1000 else SMALL).startswith("WRONG: gelu_backward does not match its forward")
     monkeypatch.setattr(kernels, "MASKED", True)
-    assert "warning" not in verdict(capsys, 0, "--shape 1 2 8 5")
+    assert "warning" not in verdict(capsys, 0, SMALL)
 
 
 def test_correct_code_that_overflows_at_large_values_is_not_called_wrong(monkeypatch, capsys):
     edit(monkeypatch, kernels, "attention_forward", "scores.amax(3, keepdim=True)", "0 * scores[..., :1]")
-    assert "not checked: at these values" in verdict(capsys, 0, "--shape 1 2 8 5")
+    assert "not checked: at these values" in verdict(capsys, 0, SMALL)
 
 
 @pytest.mark.parametrize("token", [slow("50256"), "256", slow("31337"), "V - 1"])
@@ -230,6 +242,7 @@ def test_a_loss_that_is_masked_for_one_token(token, monkeypatch, capsys):
     assert verdict(capsys).startswith("WRONG: classifier ")
 
 
+@pytest.mark.slow
 def test_llama_and_a_field_from_config(capsys):
     out = verdict(capsys, 0, "--architecture llama --config NKV=2,rope_base=7")
     assert "passed over" in out and "tied=False, rope_base=7.0" in out and "warning" not in out

@@ -11,10 +11,18 @@ from torch.utils.flop_counter import FlopCounterMode
 import kernels
 from dev import attention, bench, gelu, grouped_attention, head, lab, matmul, muon, techniques
 from llmpy.architectures import functions_of, op_of
-from llmpy.tokenizer.builtin import Tokenizer
-from tests.helpers import CONFIG, metrics, python, refusal, train
+from llmpy.tokenizer import Tokenizer
+from tests.helpers import CONFIG, metrics, python, refusal, slow, train
 
 SMALL_LAB = ["--device", "cpu", "--case", "tiny:1x8", "--rounds", "1"]
+QUICK = ["layernorm_backward", "sum_of_squares", "rope_forward"]
+
+
+@pytest.fixture(autouse=True)
+def made_up_limits(monkeypatch):
+    """To measure them would take most of each test's time."""
+    monkeypatch.setattr(lab.machine, "matmul_ceiling", lambda *_: 1e11)
+    monkeypatch.setattr(lab.machine, "copy_ceiling", lambda _: 1e10)
 
 
 def timed_rows(out):
@@ -32,6 +40,7 @@ def test_every_version_in_the_lab_is_right(capsys, monkeypatch):
     assert "not for this device. [triton] The loops" in out
 
 
+@pytest.mark.slow
 def test_the_lab_starts_without_triton():
     code = "import sys; sys.modules['triton'] = None; from dev import lab; sys.exit(lab.main())"
     out = python(f'-c "{code}" {" ".join(SMALL_LAB)} --versions triton', fresh=True)
@@ -56,7 +65,7 @@ def test_a_file_may_hold_the_head_or_muon(op, module, tmp_path, capsys):
     assert "2. WRONG" in out and "GFLOP/s" in out and [row.split()[1] for row in timed_rows(out)] == ["good.py"]
 
 
-@pytest.mark.parametrize("name", functions_of(lab.plain_kernels()))
+@pytest.mark.parametrize("name", [x if x in QUICK else slow(x) for x in functions_of(lab.plain_kernels())])
 def test_the_lab_takes_a_file_with_any_kernel_that_the_trainer_takes(name, tmp_path, capsys):
     start = f"from dev import lab\n_plain = lab.plain_kernels().{name}\n"
     (tmp_path / "good.py").write_text(f"{start}def {name}(*a, **o): return _plain(*a, **o)")
@@ -72,7 +81,7 @@ def test_the_lab_takes_a_file_with_any_kernel_that_the_trainer_takes(name, tmp_p
 
 def test_a_misspelt_op_and_an_op_that_the_lab_does_not_know(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("def rmsnorm_foward(x): return x")
-    with pytest.raises(SystemExit, match="error: .* did you mean rmsnorm_forward?"):
+    with pytest.raises(SystemExit, match="error: .* its kernels are .*rmsnorm_forward"):
         lab.main([str(tmp_path / "mine.py"), *SMALL_LAB])
     monkeypatch.setattr(kernels, "rmsnorm_foward", lambda x: x, raising=False)
     with pytest.raises(SystemExit, match="error: the lab has no inputs for rmsnorm_foward"):
@@ -127,7 +136,7 @@ def test_every_timed_call_gets_the_same_random_inputs():
         return dout.copy_(kernels.gelu_backward(dout, x, db))
 
     assert lab.run("gelu", [lab.Version({"gelu_backward": overwriting}, "")], gelu.timed, SMALL_LAB) == 0
-    first, *rest = seen[len(lab.AWKWARD) :]
+    first, *rest = [dout for dout in seen if dout.dtype == torch.float32]  # the checks before them are in float64
     assert first.std() > 0.9 and rest and all(dout.equal(first) for dout in rest)
 
 
@@ -159,8 +168,8 @@ def test_training_with_a_file(tokens, tmp_path, capsys):
         ("def gelu_forward(x): return x.relu()", "gelu_forward's out differs from the plain version's by"),
         ("def gelu_backward(dout, x): return dout", "gelu_backward() takes 2 positional arguments"),
         ("def gelu_forward(x): return x.copy_(x * (1.702 * x).sigmoid())", "gelu_forward changes its argument x"),
-        ("def swiglu_forward(gate, up): return up", "only a Llama has; give --architecture llama"),
-        ("def gelu_foward(x): return x", "defines gelu_foward, which is not in kernels.py; did you mean gelu_forward?"),
+        ("def swiglu_forward(gate, up): return up", "defines swiglu_forward, which this model does not have"),
+        ("def gelu_foward(x): return x", "defines gelu_foward, which this model does not have; its kernels are"),
         ("def gelu_forward(x: return", "SyntaxError"),
         ("x = 1", "defines no kernel"),
     ],
@@ -199,7 +208,7 @@ def test_grouped_attention_is_timed_with_the_attention_that_the_trainer_would_gi
 @pytest.mark.parametrize(
     "kind, versions",
     [
-        ("auto", "compiled: layernorm, norm;.* compiled twin: gelu, adamw"),
+        ("auto", "compiled: layernorm, norm;.*fused: .*gelu.*adamw"),
         ("plain", "compiled: layernorm, attention, gelu, classifier, norm, adamw"),
     ],
 )

@@ -38,9 +38,11 @@ def test_they_import_torch_the_standard_library_and_each_other(name):
     ways_up = ("main",) if name == "train_gpt2" else ()
     body = [node for node in ast.parse(code).body if getattr(node, "name", "") not in ways_up]
     assert set(imports(body)) - sys.stdlib_module_names - set(FOUR) == {"torch"}
-    assert not re.search(r"\b(Any|SimpleNamespace)\b", code)
+    used = {x.id for node in body for x in ast.walk(node) if isinstance(x, ast.Name)}
+    assert not used & {"Any", "SimpleNamespace"}
 
 
+@pytest.mark.slow
 def test_the_pages_example_trains_alone_on_one_rank_and_on_two(tmp_path):
     (example,) = [code for code in page_examples() if "new_model" in code]
     (copy_four(tmp_path) / "example.py").write_text(NO_PACKAGE + example.replace(":.3f", ":.6f"))

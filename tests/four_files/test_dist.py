@@ -5,7 +5,7 @@ import torch
 
 import dist
 from dist import UserError
-from llmpy.errors import explained
+from llmpy.console import explained
 from tests.helpers import (
     SMALL,
     assert_same_run,
@@ -25,7 +25,7 @@ TORCHRUN = "-m torch.distributed.run"
 STEP = "--num_iterations 6 --grad_clip 0.1 --learning_rate 0.01 --val_loss_every 3 --val_max_steps 100"
 
 
-@pytest.mark.parametrize("world, scenario", [(1, "none"), (2, "none"), slow(3, "none"), slow(3, "cuda")])
+@pytest.mark.parametrize("world, scenario", [slow(1, "none"), (2, "none"), slow(3, "none"), slow(3, "cuda")])
 def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
     runs = {}
     for rows, sizes in (6, (1, 6 // world)), (576, (576 // world,)):  # 576: too many to split the embedding
@@ -42,6 +42,7 @@ def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
         assert_same_run(folder, tmp_path / folder.name.split("-")[0])
 
 
+@pytest.mark.slow
 def test_zero_with_bf16_weights(tokens, tmp_path):
     common = f"{tokens} {STEP} --dtype bfloat16 --batch_size 2"
     job(3, "cuda", *(f"{common} --zero_stage {zero} --output_dir {tmp_path / str(zero)}" for zero in (0, 1)))

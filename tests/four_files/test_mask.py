@@ -5,7 +5,6 @@ import torch
 
 import train_gpt2
 from dist import UserError
-from llmpy.twins import writing_first
 from tests import fake_cuda
 from tests.helpers import CONFIG, build, pair, random_batch, tensors
 
@@ -15,8 +14,7 @@ MASK = torch.arange(9) >= torch.tensor([[9], [1], [8], [5]])  # 0, 8, 1 and 4 sc
 
 def check_step(model, reference, rows_at_a_time, tolerance):
     batches = list(zip(IDS.split(rows_at_a_time), MASK.split(rows_at_a_time)))
-    with writing_first(model, batches):
-        loss, _, norm = train_gpt2.train_step(model, batches, lr=0.0).tolist()
+    loss, _, norm = train_gpt2.train_step(model, batches, lr=0.0).tolist()
     reference.zero_grad()
     expected = reference(IDS[:, :-1], IDS[:, 1:].masked_fill(~MASK, -100))
     expected.backward()
@@ -39,8 +37,7 @@ def test_in_float32_a_skipped_head_leaves_no_old_gradient():
     model, reference = pair(dtype="float32")
     for rows_at_a_time in 4, 1, 2:
         check_step(model, reference, rows_at_a_time, 1e-4)
-    with writing_first(model, nothing := [(IDS, MASK & False)]):
-        assert train_gpt2.train_step(model, nothing, lr=0.0).tolist() == [0, 0, 0]
+    assert train_gpt2.train_step(model, [(IDS, MASK & False)], lr=0.0).tolist() == [0, 0, 0]
 
 
 def test_on_a_stand_in_gpu():

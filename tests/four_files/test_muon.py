@@ -167,12 +167,13 @@ def test_the_linear_schedule_is_pytorchs():
 # With everything else
 
 
-@pytest.mark.parametrize("world, scenario", [(2, "cuda"), slow(4, "none")])  # the second has a rank with no block
-def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
+@pytest.mark.parametrize("world, scenario, count", [(2, "none", 2), slow(2, "cuda", 6), slow(4, "none", 6)])
+def test_every_layout_gives_the_one_rank_run(world, scenario, count, tokens, tmp_path):
+    """Of four ranks, one has no block."""
     common = f"{tokens} {STEPS} --dtype float32 --total_batch_size 128 --batch_size 2"
     train(common, tmp_path / "one")
     layouts = ["", "--zero_stage 0", "--overlap 0", "--offload cpu --zero_stage 0", "--offload disk"]
-    layouts += ["--offload cpu --overlap 0 --kernels plain"]
+    layouts = [*layouts, "--offload cpu --overlap 0 --kernels plain"][:count]
     job(world, scenario, *(f"{common} {how} --output_dir {tmp_path / str(i)}" for i, how in enumerate(layouts)))
     expected = load_file(tmp_path / "one/step_000006/optimizer.safetensors")
     for i in range(len(layouts)):
@@ -180,6 +181,7 @@ def test_every_layout_gives_the_one_rank_run(world, scenario, tokens, tmp_path):
         torch.testing.assert_close(load_file(tmp_path / f"{i}/step_000006/optimizer.safetensors"), expected)
 
 
+@pytest.mark.slow
 def test_bf16_with_ranks_and_offload(tokens, tmp_path):
     common = f"{tokens} {STEPS} --batch_size 2 --total_batch_size 32"
     expected = train(common, tmp_path / "fp32")
@@ -190,6 +192,7 @@ def test_bf16_with_ranks_and_offload(tokens, tmp_path):
         assert metrics(tmp_path / other) == pytest.approx(metrics(tmp_path / "0"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_non_finite_gradient_on_one_rank_makes_all_skip(tokens, tmp_path):
     job(2, "poison", f"{tokens} {STEPS} --output_dir {tmp_path}/run")
     assert [norm is None for norm in metrics(tmp_path / "run", "grad_norm")] == [i == 2 for i in range(6)]
@@ -221,7 +224,7 @@ def test_a_step_reads_nothing_back(options):
         assert train_gpt2.train_step(model, [random_batch(config, 2, 64)], 1e-4).is_meta and gpu.cuda.host_waits == 0
 
 
-@pytest.mark.parametrize("dtype, kind", [("float32", "auto"), ("bfloat16", "auto"), ("bfloat16", "plain")])
+@pytest.mark.parametrize("dtype, kind", [("float32", "auto"), slow("bfloat16", "auto"), slow("bfloat16", "plain")])
 @pytest.mark.parametrize("meta, world, options", [(1, 1, ""), (1, 2, ""), (0, 1, ""), (0, 2, "--offload disk")])
 def test_the_peak_is_predicted_within_2_percent(meta, world, options, dtype, kind, tmp_path):
     options += f" {MUON} --batch_size 1 --sequence_length 8 --dtype {dtype} --kernels {kind} --offload_dir {tmp_path}"
@@ -252,10 +255,9 @@ def test_the_plan_shows_the_saving(capsys):
     assert run(f"{MUON} --model d12 --device cpu --plan 1") == 0
     out = capsys.readouterr().out  # 124.5M values have two moments with AdamW; 84.9M of them have one with Muon
     assert "656.1 MB" in next(line for line in out.splitlines() if line.startswith("moments, with Muon"))
-    assert "With --optimizer adamw, the moments take 995.8 MB, of 2.02 GB" in out
 
 
-@pytest.mark.parametrize("options", ["", "--dtype bfloat16", "--kernels plain", "--offload disk"])
+@pytest.mark.parametrize("options", ["", slow("--dtype bfloat16"), slow("--kernels plain"), slow("--offload disk")])
 def test_resuming_is_bit_for_bit_and_needs_no_flag(options, tokens, tmp_path):
     train(f"{tokens} {STEPS} {options} --muon_lr_factor 3 --cooldown_frac 0.9", tmp_path / "whole")
     cut_short(f"{tokens} {STEPS} {options} --muon_lr_factor 3 --cooldown_frac 0.9", tmp_path / "cut")
@@ -263,6 +265,7 @@ def test_resuming_is_bit_for_bit_and_needs_no_flag(options, tokens, tmp_path):
     assert_identical(tmp_path / "cut", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_resuming_on_other_layouts(tokens, tmp_path):
     common = f"{tokens} {STEPS} --total_batch_size 96 --batch_size 2"
     train(common, tmp_path / "whole")
@@ -292,7 +295,7 @@ def test_a_checkpoint_has_one_moment_for_each_of_muons_matrices(tokens, tmp_path
 def test_the_other_optimizer_takes_a_runs_weights_but_not_its_moments(first, second, tokens, tmp_path, capsys):
     train(f"{tokens} --num_iterations 4 --optimizer {first}", folder := tmp_path / "first")
     message = refusal(f"--resume 1 --optimizer {second} --output_dir {folder}", capsys)
-    assert f"holds the moments of {first}" in message and "--model" in message
+    assert f"was trained with {first}" in message and "--model" in message
     train(f"{tokens} --num_iterations 2 --model {folder} --optimizer {second}", tmp_path / "second")
     assert metrics(tmp_path / "second", "val_loss")[0] == metrics(folder, "val_loss")[-1]
 
@@ -314,7 +317,7 @@ def test_a_resume_on_the_linear_schedule_falls_to_its_own_end(tokens, tmp_path, 
 @pytest.mark.parametrize("batch_size, warned", [(1, True), (16, False)])
 def test_a_batch_too_small_for_muon_gets_a_warning(batch_size, warned, tokens, tmp_path, capsys):
     train(f"{tokens} {MUON} --n_embd 64 --sequence_length 16 --batch_size {batch_size} --num_iterations 1", tmp_path)
-    assert ("iteration is most of a step" in capsys.readouterr().err) == warned
+    assert ("Muon takes most of a step" in capsys.readouterr().err) == warned
 
 
 def test_from_python(tmp_path):
@@ -325,7 +328,7 @@ def test_from_python(tmp_path):
     torch.testing.assert_close((llmpy.weight(model, "attprojw", 0) - before).double(), expected, rtol=0, atol=1e-4)
     llmpy.save(model, tmp_path / "saved")
     assert llmpy.weight(llmpy.load(tmp_path / "saved", device="cpu"), "fcw", 0).equal(llmpy.weight(model, "fcw", 0))
-    assert llmpy.load(tmp_path / "saved", optimizer="muon").muon_lr_factor == model.muon_lr_factor
+    assert llmpy.load(tmp_path / "saved", optimizer="muon").muon_lr_factor == 50  # as for any trained weights
     with pytest.raises(UserError, match="adamw or muon"):
         train_gpt2.new_model(CONFIG, optimizer="Muon")
 

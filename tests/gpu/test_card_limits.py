@@ -18,8 +18,8 @@ import kernels
 import train_gpt2
 from dev import attention, head, lab
 from llmpy import flags, inference, twins
-from llmpy.memory.predictor import MemoryPredictor
-from llmpy.settings import preset_shape, settle
+from llmpy.memory import MemoryPredictor
+from llmpy.settings import PRESETS, resolve
 from tests import fake_cuda
 from tests.helpers import CONFIG, ROOT, build, gradient_error, metrics, pair, random_batch, run, tensors, train
 from train_gpt2 import Config, Layout
@@ -245,12 +245,15 @@ def test_the_124m_recipe_takes_the_tuned_path():
     page = (ROOT / "docs/running.md").read_text(encoding="utf-8").replace("\\\n", " ")
     asked = flags.parse(shlex.split(re.search(r"train_gpt2\.py (.*fineweb_train.*)", page)[1]))
     with fake_cuda.gpu((9, 0), "meta") as gpu:
-        settings = settle(asked, config := preset_shape(asked), gpu, 8)
-        chosen = twins.expected(config, gpu, settings, settings.sequence_length)
+        settings = resolve(asked, config := Config(*PRESETS[asked.model]), gpu, 8)
+        chosen = twins.choose(config, gpu, settings).chosen
         assert MemoryPredictor(config, gpu, 8)(settings).needed < 40e9
-    assert {chosen[op] for op in twins.TRITON_OPS} == {"Triton"} and chosen["attention"] == "cuDNN"
+    assert {chosen[op] for op in ("layernorm", "matmul", "gelu", "classifier", "adamw")} == {"Triton"} and chosen[
+        "attention"
+    ] == "cuDNN"
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_fine_tuning_on_shakespeare_gives_the_cpus_losses_with_one_plan(shakespeare, tmp_path, monkeypatch, capsys):
     """The README's fine-tuning job, from a small model with GPT-2's tokenizer."""

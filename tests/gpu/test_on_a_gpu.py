@@ -10,8 +10,8 @@ import llmpy
 import train_gpt2
 from dev.contenders import text_like
 from kernels import Kernels
+from llmpy import inference
 from llmpy.architectures import llama
-from llmpy.inference import sampling
 from llmpy.twins.cases import TOLERANCE, Case, disagreement
 from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, tensors, train
 from train_gpt2 import Config
@@ -60,9 +60,9 @@ def test_llamas_gradients_are_the_cpus(dtype, tolerance):
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
 def test_llamas_kv_cache_gives_the_cpus_logits(dtype, tolerance, monkeypatch):
     config, logits = llama.Config(2, 4, 256, 1000, NKV=2), []
-    monkeypatch.setattr(sampling, "_pick", lambda row, *_: logits.append(row) or len(logits) % 20)
+    monkeypatch.setattr(inference.Sampling, "pick", lambda _self, row, *_: logits.append(row) or len(logits) % 20)
     for model in build(config, "--tensorcores 0", dtype, dist.choose_device("cuda")), build(config, "--kernels plain"):
-        sampling.next_tokens(model, [4, 5, 6], 20)
+        inference.next_tokens(model, [4, 5, 6], 20)
     found, expected = torch.stack(logits).chunk(2)
     assert (found - expected).abs().max() < tolerance * expected.abs().max()
 

@@ -10,7 +10,7 @@ import tiktoken
 
 from lessons import bpe
 from llmpy import hub
-from llmpy.tokenizer import builtin
+from llmpy.tokenizer import Tokenizer
 from tests import book
 from tests.lesson_driver import TEXT, watch
 
@@ -69,7 +69,7 @@ def test_tiktoken_gives_the_same_ids_with_our_merges(trained):
 @pytest.mark.hub
 def test_gpt2s_merges_give_tiktokens_ids():
     ours = bpe.read_gpt2(hub.fetch("openai-community/gpt2", "merges.txt"))
-    theirs = builtin.Tokenizer("gpt2")._encoding  # tiktoken's, made from vocab.json, which the lesson does not read
+    theirs = Tokenizer("gpt2")._encoding  # tiktoken's, made from vocab.json, which the lesson does not read
     assert ours.vocabulary == [theirs.decode_single_token_bytes(i) for i in range(50256)]
     for text in [TEXT[:20000].decode(), *random_texts(1500)]:
         assert bpe.encode(text, ours) == theirs.encode_ordinary(text), text

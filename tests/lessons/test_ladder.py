@@ -221,7 +221,7 @@ def check_counts(variant, everyone, sizes):
         assert work == ([(r + 1) * work[0] for r in range(W)] if variant.endswith(" ring") else [work[0]] * W)
 
 
-@pytest.mark.parametrize("W", [1, 2, slow(3), slow(4), slow(8)])
+@pytest.mark.parametrize("W", [1, slow(2), slow(3), slow(4), slow(8)])
 def test_every_variant_has_the_gradients_and_losses_of_one_device_and_counts_that_fit(W, tmp_path):
     driver = f"-m tests.lesson_driver {tmp_path}"
     python(driver) if W == 1 else on_ranks(W, driver)

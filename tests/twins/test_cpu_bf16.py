@@ -1,6 +1,5 @@
 """bf16 on a CPU: its twins against autograd, and what a run says about this CPU's instructions."""
 
-import math
 import shutil
 
 import pytest
@@ -9,24 +8,8 @@ import torch
 import kernels
 import llmpy
 import train_gpt2
-from llmpy import twins
 from llmpy.twins import fused
-from llmpy.twins.cases import Case, check
-from llmpy.twins.first_writes import writing_first
-from tests.helpers import (
-    CONFIG,
-    CPU,
-    Products,
-    assert_identical,
-    cut_short,
-    gradient_error,
-    metrics,
-    pair,
-    random_batch,
-    run,
-    tensors,
-    train,
-)
+from tests.helpers import Products, assert_identical, cut_short, gradient_error, metrics, pair, random_batch, run, train
 from train_gpt2 import Config
 
 BF16 = torch.bfloat16
@@ -75,19 +58,6 @@ def test_the_classifiers_tiles_give_the_loss_in_fp32(dtype):
     assert hits.equal(exact.argmax(1) == targets) and not logits[:, 201:].any()
 
 
-def test_writing_the_first_product_gives_what_adding_it_to_zeros_does(monkeypatch):
-    (written, _), (added, _) = pair(dtype="bfloat16"), pair(dtype="bfloat16")
-    sizes = []
-    monkeypatch.setattr(torch, "empty", lambda n, **how: sizes.append(n) or torch.full((n,), math.nan, **how))
-    for step in range(3):
-        batches = [random_batch(CONFIG, 3, 7, step + i) for i in range(2)]
-        train_gpt2.train_step(added, batches, 0.01)
-        with writing_first(written):
-            train_gpt2.train_step(written, batches, 0.01)
-    torch.testing.assert_close(tensors(written, "grad"), tensors(added, "grad"), rtol=0, atol=0)
-    assert len(sizes) == 3 * CONFIG.L
-
-
 def test_a_run_follows_fp32s_curve_and_resumes_bit_for_bit(tokens, tmp_path):
     options = f"{tokens} --num_iterations 20 --checkpoint_every 10"
     expected = train(options, tmp_path / "fp32")
@@ -100,17 +70,14 @@ def test_a_run_follows_fp32s_curve_and_resumes_bit_for_bit(tokens, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_the_compiled_twins(tokens, tmp_path, capsys):
-    for op in "gelu", "adamw":
-        twin = kernels.Kernels(**twins.functions(op, "compiled twin"))
-        assert check(op, twin, kernels, Case(CONFIG, 3, 7, BF16, CPU.where)) is None
+def test_compiled_kernels_follow_the_eager_ones(tokens, tmp_path, capsys):
     options = f"{tokens} --num_iterations 6 --dtype bfloat16 --n_layer 3"
     expected = train(options, tmp_path / "eager")
     for i, more in enumerate(["", "--offload disk"]):
         train(f"{options} --compile 1 {more}", tmp_path / str(i))
         assert metrics(tmp_path / str(i)) == pytest.approx(expected, abs=0.01)
         out, err = capsys.readouterr()
-        assert "compiled twin: gelu, adamw" in out and "not using" not in err
+        assert "compiled: layernorm" in out and "not using" not in err
 
 
 @pytest.mark.parametrize(

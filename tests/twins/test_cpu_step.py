@@ -1,73 +1,15 @@
-"""The CPU's short cuts change no result: gradients written without zeros, oneDNN, and the head in tiles."""
+"""The CPU's short cuts change no result: oneDNN, and the head in tiles."""
 
 import math
 
 import pytest
 import torch
 
-import kernels
-import llmpy
-import train_gpt2
 from llmpy.twins import fused
-from llmpy.twins.first_writes import writing_first
-from tests.editing import edit
-from tests.helpers import CONFIG, assert_identical, build, cut_short, gradient_error, pair, random_batch, tensors, train
+from tests.helpers import assert_identical, cut_short, gradient_error, pair, random_batch, train
 from train_gpt2 import Config
 
 WIDE = Config(L=1, NH=4, C=512, V=3000, maxT=16)
-
-
-@pytest.fixture
-def dirty(monkeypatch):
-    """Memory that nobody has filled holds NaN. Gives the sizes of the buffers that were taken so."""
-    sizes = []
-    monkeypatch.setattr(torch, "empty", lambda n, **how: sizes.append(n) or torch.full((n,), math.nan, **how))
-    return sizes
-
-
-def steps(model, micro_steps=2):
-    for step in range(3):
-        with writing_first(model):
-            train_gpt2.train_step(model, [random_batch(CONFIG, 3, 7, step + i) for i in range(micro_steps)], 0.01)
-    return tensors(model, "grad"), tensors(model, "weights")
-
-
-@pytest.mark.parametrize("micro_steps", [1, 3])
-@pytest.mark.parametrize("options", ["", "--loss_chunk 8 --recompute 3", "--optimizer muon"])
-def test_writing_gives_what_adding_to_zeros_does(options, micro_steps, request):
-    ours, plain = pair(options=options)[0], pair(options=f"{options} --kernels plain")[0]
-    sizes = request.getfixturevalue("dirty")
-    torch.testing.assert_close(steps(ours, micro_steps), steps(plain, micro_steps), rtol=0, atol=1e-6)
-    assert sizes == [ours.store.layouts[0].size] * 3 * CONFIG.L
-
-
-def test_a_run_writes_first(tokens, tmp_path, monkeypatch):
-    betas, real = [], torch.Tensor.addmm_
-    monkeypatch.setattr(torch.Tensor, "addmm_", lambda *args, beta=1: betas.append(beta) or real(*args, beta=beta))
-    train(f"{tokens} --num_iterations 2 --total_batch_size 192", tmp_path / "run")
-    assert betas[-18:] == [0] * 9 + [1] * 9  # the head and two blocks' four matrices, in each of two micro-batches
-
-
-@pytest.mark.parametrize("how", ["swapped", "edited"])
-def test_another_matmul_or_block_finds_zeros(how, monkeypatch, request):
-    if how == "edited":
-        edit(monkeypatch, train_gpt2, "block_backward", "    dgelu = ", "    dw.fcw += 0 * w.fcw\n    dgelu = ")
-    model = build()
-    if how == "swapped":
-        model.k = model.k.replace(matmul_backward=kernels.matmul_backward)
-    sizes = request.getfixturevalue("dirty")
-    assert all(x.isfinite().all() for x in steps(model)[0].values()) and not sizes
-
-
-def test_a_step_that_is_cut_short_leaves_no_rubbish(request):
-    model, reference = pair()
-    request.getfixturevalue("dirty")
-    whole, model.k = model.k, model.k.replace(gelu_backward=lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        steps(model)
-    assert not llmpy.gradient(model, "fcw", CONFIG.L - 1).any()
-    model.k = whole
-    assert gradient_error(model, reference, random_batch(CONFIG, 3, 7)) < 1e-10
 
 
 def pretend(monkeypatch, name, capability):
@@ -100,6 +42,7 @@ def test_the_heads_tiles_cover_all_the_logits(rows, Vp, capability, monkeypatch)
     torch.testing.assert_close(logits, x @ wte.T)
 
 
+@pytest.mark.slow
 def test_a_wide_model_resumes_bit_for_bit(tokens, tmp_path):
     options = f"{tokens} --n_layer 1 --n_embd 512 --num_iterations 4 --checkpoint_every 2 --val_loss_every 0"
     train(options, tmp_path / "whole")

@@ -8,36 +8,51 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels
+import train_gpt2
 from llmpy import twins
 from llmpy.twins import fused
-from llmpy.twins.cases import OPS, Case, check
-from tests.helpers import CONFIG, CPU, settings_for
+from llmpy.twins.cases import Case, check
+from tests.editing import edit
+from tests.helpers import CONFIG, CPU, settings_for, slow
 from train_gpt2 import Config
+
+OPS = ["encoder", "layernorm", "matmul", "attention", "gelu", "head", "classifier", "norm", "adamw"]
 
 
 def chosen(config=CONFIG, dtype=torch.float32, name="auto"):
     speed = replace(settings_for(config, f"--kernels {name}"), dtype=str(dtype).removeprefix("torch."))
-    return twins.choose(config, CPU, speed, config.maxT)
+    return twins.choose(config, CPU, speed)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [slow(torch.float64), torch.float32, slow(torch.bfloat16)])
 @settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(sizes=st.tuples(*(st.integers(1, n) for n in (3, 40, 3, 12, 600))), seed=st.integers(0, 1000))
 def test_twins_agree_with_kernels_py(dtype, sizes, seed):
     B, T, NH, hs, V = sizes
     config = Config(1, NH, NH * (hs + 2), V + 1)
     k = chosen(config, dtype)
-    assert [op for op in OPS if k.chosen[op] == "plain"] == ["encoder"]
+    assert [op for op in OPS if k.chosen[op] == "plain"] == ["encoder"] + ["head"] * (dtype == torch.bfloat16)
     case = Case(config, B, T, dtype, CPU.where, seed)
     assert [check(op, k, kernels, case) for op in OPS] == [None] * len(OPS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("T", [256, 257, 700, 1024])
+@pytest.mark.parametrize("T", [256, 257, slow(700), slow(1024)])
 def test_attention_twin_on_sequences_that_it_splits(dtype, T):
     k = chosen(dtype=dtype)
     assert k.chosen["attention"] == "flash (CPU)"
     assert check("attention", k, kernels, Case(CONFIG, 2, T, dtype, CPU.where)) is None
+
+
+def test_a_twin_overwrites_dout_only_in_the_shipped_block(monkeypatch):
+    def overwrites():
+        dout = torch.ones(3, 8)
+        chosen().gelu_backward(dout, torch.zeros(3, 8), torch.zeros(8))
+        return not dout.eq(1).all()
+
+    assert overwrites()
+    edit(monkeypatch, train_gpt2, "block_backward", "    dgelu = ", "    dout = 1 * dout\n    dgelu = ")
+    assert not overwrites()
 
 
 def test_gelu_twin_far_from_zero():

@@ -8,18 +8,21 @@ import torch
 
 import dist
 import kernels
+import train_gpt2
 from dev import attention, bench, lab, traffic
 from llmpy import inference, twins
-from llmpy.architectures import default_kernels, llama
+from llmpy.architectures import llama
 from llmpy.formats import huggingface
 from llmpy.twins.cases import TOLERANCE, Case, check, disagreement
 from tests import fake_cuda
+from tests.editing import edit
 from tests.helpers import CONFIG, CPU, ROOT, build, gradient_error, metrics, pair, python, random_batch, slow, train
 from tests.llamas import BATCH, worst_error
 from train_gpt2 import Config, Stored
 
 triton_kernels = pytest.importorskip("llmpy.twins.triton_kernels", reason="needs Triton")
 triton_attention = pytest.importorskip("dev.triton_attention")
+TRITON_OPS, TRITON_LLAMA_OPS = ["layernorm", "matmul", "gelu", "classifier", "adamw"], ["rmsnorm", "rope", "swiglu"]
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="a GPU runs the real ones")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
 
@@ -32,9 +35,9 @@ def gpu(monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("C, V, B, T", [(8, 2, 1, 1), (200, 129, 3, 23), (1600, 50257, 1, 3)])
-@pytest.mark.parametrize("op", twins.TRITON_OPS)
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
+@pytest.mark.parametrize("C, V, B, T", [slow(8, 2, 1, 1), (200, 129, 3, 23), slow(1600, 50257, 1, 3)])
+@pytest.mark.parametrize("op", TRITON_OPS)
 def test_each_kernel_matches_kernels_py(op, C, V, B, T, dtype, gpu):
     dtype = torch.float16 if (op, dtype) == ("matmul", torch.float32) else dtype  # that twin is for half precision
     twin = kernels.Kernels(**twins.functions(op, "Triton"))
@@ -42,11 +45,14 @@ def test_each_kernel_matches_kernels_py(op, C, V, B, T, dtype, gpu):
 
 
 @interpreted
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("NH, NKV, C, F, B, T", [(1, 1, 2, 1, 1, 1), (5, 1, 200, 203, 3, 23), (9, 3, 576, 1536, 2, 5)])
-@pytest.mark.parametrize("op", twins.TRITON_LLAMA_OPS)
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16), slow(torch.float16)])
+@pytest.mark.parametrize(
+    "NH, NKV, C, F, B, T", [(1, 1, 2, 1, 1, 1), (5, 1, 200, 203, 3, 23), slow(9, 3, 576, 1536, 2, 5)]
+)
+@pytest.mark.parametrize("op", TRITON_LLAMA_OPS)
 def test_each_of_llamas_kernels_matches_llama_py(op, NH, NKV, C, F, B, T, dtype):
-    spec = default_kernels(config := llama.Config(1, NH, C, NKV=NKV, F=F))
+    config = llama.Config(1, NH, C, NKV=NKV, F=F)
+    spec = kernels.Kernels(**config.arch.new_kernels)
     functions = twins.functions(op, "Triton", spec)
     assert [function.__module__ for function in functions.values()] == [triton_kernels.__name__] * 2
     assert check(op, spec.replace(**functions), spec, Case(config, B, T, dtype, CPU.where)) is None
@@ -69,12 +75,13 @@ def test_llamas_kernels_on_strided_inputs_far_from_zero(name, arguments):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("recompute", [0, 2])
 def test_a_llamas_gradient_and_greedy_tokens_are_those_of_transformers(recompute, gpu, llamas):
     source, expected = huggingface.Source(str(llamas / "untied")), torch.load(llamas / "untied/answers.pt")
     model = build(source.config, f"--recompute {recompute}", "float32", gpu, Stored(source.open_weights()))
-    assert {model.k.chosen[op] for op in twins.TRITON_LLAMA_OPS} == {"Triton"}
+    assert {model.k.chosen[op] for op in TRITON_LLAMA_OPS} == {"Triton"}
     assert worst_error(model, expected["float64"]) < 1e-5
     assert inference.next_tokens(model, BATCH[0, :5].tolist(), 5, temperature=0) == expected["greedy"][:5]
 
@@ -94,8 +101,9 @@ def test_a_models_gradient(gpu):
     assert gradient_error(model, reference, random_batch(CONFIG, 3, 7)) < 1e-5
 
 
+@pytest.mark.slow
 @interpreted
-@pytest.mark.parametrize("dtype, tolerance, ops", [("float32", 1e-5, 4), slow("bfloat16", 2e-2, 5)])
+@pytest.mark.parametrize("dtype, tolerance, ops", [("float32", 1e-5, 4), ("bfloat16", 2e-2, 5)])
 def test_a_model_trains_through_them_to_the_same_losses(
     dtype, tolerance, ops, gpu, tokens, tmp_path, monkeypatch, capsys
 ):
@@ -144,6 +152,13 @@ def test_the_whole_tuned_path_fine_tunes_validates_and_samples(
 
 
 @interpreted
+def test_an_edited_block_gets_no_triton_kernel(gpu, monkeypatch):
+    edit(monkeypatch, train_gpt2, "block_backward", "    dgelu = ", "    dout = 1 * dout\n    dgelu = ")
+    chosen = build(device=gpu).k.chosen
+    assert {op for op in chosen if chosen[op] == "Triton"} == {"classifier", "adamw"}
+
+
+@interpreted
 @pytest.mark.parametrize("broken", [lambda x: 1 / 0, lambda x: x])
 def test_one_that_fails_gives_way_to_the_pytorch_twin(broken, gpu, monkeypatch, capsys):
     monkeypatch.setattr(triton_kernels, "gelu_forward", broken)
@@ -153,11 +168,11 @@ def test_one_that_fails_gives_way_to_the_pytorch_twin(broken, gpu, monkeypatch, 
 
 
 @interpreted
-@pytest.mark.parametrize("name", ["rmsnorm_backward", "rope_backward", "swiglu_forward"])
+@pytest.mark.parametrize("name", ["rmsnorm_backward", slow("rope_backward"), slow("swiglu_forward")])
 def test_so_does_one_of_llamas(name, gpu, monkeypatch, capsys):
     monkeypatch.setattr(triton_kernels, name, lambda x, *_: x)
     chosen, op = build(llama.Config(1, 2, 16, 50), device=gpu).k.chosen, name.split("_")[0]
-    assert [other for other in twins.TRITON_LLAMA_OPS if chosen[other] != "Triton"] == [op] and chosen[op] == "fused"
+    assert [other for other in TRITON_LLAMA_OPS if chosen[other] != "Triton"] == [op] and chosen[op] == "fused"
     assert f"warning: not using the Triton {op} kernel" in capsys.readouterr().err
 
 
@@ -205,6 +220,7 @@ def test_flash_attention_says_what_it_cannot_take(monkeypatch):
         triton_attention.attention_forward(torch.zeros(2, 24), 1, 1)
 
 
+@pytest.mark.slow
 @interpreted
 def test_the_lab_checks_flash_attention_in_the_interpreter_and_does_not_time_it(capsys, monkeypatch):
     argv = ["--device", "cpu", "--case", "tiny:1x8", "--rounds", "1", "--versions", "triton"]
@@ -228,6 +244,7 @@ def test_a_model_trains_with_flash_attention_as_its_file_of_kernels(tokens, tmp_
     assert found == pytest.approx(expected, abs=1e-5) and "triton_attention.py: attention" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_they_compile_without_spills_and_with_vector_loads():
     output = python("-m dev.triton_aot", TRITON_INTERPRET="0")
     launched = {name for name, kernel in vars(triton_kernels).items() if hasattr(kernel, "arg_names")}
