@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,16 +21,16 @@ def write_once(key: list[Any], write: Callable[[IO[bytes]], Any]) -> tuple[Path,
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)  # the tokens of a private file are as private as the file
-        with FileLock(cached.with_suffix(".lock")):
+        with FileLock(cached.with_suffix(".lock"), mode=0o600), ExitStack() as cleanup:
+            cleanup.callback(partial.unlink, missing_ok=True)  # it may have filled the disk
             if not (cached.exists() and about.exists() and about.stat().st_size):
-                for path in partial, about:
-                    path.touch(0o600)
                 with open(partial, "wb") as out:
-                    facts = write(out)
+                    about.write_text(json.dumps(write(out)))
                     out.flush()
                     os.fsync(out.fileno())
                 partial.replace(cached)
-                about.write_text(json.dumps(facts))
+            for path in cached, about:
+                path.chmod(0o600)
             return cached, json.loads(about.read_bytes())
     except OSError as error:
         raise UserError(f"cannot write to the cache {folder}: {error}; make room, or set XDG_CACHE_HOME") from error

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from dist import UserError
@@ -31,16 +30,15 @@ def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool 
     """A local path to a file of `repo`, a folder or a hub id. Unless `prefer_cache`, it is of the newest revision."""
     if Path(repo).is_dir():
         if not os.path.lexists(Path(repo) / name):
-            raise FileIsAbsent(f"the folder {repo} has no {name}; give a folder with config.json and the weights")
+            raise FileIsAbsent(f"the folder {repo} has no {name}; give the folder or the file of one checkpoint")
         return Path(repo) / name
 
     import huggingface_hub  # slow to import, and most runs never need it
 
-    cached = huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type) if prefer_cache else None
-    if isinstance(cached, str):
-        return Path(cached)
+    is_known = False  # whether the cache has the file, or has noted that it is absent
     try:
-        return Path(huggingface_hub.hf_hub_download(repo, name, repo_type=repo_type, local_files_only=bool(cached)))
+        is_known = prefer_cache and bool(huggingface_hub.try_to_load_from_cache(repo, name, repo_type=repo_type))
+        return Path(huggingface_hub.hf_hub_download(repo, name, repo_type=repo_type, local_files_only=is_known))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         responses = [getattr(x, "response", None) for x in (error, error.__cause__)]
         status = next((x.status_code for x in responses if x is not None), 0)
@@ -48,7 +46,7 @@ def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool 
         if status in (401, 403, 404):
             fix = "check the name. If it is private or gated, ask for access on its page, and log in with hf auth login"
         reason = f"it answers {status}" if status else " ".join(str(error).split())
-        kind = FileIsAbsent if status == 404 or cached else UserError  # the cache also notes that a file is absent
+        kind = FileIsAbsent if status == 404 or is_known else UserError
         raise kind(f"cannot download {name} of {repo} from the Hugging Face hub ({reason}); {fix}") from error
 
 
@@ -57,8 +55,8 @@ def fetch_existing(repo: str, names: list[str], first_only: bool = False) -> tup
     found, failure = dict[str, Path](), ""
     for name in names:
         try:
-            with suppress(FileIsAbsent):
-                found |= {} if found and first_only else {name: fetch(repo, name, prefer_cache=True)}
+            if not (found and first_only):
+                found[name] = fetch(repo, name, prefer_cache=True)
         except UserError as error:
-            failure = str(error)
+            failure = failure if isinstance(error, FileIsAbsent) else str(error)
     return found, failure

@@ -34,12 +34,7 @@ def _for_this_rank(batches: Sequence[Any], ranks: Ranks, pause: Pause) -> Iterat
 
 
 def score(
-    model: Model,
-    data: Rows,
-    rows: Sequence[int] | None,
-    B: int,
-    pause: Pause = lambda: None,
-    sizes: Tensor | None = None,
+    model: Model, data: Rows, rows: Sequence | None, B: int, pause: Pause = lambda: None, sizes: Tensor | None = None
 ) -> tuple[float, int, int]:
     """The mean loss of these rows, or else of every token; the number of targets; and the sum of their `sizes`."""
     tails = data.tails() if rows is None and isinstance(data, Dataset) else []
@@ -63,13 +58,10 @@ class HellaSwag:
 
     def scores(self, model: Model, tokens: int, pause: Pause = lambda: None) -> Tensor:
         """(examples, 4): the mean loss over each ending's tokens. A batch has one row, or at most `tokens` tokens."""
-        batches: list[list[int]] = []
-        for i in sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0])):  # so that little is padding
-            if not batches or (len(batches[-1]) + 1) * (len(self.rows[batches[-1][0]][0]) - 1) > tokens:
-                batches.append([])
-            batches[-1].append(i)
-        means = torch.zeros(len(self.rows))
-        for ours in _for_this_rank(batches, model.ranks, pause):
+        lengths = [len(ids) for ids, _ in self.rows]
+        order = sorted(range(len(lengths)), key=lambda i: -lengths[i])  # so that little is padding
+        B, means = max(tokens // max(lengths), 1), torch.zeros(len(order))
+        for ours in _for_this_rank([order[i : i + B] for i in range(0, len(order), B)], model.ranks, pause):
             rows = [self.rows[i] for i in ours]
             # Attention is causal, so padding on the right changes nothing before it.
             batch = torch.nn.utils.rnn.pad_sequence([ids for ids, _ in rows], batch_first=True)
@@ -88,6 +80,7 @@ class HellaSwag:
 
 def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Config) -> HellaSwag:
     """An ending is encoded with its context. A row longer than the model's context loses its beginning."""
+    tokenizer.require_fit(config.V)
     found = HellaSwag([], [])
     for where, record in read_records(path, encoding, [["ctx", "endings", "label"]]):
         record = record if isinstance(record, dict) else {}
@@ -100,8 +93,6 @@ def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Conf
         for ending in texts[1:]:
             ids = tokenizer.encode_prompt(f"{texts[0]} {ending}")
             shared = len(os.path.commonprefix([start, ids]))  # type: ignore[type-var]
-            if max(ids) >= config.V:
-                raise UserError(f"{where} has tokens beyond the model's {config.V}; see --tokenizer")
             found.rows.append((torch.tensor(ids[-config.maxT - 1 :]), max(len(ids) - shared, 1)))
         found.labels.append(int(label))
     if not found.labels:
@@ -272,13 +263,11 @@ def template_for_chat(tokenizer: Tokenizer, V: int) -> ChatTemplate:
 
 def answer(model: Model, template: ChatTemplate, turns: list[Turn], count: int, show: Any = None, **how: Any) -> str:
     """The next answer, of at most `count` tokens. `show` receives each new piece of its text."""
-    tokenizer, window, system = template.tokenizer, how["window"], turns[:1] if turns[0].role == "system" else []
-    for i in [len(system)] + [i for i, turn in enumerate(turns) if turn.role == "user" and i > len(system)]:
-        if len(prompt := template.prompt(system + turns[i:])) <= max(window - count, window // 2):
-            break  # otherwise the oldest question is dropped with its answer, to make room
-    if len(prompt) > window:
-        warn(f"the model sees only the last {window} of the {len(prompt)} tokens of this question")
-    tokens, text = list[int](), ""
+    tokenizer, window, tokens, text = template.tokenizer, how["window"], list[int](), ""
+    system = turns[:1] if turns[0].role == "system" else []
+    starts = [len(system)] + [i for i, turn in enumerate(turns) if turn.role == "user" and i > len(system)]
+    if (length := len(template.prompt(system + turns[starts[-1] :]))) > window:
+        warn(f"the model sees only the last {window} of the {length} tokens of this question")
 
     def take(token: int) -> bool:
         nonlocal text
@@ -291,8 +280,13 @@ def answer(model: Model, template: ChatTemplate, turns: list[Turn], count: int, 
         return False
 
     how["seed"] = (how["seed"] + len(turns) - 1) % 2**32  # new random numbers for each turn
-    if len(next_tokens(model, prompt, count, vocab=min(model.config.V, tokenizer.size), ends_it=take, **how)) == count:
-        warn(f"the answer is cut off after {count} tokens; for more, raise --sample_tokens, or `count` in Python")
+    how |= {"vocab": min(model.config.V, tokenizer.size), "ends_it": take}
+    for start in starts:  # each time that the window is full, the oldest question is dropped with its answer
+        prompt, left = template.prompt(system + turns[start:]) + tokens, count - len(tokens)
+        room = left if start == starts[-1] else min(left, window + 1 - len(prompt))
+        if room > 0 and len(next_tokens(model, prompt, room, **how)) < room:
+            return text
+    warn(f"the answer is cut off after {count} tokens; for more, raise --sample_tokens, or `count` in Python")
     return text
 
 
@@ -306,7 +300,11 @@ def converse(model: Model, template: ChatTemplate, system: str, count: int, **ho
     while not console.stdout_pipe_is_closed():
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise UserError(f"the input is not {error.encoding} text; convert it, or set PYTHONIOENCODING") from error
+        if not line:
             break
         if question := line.lstrip("\ufeff").strip():
             turns.append(Turn("user", question))

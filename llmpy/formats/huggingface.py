@@ -63,10 +63,8 @@ def as_stored(config: Config, name: str, tensor: Tensor) -> Tensor:
 def model_files(config: Config, window: int, vocabulary: dict[str, bytes], edits: Edits | None) -> dict[str, bytes]:
     """The files beside the weights: config.json, the tokenizer's, and the code of these edits. See docs/formats.md."""
     kind, files = family(config), dict(vocabulary)
-    stored: dict[str, Any] = {
-        "model_type": kind,
-        "architectures": ["GPT2LMHeadModel" if kind == "gpt2" else "LlamaForCausalLM"],
-    }
+    their_class = "GPT2LMHeadModel" if kind == "gpt2" else "LlamaForCausalLM"
+    stored: dict[str, Any] = {"model_type": kind, "architectures": [their_class]}
     stored |= {key: getattr(config, ours) for ours, key in _FIELDS[kind].items()}
     if kind == "gpt2":  # llama.cpp's converter needs n_ctx
         stored |= {key: values[0] for key, values in _FIXED[kind].items()} | {"n_ctx": config.maxT}
@@ -89,12 +87,9 @@ def model_files(config: Config, window: int, vocabulary: dict[str, bytes], edits
 def read_json(path: Path) -> dict[str, Any]:
     hub.refuse_lfs_pointer(path)
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path} as JSON ({error}); copy or download it again") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{path} does not hold a JSON object; copy or download it again")
-    return value
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} as a JSON object ({error}); copy or download it again") from error
 
 
 def reader(paths: list[Path], config: Config, prefix: str = "") -> Fill:

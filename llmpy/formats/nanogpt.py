@@ -7,7 +7,6 @@ from torch import Tensor
 from dist import UserError
 from llmpy.console import warn
 from llmpy.formats import huggingface, source
-from llmpy.formats.source import PickledConfig, Weights, unpickle
 from llmpy.tokenizer import Tokenizer, read_meta_pkl
 from train_gpt2 import Config, Fill
 
@@ -16,11 +15,11 @@ _SHAPE = {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_size", "max
 
 class Source(source.Source):
     def __init__(self, path: Path) -> None:
-        self.location, saved = str(path), unpickle(path)
-        args, run = saved.get("model_args"), saved.get("config")
-        if args is None and isinstance(run, PickledConfig):
-            args = vars(run)
-        self._exact_gelu = not isinstance(run, PickledConfig) or "bias" in vars(run)  # only nanoGPT has that field
+        self.location, saved = str(path), source.unpickle(path)
+        run = saved.get("config")
+        fields = vars(run) if isinstance(run, source.PickledConfig) else None
+        args = saved.get("model_args", fields)
+        self._exact_gelu = fields is None or "bias" in fields  # only nanoGPT has that field
         if not (isinstance(args, dict) and isinstance(saved.get("model"), dict) and set(_SHAPE.values()) <= set(args)):
             fix = "for a Hugging Face model, give its folder"
             raise UserError(f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt nor build-nanogpt's; {fix}")
@@ -28,9 +27,8 @@ class Source(source.Source):
             raise UserError(f"{path} is from a changed nanoGPT, with the setting {others[0]}; give a plain GPT-2")
         self.config = Config(**{ours: args[theirs] for ours, theirs in _SHAPE.items()})
         source.check_limits(self.config, str(path))
-        self._has_biases = args.get("bias", True)
+        self._has_biases, self.dropout = args.get("bias", True), args.get("dropout", 0)
         self._dataset = str(run.get("dataset", "")) if isinstance(run, dict) else ""
-        self.dropout = args.get("dropout", 0)
 
     def tokenizer(self, name: str) -> Tokenizer | None:
         """meta.pkl may be beside the model, or in data/ if the model is in out*/ of a checkout of nanoGPT."""
@@ -43,7 +41,7 @@ class Source(source.Source):
             biases = "" if self._has_biases else "Its missing biases start at zero, and are trained. "
             gelu = "whose GELU is exact where GPT-2's is a tanh, so its loss here differs a little"
             warn(f"{self.location} is nanoGPT's, {gelu}. {biases}Its optimizer state is not used")
-        weights = Weights([Path(self.location)], inside="model")
+        weights = source.Weights([Path(self.location)], inside="model")
         weights.check_unused(huggingface.stored_names(self.config))
 
         def fill(l: int, tensors: dict[str, Tensor]) -> None:

@@ -57,16 +57,17 @@ def write_export(model: Model, tokenizer: Tokenizer, window: int, folder: Path) 
     names = ["model.safetensors", *sorted(files, key=lambda name: name == "config.json")]  # config.json comes last
 
     def begin() -> None:
-        left_over = {name.split("/")[0] for name in names} if any(folder.glob(".partial*/config.json")) else set()
+        left_over = {name.split("/")[0] for name in names} if any(folder.glob(".partial*.ready")) else set()
         if any(x.name not in left_over and not x.name.startswith(".partial") for x in folder.glob("*")):
             raise UserError(f"{folder} is not empty; give another folder, so that nothing is overwritten")
         hidden.mkdir(parents=True)
 
     def finish() -> None:
         formats.write_files(hidden, files)
+        ready = hidden.rename(f"{hidden}.ready")  # while it is there, another try may replace what has been moved up
         for name in names:
             (folder / name).parent.mkdir(exist_ok=True)
-            (hidden / name).replace(folder / name)
+            (ready / name).replace(folder / name)
         for path in folder.glob(".partial*"):  # also those of an export that was killed
             shutil.rmtree(path)
 

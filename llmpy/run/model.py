@@ -58,20 +58,15 @@ def _open_source(name: str) -> Source:
         hub.refuse_lfs_pointer(path)
         is_pickled = zipfile.is_zipfile(path) or path.suffix in (".pt", ".pth", ".ckpt")
         return nanogpt.Source(path) if is_pickled else llmc.Source(path)
+    ours = run_folder.checkpoints(path)
     if hub.is_openais(name) or (path / "config.json").exists():
-        if ours := run_folder.checkpoints(path):
+        if ours:
             warn(f"--model {name} is not the run that is saved in that folder; for that run, give {ours[-1]}")
         is_ours = (path / "state.json").exists() and not hub.is_openais(name)
         return checkpoints.Checkpoint(path) if is_ours else huggingface.Source(name)
-    if run_folder.checkpoints(path):
-        return checkpoints.model_of_run(path)
-    if (path / "ckpt.pt").is_file():
-        return nanogpt.Source(path / "ckpt.pt")
-    # A Trainer's folder, build-nanogpt's, and one in the hub's cache
-    if theirs := [*path.glob("checkpoint-[0-9]*"), *path.glob("model_[0-9]*.pt"), *path.glob("snapshots/*")]:
-        newest = max(theirs, key=lambda x: (len(x.name), x.name))
-        raise UserError(f"--model {name} is a folder of checkpoints; give one of them, such as the newest: {newest}")
-    return huggingface.Source(name)
+    if ours:
+        return checkpoints.model_of_run(path) if (ours[-1] / "state.json").exists() else _open_source(str(ours[-1]))
+    return nanogpt.Source(path / "ckpt.pt") if (path / "ckpt.pt").is_file() else huggingface.Source(name)
 
 
 def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -> Origin:
@@ -108,13 +103,15 @@ def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) ->
             warn(f"{name} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
         chosen = own if own and own.key == given.key else given
     elif source:
-        chosen = own or shards or _assumed_tokenizer(source, name)
+        chosen = own or _assumed_tokenizer(source, name, shards)
     else:
         chosen = shards or Tokenizer("bytes" if name == "tiny" else "gpt2")
 
     is_unnamed = (asked.input_bin or asked.input_val_bin) and not (shards or asked.tokenizer)
     if is_unnamed and chosen.key not in (*BUILT_IN, "unknown"):
         warn(f"the shards do not say whose tokens they hold, and are assumed to be from {chosen}")
+    if isinstance(shards, MissingTokenizer) and chosen.key != "unknown":
+        warn(f"{shards.reason}. The shards are assumed to be from {chosen}")
     if not shards or "unknown" in (chosen.key, shards.key) or chosen.key == shards.key:
         return chosen
     if chosen.key not in BUILT_IN and shards.vocab.items() <= chosen.vocab.items():  # it has only added tokens
@@ -126,12 +123,12 @@ def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) ->
     raise UserError(f"{problem}; {fix}")
 
 
-def _assumed_tokenizer(source: Source, name: str) -> Tokenizer:
+def _assumed_tokenizer(source: Source, name: str, shards: Tokenizer | None) -> Tokenizer:
     if source.settings.get("tokenizer") in BUILT_IN:
         return Tokenizer(source.settings["tokenizer"])
     if (V := source.config.V) != BYTE_VOCAB and not GPT2_VOCAB <= V <= Config(1, 1, 1).Vp:
         fix = "give --tokenizer a tokenizer.json, or nanoGPT's meta.pkl"
-        return MissingTokenizer(f"{name} has {V:,} tokens, and no tokenizer files to say what they are; {fix}")
+        return shards or MissingTokenizer(f"{name} has {V:,} tokens, and no tokenizer files; {fix}")
     if source.stored:  # the other formats never have such files
         warn(f"{name} has no tokenizer files, so by its size it is assumed to use --tokenizer {tokenizer_for(V)}")
     return Tokenizer(tokenizer_for(V))

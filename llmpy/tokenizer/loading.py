@@ -17,7 +17,6 @@ from dist import UserError
 from llmpy import cache, hub, run_folder
 from llmpy.console import warn
 from llmpy.tokenizer.kinds import BUILT_IN, END_OF_TEXT, MAX_VOCAB, HFTokenizer, MissingTokenizer, Tokenizer
-from train_gpt2 import GPT2_VOCAB
 
 SETTINGS, GENERATION, CHAT_TEMPLATE = "tokenizer_config.json", "generation_config.json", "chat_template.jinja"
 _AS_WRITTEN = {"tokenizer_class": "PreTrainedTokenizerFast"}  # under this class, transformers follows tokenizer.json
@@ -142,8 +141,6 @@ def read_meta_pkl(path: Path, V: int | None) -> Tokenizer:
         hub.refuse_lfs_pointer(path)
         with open(path, "rb") as file:
             meta = _OnlyData(file).load()
-        if "itos" not in meta and meta.get("vocab_size", 0) >= GPT2_VOCAB:
-            return Tokenizer("gpt2")
         vocab = {meta["itos"][i]: i for i in range(len(meta["itos"]))}
         if len(vocab) != len(meta["itos"]) or {len(c) for c in vocab} != {1}:
             raise ValueError("its tokens are not single characters")

@@ -10,11 +10,12 @@ import pyarrow.parquet
 import pytest
 
 from dist import UserError
-from llmpy import data, flags
-from llmpy.run.lengths import chat_template, files_of, with_kind_of_data
-from llmpy.settings import settle
+from llmpy import flags
+from llmpy.run.model import Origin
+from llmpy.run.setup import complete, open_data
+from llmpy.tokenizer import Tokenizer
 from tests.chat_models import assistant, user
-from tests.helpers import BYTES, CPU, SMALL, as_table, json_lines, python, refusal
+from tests.helpers import BYTES, SMALL, as_table, json_lines, python, refusal
 from train_gpt2 import Config
 
 CONFIG, END = Config(1, 1, 8, 257, 128), "<|endoftext|>"
@@ -24,10 +25,9 @@ PAIR = f"user:\na{END}assistant:\n[b{END}]"
 
 
 def opened(path, options="--inference_only 1", T=128):
-    asked = with_kind_of_data(flags.parse(shlex.split(f"--input_text {path} --sequence_length {T} {options}")))
-    settings = settle(asked, CONFIG, CPU, 1)
-    assert settings.chats
-    return data.open_conversations(settings, files_of(settings), chat_template(settings, BYTES), CONFIG)
+    asked = complete(flags.parse(shlex.split(f"--input_text {path} --sequence_length {T} {options}")))
+    assert asked.chats
+    return open_data(asked, Origin(CONFIG, Tokenizer("bytes")))[1]
 
 
 def marked(rows):
@@ -161,7 +161,7 @@ def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):
         ([[user("a"), assistant("b", weight=0.5)]] * 2, "", 'has the "weight" 0.5'),
         ([[user("a")]] * 2, "", "no answer to score"),
         ([], "", "is empty"),
-        ([CHAT] * 3, "", "it has 3 conversations to train on, and one batch takes 12"),
+        ([CHAT] * 3, "", "it has 3 conversations, and one batch takes 12"),
         ([CHAT], "--separator x", "--separator is for a stream of tokens"),
         ([CHAT], "--input_val_bin x", "--input_val_bin is for a stream of tokens"),
         ([CHAT], "--input_text README.md", "README.md is plain text, but chats"),
@@ -184,15 +184,10 @@ def test_refusals(records, options, message, tmp_path, capsys):
 def test_memory_is_flat_at_ten_times_the_data(tmp_path):
     (tmp_path / "script.py").write_text("""
 import sys, tracemalloc
-from llmpy import data
-from llmpy.run.lengths import files_of
-from llmpy.tokenizer import ChatTemplate, Tokenizer
-from tests.helpers import Config, settings_for
-config, template = Config(1, 1, 8, 257, 128), ChatTemplate(Tokenizer("bytes"))
+from tests.data.test_conversations import opened
 for path in sys.argv[1:]:
     tracemalloc.start()
-    settings = settings_for(config, f"--input_text {path} --loss_on answers --sequence_length 128")
-    data.open_conversations(settings, files_of(settings), template, config).train.micro_batches(0, 64, 4)
+    opened(path, "").train.micro_batches(0, 64, 4)
     print("peak", tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 """)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from dev import prepare_data
-from llmpy import data, flags
-from llmpy.run.lengths import chat_template, files_of
-from llmpy.settings import settle
+from llmpy import flags
+from llmpy.run.model import Origin
+from llmpy.run.setup import complete, open_data
+from llmpy.tokenizer import Tokenizer
 from tests.chat_models import assistant, user
-from tests.helpers import BYTES, CPU, SMALL, as_table, json_lines, metrics, refusal, run, settings_for, train
+from tests.helpers import BYTES, SMALL, as_table, json_lines, metrics, refusal, run, train
 from train_gpt2 import Config
 
 CONFIG = Config(1, 1, 8, 257, 128)
@@ -25,9 +26,9 @@ def tokens_in(rows):
     return [token for shard in rows.shards for token in shard.read(0, shard.count).tolist()] if rows else []
 
 
-def opened(options):
-    settings = settings_for(CONFIG, f"{options} --sequence_length 2")
-    return data.open_tokens(settings, files_of(settings), BYTES, 257)
+def opened(options, T=2):
+    asked = complete(flags.parse(shlex.split(f"{options} --sequence_length {T}")))
+    return open_data(asked, Origin(CONFIG, Tokenizer("bytes")))[1]
 
 
 def written(path, texts):
@@ -75,9 +76,7 @@ def test_a_folder_with_all_and_its_parts_reports_no_validation_loss(tmp_path, ca
 def test_held_out_chats_lose_their_copies(tmp_path):
     chats = [[user(f"q{i}"), assistant("a")] for i in [*range(27), 3, 99, 26]]
     (tmp_path / "a.jsonl").write_text(json_lines(chats))
-    asked = flags.parse(["--input_text", str(tmp_path / "a.jsonl"), "--loss_on", "answers"])
-    settings = settle(asked, CONFIG, CPU, 1)
-    inputs = data.open_conversations(settings, files_of(settings), chat_template(settings, BYTES), CONFIG)
+    inputs = opened(f"--input_text {tmp_path / 'a.jsonl'}", T=128)
     assert (inputs.train.rows, inputs.val.rows, inputs.copies) == (27, 1, 2)
     assert "q99" in BYTES.decode(inputs.val.batch([0])[0][0].tolist())
 

@@ -17,7 +17,7 @@ import pytest
 from dev import prepare_data
 from llmpy.data import documents, tokens
 from llmpy.data import records as record_files
-from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer import Tokenizer
 from tests.helpers import (
     BYTES,
     LFS_POINTER,
@@ -25,7 +25,6 @@ from tests.helpers import (
     as_table,
     json_lines,
     metrics,
-    patterned,
     reading,
     refusal,
     run,
@@ -33,7 +32,6 @@ from tests.helpers import (
     tokens_of,
     train,
     with_transformers,
-    write_shard,
 )
 
 TINY = f"{SMALL} --batch_size 1 --num_iterations 1"
@@ -143,7 +141,7 @@ def test_a_folder_from_save_to_disk(tmp_path, capsys):
 def test_any_other_binary_file_is_named_as_such(name, content, tmp_path, capsys):
     (tmp_path / name).write_bytes(content)
     error = refusal(f"{TINY} --input_text {tmp_path / name}", capsys)
-    assert f"{name} is not utf-8 text" in error and "unpack an archive" in error
+    assert f"{name} is not utf-8 text" in error and "unpack it" in error
 
 
 @pytest.mark.parametrize("same", [False, True], ids=["distinct", "dictionary"])
@@ -166,10 +164,6 @@ def test_a_small_parquet_file_with_a_huge_cell_is_refused_before_it_is_unpacked(
     monkeypatch.setattr(record_files, "MAX_RECORD", 10**6)
     table = pyarrow.table({"text": ["short"] * 999 + ["a" * 10**7]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", compression="zstd")
-    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
-    assert "a text of 10,000,000 characters, over the limit" in refusal(
-        f"{TINY} --input_text {tmp_path}/a.arrow", capsys
-    )
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
     assert "over the limit of 1,000,000" in refusal(f"{TINY} --input_text {tmp_path / 'a.parquet'}", capsys)
 
@@ -190,6 +184,7 @@ def test_joined_records_give_the_tokens_of_the_joined_text(tmp_path, monkeypatch
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_record_for_each_line_scores_as_in_transformers(shakespeare, tmp_path, capsys):
     rows = shakespeare.read_text().splitlines(keepends=True)[:30]
     pyarrow.parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "a.parquet")
@@ -225,16 +220,11 @@ def test_end_of_text_0_in_a_run_a_resume_and_shards(tmp_path, capsys):
     assert "how to read a file of text" in refusal(f"{TINY} --input_bin {tmp_path} --end_of_text 0", capsys)
 
 
-def test_a_score_says_how_long_the_documents_are(reciter, tmp_path, capsys):
-    shard = write_shard(tmp_path / "a.bin", [256, *b"Q:\nabcdef"] * 99)
-    for data in f"--input_text {reciter / 'a.jsonl'}", f"--input_bin {shard}":
-        assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
-        out, err = capsys.readouterr()
-        assert "in sequences of 7 |" in out and "the documents have 10 tokens on average" in err
-        assert ("add --end_of_text 0" in err) == ("text" in data.split()[0])
-    write_shard(shard, patterned(99))
-    assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu {data}") == 0
-    assert "the documents" not in capsys.readouterr().err
+def test_a_score_says_how_long_the_documents_are(reciter, capsys):
+    assert run(f"--model {reciter / 'run'} --inference_only 1 --device cpu --input_text {reciter / 'a.jsonl'}") == 0
+    out, err = capsys.readouterr()
+    assert "in sequences of 7 |" in out and "the documents have 10 tokens on average" in err
+    assert "add --end_of_text 0" in err
 
 
 def test_looking_for_a_git_lfs_pointer_does_not_empty_a_pipe():

@@ -25,6 +25,7 @@ from tests.helpers import (
     reading,
     refusal,
     run,
+    slow,
     tokens_of,
     train,
     write_shard,
@@ -220,7 +221,7 @@ def test_prepare_data_reads_the_same(name, flags, tmp_path):
     assert np.concatenate(written).tolist() == expected(DOCUMENTS)
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.txt"])
+@pytest.mark.parametrize("name", [slow("a.csv"), "a.json", slow("a.txt")])
 def test_memory_is_flat_at_ten_times_the_data(name, tmp_path):
     peaks = []
     for count in 300, 3000:
@@ -262,7 +263,7 @@ def test_validation_text_of_its_own(tmp_path, capsys):
     assert "drop --input_val_text" in refusal(f"--resume 1 --output_dir {tmp_path / 'd'} {own}", capsys)
 
 
-@pytest.mark.parametrize("dtype", ["<u2", ">u2", "u1", "<i4", "<i8"])
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", slow("u1"), slow("<i4"), slow("<i8")])
 def test_npy_shards_are_like_bin_shards(dtype, tokens, tmp_path):
     (tmp_path / "npy").mkdir()
     np.save(tmp_path / "npy/edufineweb_train_000001", patterned(4000).astype(dtype))

@@ -16,10 +16,14 @@ from dev import prepare_data
 from dist import UserError
 from llmpy import data
 from llmpy.data import documents, tokens
-from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer import Tokenizer
 from tests.helpers import SMALL, metrics, patterned, python, refusal, run, tokens_of, train, write_shard
 
 TEXT = "Première ligne\n\nΔεύτερη 第三 🙂 <|endoftext|> and more\u2028words\n" * 40
+
+
+def shard_header(count):
+    return data.header(20240520, 1, count)
 
 
 def dataset(folder, sizes, T=4, seed=None):
@@ -63,7 +67,7 @@ def test_nanogpts_bare_files(tmp_path):
 def test_memory_does_not_grow_with_the_data(tmp_path):
     for i in range(5):
         with open(tmp_path / f"{i}.bin", "wb") as file:  # 10 GB in all, as holes
-            file.write(data.shard_header(10**9))
+            file.write(shard_header(10**9))
             file.truncate(1024 + 2 * 10**9)
     tracemalloc.start()
     huge = data.Dataset([data.open_shard(path) for path in sorted(tmp_path.glob("*.bin"))], 64, 50257, seed=0)
@@ -77,10 +81,10 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
     "content, message",
     [
         (b"", "is empty"),
-        (data.shard_header(500) + b"\1\0" * 400, "truncated"),
-        (data.shard_header(500)[:100], "truncated"),
-        (data.shard_header(2**31 - 1), "promises 2147483647 tokens"),
-        (data.shard_header(-1), "truncated or damaged"),
+        (shard_header(500) + b"\1\0" * 400, "truncated"),
+        (shard_header(500)[:100], "truncated"),
+        (shard_header(2**31 - 1), "promises 2147483647 tokens"),
+        (shard_header(-1), "truncated or damaged"),
         (data.header(20240520, 9, 0), "version 9"),
         (data.header(20240801, 7, 100) + bytes(400), "Llama-3"),
         (data.header(20240326, 3), "an llm.c model"),
@@ -124,12 +128,12 @@ def test_an_unmarked_encoding_needs_the_flag(encoding, words, tmp_path):
     [
         ("a.txt", b"", "", "a.txt is empty"),
         ("a.txt", b"words", "--encoding klingon", "--encoding klingon"),
-        ("a.bin", data.shard_header(0), "", "--input_bin"),
+        ("a.bin", shard_header(0), "", "--input_bin"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "", "a.jsonl, line 2 is not JSON"),
         ("a.jsonl", b'{"body": "a"}', "", "its fields are ['body']); name the text with --text_field"),
         ("a.gz", gzip.compress(TEXT.encode())[:-30], "", "if it is cut off or damaged"),
         ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 99, "", "if it is cut off or damaged"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "", "name only the text files"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "", "or give a glob"),
         ("a.JPG", b"\xff\xd8\xff\xe0\0\x10JFIF", "--encoding latin-1", "such as 'folder/**/*.txt'"),
     ],
     ids=["empty", "encoding", "shard", "cut", "field", "cut gzip", "corrupt gzip", "png", "jpeg"],
@@ -153,6 +157,7 @@ def test_a_folder_is_tokenized_once_and_again_when_it_changes(tmp_path, capsys):
         assert ("1,800 tokens, 200 for validation" if size == 1499 else "900 tokens, 100 for validation") in out
 
 
+@pytest.mark.slow
 def test_any_locale(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT, "utf-8")
     options = f"{SMALL} --num_iterations 2 --input_text {tmp_path / 'a.txt'} --sample_every 2 --sample_tokens 50"
@@ -178,6 +183,7 @@ def test_cutting_a_long_text_changes_no_token(alphabet, tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_record_of_a_million_spaces_or_of_none(tmp_path):
     records = ["a" + " " * 1_100_000 + "b", "a" + "\n" * 1_100_000 + "b", "ACGT" * 2_000_000]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": record}) for record in records))
@@ -215,7 +221,7 @@ def test_parquet_into_shards(name, stem, tmp_path, monkeypatch, capsys):
         pyarrow.parquet.write_table(table, tmp_path / f"in/{part}.parquet", row_group_size=7)
     listing = [SimpleNamespace(path=path) for path in ("1.parquet", "README.md", "0.parquet")]
     monkeypatch.setattr("huggingface_hub.list_repo_tree", lambda repo, folder, repo_type: listing)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file, repo_type: tmp_path / "in" / file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file, **_: tmp_path / "in" / file)
     argv = f"{name or tmp_path / 'in'} --output_dir {tmp_path / 'out'} --tokenizer bytes --shard_tokens 999".split()
     assert prepare_data.main(argv) == 0
     printed_flags = capsys.readouterr().out.splitlines()[-1]

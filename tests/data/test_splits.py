@@ -7,7 +7,7 @@ import pytest
 from dev import prepare_data
 from dist import UserError
 from llmpy.data import choose_files
-from tests.helpers import BOOK, SMALL, metrics, patterned, refusal, run, train, write_shard
+from tests.helpers import BOOK, SMALL, metrics, patterned, refusal, run, slow, train, write_shard
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_one_file_given_for_both_draws_a_warning(tokens, tmp_path, capsys):
     assert "train.bin is trained on, so its validation loss" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("output", ["texts/runs/a", "texts", "."])
+@pytest.mark.parametrize("output", ["texts/runs/a", "texts", slow(".")])
 def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path, capsys):
     (tmp_path / "texts/guide/step_1").mkdir(parents=True)
     (tmp_path / "texts/guide/step_1/book.txt").write_text(BOOK, "utf-8")
@@ -48,7 +48,7 @@ def test_a_run_does_not_read_its_own_output_or_another_runs(output, tmp_path, ca
         (tmp_path / "texts/runs/b/log.txt").write_text("step 1 | loss 5.5")
         assert train(f"{options} --num_iterations 5", tmp_path / "texts/runs/b")[:4] == expected
         (tmp_path / "texts/tee.log").write_text("step 1 | loss 5.5")
-        assert "tee.log: if it is not data" in refusal(f"{options} --output_dir {tmp_path / 'texts/runs/b'}", capsys)
+        assert "tee.log changed last" in refusal(f"{options} --output_dir {tmp_path / 'texts/runs/b'}", capsys)
 
 
 def make(folder, names):
@@ -153,8 +153,7 @@ def test_a_folder_of_the_hubs_cache(tmp_path, capsys):
     make(tmp_path, "blobs/0a refs/main snapshots/1b/README")
     (revision := tmp_path / "snapshots/1b").joinpath("train-0.txt").symlink_to("../../blobs/0a")
     (revision / "train-1.txt").symlink_to("../../blobs/gone")
-    for flag in "--input_text", "--model":
-        assert f"such as {revision}" in refusal(f"{SMALL} {flag} {tmp_path}", capsys)
+    assert f"one revision in it: {revision}" in refusal(f"{SMALL} --input_text {tmp_path}", capsys)
     assert divided(revision, revision) == ["train-0.txt", "", "README train-1.txt"]
     assert run(f"{SMALL} --num_iterations 1 --input_text {revision}") == 0
     assert f"a file that is not there: {revision / 'train-1.txt'}" in capsys.readouterr().err

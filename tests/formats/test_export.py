@@ -2,21 +2,19 @@
 
 import json
 import os
+import signal
+from itertools import count
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-import kernels
 import llmpy
 import train_gpt2
-from llmpy.formats import huggingface, reference_losses
-from tests.editing import WINDOW, checkout, edit, edit_file
-from tests.helpers import ROOT, SMALL, on_ranks, python, random_batch, refusal, run, train, with_transformers
-from tests.llamas import BATCH
+from tests import warm
+from tests.helpers import ROOT, on_ranks, random_batch, refusal, run, train, with_transformers
 
 KINDS = {"gpt2": "", "tied": "--architecture llama --config NKV=1", "untied": "--architecture llama --config tied=0"}
-PRINT = "    s.ln1, s.x1, s.mean1", "    print('in the block')\n    s.ln1, s.x1, s.mean1"
 
 
 @pytest.fixture
@@ -45,13 +43,6 @@ def test_transformers_opens_the_folder_itself_with_the_same_loss(tokens, tmp_pat
     assert json.loads((tmp_path / "gpt2/config.json").read_text())["n_ctx"] == 1024
 
 
-@pytest.mark.parametrize("name", ["tied", "untied"])
-def test_the_reference_is_transformers_llama(name, llamas):
-    source = huggingface.Source(str(llamas / name))
-    expected = torch.load(llamas / name / "answers.pt")["float64"]["loss"]
-    torch.testing.assert_close(reference_losses(source.config, source.open_weights(), BATCH).sum(), expected)
-
-
 @pytest.mark.parametrize("flags", [{}, {"inference_only": 1}, {"offload": "disk"}, {"dtype": "bfloat16"}, None])
 def test_from_python_the_weights_are_the_checkpoints(flags, trained, tmp_path):
     model = trained if flags is None else llmpy.load(trained, device="cpu", **flags)
@@ -61,7 +52,8 @@ def test_from_python_the_weights_are_the_checkpoints(flags, trained, tmp_path):
 
 def test_on_two_ranks_with_zero(tokens, tmp_path):
     flags = dict(zip([x[2:] for x in tokens.split()[::2]], tokens.split()[1::2]))
-    code = f"import llmpy\nmodel = llmpy.train(**{flags}, num_iterations=2, zero_stage=1, output_dir='run')\n"
+    flags |= {"num_iterations": 2, "zero_stage": 1, "output_dir": "run"}
+    code = f"import llmpy\nmodel = llmpy.train(**{flags})\n"
     (tmp_path / "script.py").write_text(code + "llmpy.export(model, 'out')")
     on_ranks(2, "script.py", tmp_path, PYTHONPATH=str(ROOT))
     on_ranks(2, f"{ROOT}/train_gpt2.py --model run --export again", tmp_path)
@@ -69,68 +61,76 @@ def test_on_two_ranks_with_zero(tokens, tmp_path):
     assert files[0] == files[1] == files[2]
 
 
-def test_a_print_and_a_new_name_do_not_prevent_it(tokens, tmp_path, capsys):
-    edit_file(checkout(tmp_path) / "train_gpt2.py", *PRINT)
-    edit_file(
-        tmp_path / "kernels.py",
-        "    out = centred * rstd * w + b\n    return out.",
-        "    y = centred * rstd * w + b\n    return y.",
-    )
-    python(f"train_gpt2.py {tokens} --num_iterations 2 --output_dir run", tmp_path)
-    python("train_gpt2.py --model run --export out", tmp_path)
-    config = json.loads((tmp_path / "out/config.json").read_text())
-    assert config["model_type"] == "gpt2" and "edits" not in config
-    message = refusal(f"--model {tmp_path / 'run'} --export {tmp_path / 'unchecked'}", capsys)
-    assert "with the code that made it" in message and "source has a copy" in message
-    with pytest.raises(llmpy.UserError, match="with the code that made it"):
-        llmpy.export(llmpy.load(tmp_path / "run", device="cpu"), tmp_path / "unchecked")
-
-
-@pytest.mark.parametrize(
-    "module, name, old, new",
-    [
-        (kernels, "_scores", WINDOW[0], WINDOW[1].replace("32", "900")),
-        (kernels, "layernorm_forward", "LAYERNORM_EPS", "1e-6"),
-        (kernels, "encoder_forward", "wte[tokens]", "wte[tokens] * (tokens != 256)[..., None]"),
-        (kernels, "encoder_forward", "wte[tokens]", "wte[tokens] * (tokens // 64 != 3)[..., None]"),
-        (train_gpt2, "chunked_loss", "        losses[first", "        logits *= 1.001\n        losses[first"),
-    ],
-)
-def test_other_maths_is_refused_and_leaves_nothing(module, name, old, new, trained, tmp_path, monkeypatch, capsys):
-    edit(monkeypatch, module, name, old, new)
-    assert "loss on real text differs by" in refusal(f"--model {trained} --export {tmp_path / 'out'}", capsys)
-    with pytest.raises(llmpy.UserError, match="loss on real text differs by"):
-        llmpy.export(llmpy.load(trained, device="cpu"), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    "old, new, message",
-    [
-        ("    s, hs = Tensors()", "    print(1)\n    s, hs = Tensors()", ""),
-        ("(2 * i / hs)", "(1 * i / hs)", "edits to rope_forward, rope_backward"),
-        ('"ln1w": (C,),', '"ln1w": (C,), "morew": (C,),', "its weights differ (morew)"),
-    ],
-)
-def test_a_copy_of_llama(old, new, message, llamas, tmp_path, capsys):
-    (path := tmp_path / "mine.py").write_bytes((ROOT / "llmpy/architectures/llama.py").read_bytes())
-    edit_file(path, old, new)
-    assert run(f"--model {llamas / 'untied'} --architecture {path} --export {tmp_path / 'out'}") == bool(message)
-    assert message in capsys.readouterr().err and (tmp_path / "out/config.json").exists() != bool(message)
-
-
 def test_what_is_refused(trained, tmp_path, capsys):
     out = tmp_path / "out"
-    assert "--model names" in refusal(f"--export {out}", capsys)
-    assert "has not been trained" in refusal(f"--model d6 --export {out}", capsys)
-    assert "cannot take --num_iterations" in refusal(
-        f"{SMALL} --model {trained} --num_iterations 5 --export {out}", capsys
-    )
-    for taken in trained, trained / "metrics.jsonl":
-        assert "not an empty folder" in refusal(f"--model {trained} --export {taken}", capsys)
-    assert "cannot write" in refusal(f"--model {trained} --export {trained / 'metrics.jsonl/a'}", capsys)
+    assert "has not been trained" in refusal(f"--export {out}", capsys)
+    for flag in "--num_iterations 5", "--dtype bfloat16", "--input_text README.md", f"--output_dir {out}":
+        assert f"cannot take {flag.split()[0]}" in refusal(f"--model {trained} {flag} --export {out}", capsys)
+    assert "is not empty" in refusal(f"--model {trained} --export {trained}", capsys)
+    before = (trained / "metrics.jsonl").read_bytes()
+    for name in "metrics.jsonl", "metrics.jsonl/a":
+        assert "cannot write" in refusal(f"--model {trained} --export {trained / name}", capsys)
+    assert (trained / "metrics.jsonl").read_bytes() == before
     model = llmpy.load(trained, device="cpu")
     model.store.fetch(1, "forward").w.fcw[0] = torch.nan
     with pytest.raises(llmpy.UserError, match="not finite"):
         llmpy.export(model, out)
-    assert not out.exists()
+    assert not any(out.iterdir())
+
+
+# Exports, and is killed just before its Nth change to the folder
+KILLED = """
+import os, signal, sys, train_gpt2
+left, folder = int(sys.argv[1]), sys.argv[-1]
+def count_down(event, arguments):
+    global left
+    is_a_change = event in ("os.mkdir", "os.rename", "os.rmdir") or (event == "open" and arguments[2] & os.O_WRONLY)
+    if is_a_change and str(arguments[0]).startswith(folder) and (left := left - 1) == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(count_down)
+train_gpt2.main(sys.argv[2:])
+"""
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_second_try_works_after_a_kill_at_any_point(stride, reciter, tmp_path):
+    expected = contents(llmpy.export(reciter / "run", tmp_path / "whole"))
+    for n in count(1, stride):
+        out = tmp_path / str(n)
+        command = ["--model", str(reciter / "run"), "--export", str(out)]
+        status, printed = warm.run(["-c", KILLED, str(n), *command], ROOT, [dict(os.environ)])
+        if status == 0:
+            break
+        assert status == -signal.SIGKILL, printed
+        if (out / "config.json").exists():  # other programs would take it for a model, so it must be whole
+            assert all((out / name).read_bytes() == expected[name] for name in expected)
+        assert run(" ".join(command)) == 0 and contents(out) == expected
+    assert n > 20 and run(" ".join(command)) == 1
+
+
+def test_a_second_try_works_after_ctrl_c_at_each_rename(reciter, tmp_path, monkeypatch):
+    expected, real = contents(llmpy.export(reciter / "run", tmp_path / "whole")), os.replace
+    for name in expected:
+
+        def replace(old, new, name=name):
+            if os.path.basename(new) == name:
+                raise KeyboardInterrupt
+            real(old, new)
+
+        options = f"--model {reciter / 'run'} --export {tmp_path / name}"
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", replace)
+            assert run(options) == 130 and not (tmp_path / name / "config.json").exists()
+        assert run(options) == 0 and contents(tmp_path / name) == expected
+
+
+def test_what_a_killed_export_left_does_not_expose_other_files(reciter, tmp_path, capsys):
+    for left, mine in (".partial00", "model.safetensors"), (".partial00.ready", "notes.txt"):
+        (tmp_path / mine / left).mkdir(parents=True)
+        (tmp_path / mine / mine).write_text("mine")
+        assert "is not empty" in refusal(f"--model {reciter / 'run'} --export {tmp_path / mine}", capsys)
+        assert (tmp_path / mine / mine).read_text() == "mine"

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from llmpy import hub
-from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer import Tokenizer
 from tests.helpers import LFS_POINTER, metrics, refusal, run, train, with_transformers, write_shard
 
 # From llm.c's test_gpt2.cu
@@ -29,6 +29,7 @@ def test_llmcs_ten_losses(kernels, shakespeare, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_fine_tuning_on_text_starts_where_transformers_is(tmp_path, capsys):
     text = "Dr. O'Neil's café sold 1,234 crêpes — 日本語 🙂\n\n\tand   wasn't   sorry.  \n" * 12
     (tmp_path / "my.txt").write_text(text, encoding="utf-8")
@@ -65,6 +66,7 @@ def test_a_folder_that_is_not_gpt2(config, message, tokens, tmp_path, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_gpt2_with_another_vocabulary_is_not_fed_our_tokens(tmp_path, capsys):
     vocab = json.loads(hub.fetch("openai-community/gpt2", "vocab.json").read_bytes())
     (tmp_path / "vocab.json").write_text(json.dumps(vocab | {"a": vocab["b"], "b": vocab["a"]}))
@@ -78,17 +80,12 @@ def test_a_gpt2_with_another_vocabulary_is_not_fed_our_tokens(tmp_path, capsys):
 )
 def test_a_git_lfs_pointer_as_a_part_of_a_model(name, reciter, tmp_path, capsys):
     folder = shutil.copytree(reciter / "run/step_000080", tmp_path / "model")
+    (folder / "state.json").unlink()
     for gone in {"pytorch_model.bin": ["model.safetensors"], "ckpt.pt": ["config.json"]}.get(name, []):
         (folder / gone).unlink()
     (folder / name).write_text(LFS_POINTER)
     error = refusal(f"--model {folder / name if name == 'a.bin' else folder} --inference_only 1 --device cpu", capsys)
     assert f"{name} is a Git LFS pointer" in error and "git lfs pull" in error
-
-
-def test_a_trainers_folder_is_told_to_use_a_checkpoint(tmp_path, capsys):
-    for name in "checkpoint-500", "checkpoint-1000", "runs":
-        (tmp_path / name).mkdir()
-    assert f"the newest: {tmp_path / 'checkpoint-1000'}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
 
 
 def test_a_run_that_is_saved_in_a_models_folder_is_mentioned(reciter, tmp_path, capsys):

@@ -13,6 +13,7 @@ from train_gpt2 import Config
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_write_tensors_gives_llmcs_files(tmp_path):
     shard = write_shard(tmp_path / "x.bin", patterned(100))
     options = f"--model gpt2 --input_bin {shard} --batch_size 1 --sequence_length 4 --sample_every 0"

@@ -10,7 +10,7 @@ import torch
 
 import llmpy
 from dev import oracle
-from tests.helpers import SMALL, refusal, train
+from tests.helpers import SMALL, refusal, run, train
 from tests.published import STEP, TEXT, T, Trap, characters, loss_of
 
 
@@ -36,6 +36,8 @@ def test_character_shards_that_cannot_be_read_are_learnt_but_not_sampled(tmp_pat
         why in refusal(f"{options} --prompt Der --output_dir {tmp_path / 'other'}", capsys)
         and not (folder / "sprung").exists()
     )
+    assert run(f"{options} --tokenizer bytes --output_dir {tmp_path / 'bytes'}") == 0
+    assert "assumed to be from the tokenizer bytes" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "run/step_000002")
     assert train(f"{options} --resume 1 --prompt Der", tmp_path / "run") == curve
 
@@ -77,7 +79,7 @@ def test_nanogpts_checkpoint(bias, tmp_path, capsys):
     shutil.rmtree(data)
     assert "nanoGPT's meta.pkl" in refusal(f"--model {path} --inference_only 1", capsys)
     for content, message in [
-        (saved | {"model_args": args | {"use_rope": True}}, "a changed nanoGPT, with use_rope"),
+        (saved | {"model_args": args | {"use_rope": True}}, "a changed nanoGPT, with the setting use_rope"),
         (saved | {"config": Trap(tmp_path / "sprung")}, "would run code"),
         (state, "not nanoGPT's ckpt.pt"),
     ]:
@@ -101,12 +103,13 @@ def test_build_nanogpts_checkpoint(tmp_path, capsys):
     for step in 5000, 19072:
         saved = {"model": state, "config": GPTConfig(), "step": step, "val_loss": 3.0}
         torch.save(saved, path := tmp_path / f"model_{step:05}.pt")
-    assert f"such as the newest: {path}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
+    assert "the file of one checkpoint" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
     ids = list(TEXT.encode())
     rows = torch.tensor(ids).unfold(0, T + 1, T)[:2]
     expected = reference(rows[:, :-1], rows[:, 1:]).item()
     assert loss_of(llmpy.load(path, device="cpu"), ids) == pytest.approx(expected, abs=2e-5)
     assert "warning" not in capsys.readouterr().err
+    assert "the shards were made with" in refusal(f"--model {path} --input_bin {characters(tmp_path / 'x')}", capsys)
     saved["config"].n_kv_head = 1
     torch.save(saved, path)
-    assert "a changed nanoGPT, with n_kv_head" in refusal(f"--model {path} --inference_only 1", capsys)
+    assert "a changed nanoGPT, with the setting n_kv_head" in refusal(f"--model {path} --inference_only 1", capsys)

@@ -9,7 +9,6 @@ import torch
 
 import llmpy
 from llmpy import inference
-from llmpy.inference import chat, sampling
 from llmpy.tokenizer import ChatTemplate, Tokenizer, Turn
 from tests.chat_models import MODELS, assistant, user
 from tests.helpers import build, json_lines, refusal, run, sampled, train, with_transformers
@@ -46,8 +45,9 @@ def test_a_conversation_from_a_pipe(talker, monkeypatch, capsys):
 
 def test_an_answer_is_shown_as_it_is_written(talker):
     model, pieces = llmpy.load(talker, device="cpu"), []
-    how = ChatTemplate(model.tokenizer), [Turn("user", "a")], 9, model.window, {"temperature": 0, "seed": 0}
-    assert inference.answer(model, *how, pieces.append) == "aé" and pieces == ["a", "", "é", "\n"]
+    how = {"window": model.window, "temperature": 0, "seed": 0}
+    assert inference.answer(model, ChatTemplate(model.tokenizer), [Turn("user", "a")], 9, pieces.append, **how) == "aé"
+    assert pieces == ["a", "", "é"]
 
 
 def test_the_oldest_turns_leave_only_when_the_window_is_full(monkeypatch, capsys):
@@ -58,7 +58,7 @@ def test_the_oldest_turns_leave_only_when_the_window_is_full(monkeypatch, capsys
         assert len(tokens) <= 60
         return torch.eye(257)[ord("x")]
 
-    monkeypatch.setattr(sampling, "_last_logits", last_logits)
+    monkeypatch.setattr(inference, "_last_logits", last_logits)
     model = build(Config(1, 1, 8, 257, 60), "--kernels plain")
     history = [{"role": "system", "content": "s"}, user("1"), assistant("a"), user("2"), assistant("b"), user("3")]
     assert llmpy.chat(model, history, 12, temperature=0) == "x" * 12
@@ -71,14 +71,14 @@ def test_the_oldest_turns_leave_only_when_the_window_is_full(monkeypatch, capsys
 
 def test_the_prompt_is_the_system_message(talker, monkeypatch, capsys):
     asked = []
-    monkeypatch.setattr(chat, "answer", lambda model, template, turns, *_: asked.append(list(turns)) or "b")
+    monkeypatch.setattr(inference, "answer", lambda model, template, turns, *_, **__: asked.append(list(turns)) or "b")
     converse(f"--model {talker} --prompt s", b"a\nc\n", monkeypatch, capsys)
     assert asked[1] == [Turn("system", "s"), Turn("user", "a"), Turn("assistant", "b"), Turn("user", "c")]
 
 
 def test_refusals(talker, capsys):
     for flag in "--input_text README.md", "--epochs 1", "--num_samples 2":
-        assert "use two commands" in refusal(f"--model {talker} --chat 1 {flag}", capsys)
+        assert "cannot be used together" in refusal(f"--model {talker} --chat 1 {flag}", capsys)
     assert f"with --model {talker}" in refusal(f"--output_dir {talker} --chat 1", capsys)
     assert (
         run(f"--model {talker} --inference_only 1 --sample_tokens 1") == 0 and "use --chat 1" in capsys.readouterr().err
@@ -127,7 +127,7 @@ def test_top_p_is_transformers(chat_models, monkeypatch):
     drawn_from = []
     monkeypatch.setattr(torch, "multinomial", lambda probs, *_, **__: drawn_from.append(probs) or 0)
     for logits, top_p, expected in torch.load(chat_models / "top_p.pt"):
-        sampling._pick(logits, 0.7, 8, None, top_p)
+        inference.Sampling(temperature=0.7, top_k=8, top_p=top_p).pick(logits, [], None)
         torch.testing.assert_close(drawn_from[-1] / drawn_from[-1].sum(), expected)
 
 

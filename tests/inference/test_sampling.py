@@ -11,7 +11,6 @@ import torch
 
 import llmpy
 from llmpy import inference
-from llmpy.inference import sampling
 from llmpy.tokenizer import HFTokenizer, Tokenizer
 from tests.helpers import CONFIG, job, metrics, pair, patterned, refusal, run, sampled, train, with_transformers
 
@@ -44,7 +43,8 @@ def test_the_cache_gives_what_a_full_forward_pass_would(length):
 
 def test_temperature_and_top_k_give_the_right_distribution():
     logits, generator = torch.tensor([0.0, 2.0, 1.0, -1.0]).double(), torch.Generator().manual_seed(0)
-    shares = np.bincount([sampling._pick(logits, 2.0, 3, generator) for _ in range(4000)], minlength=4) / 4000
+    sampling = inference.Sampling(temperature=2.0, top_k=3)
+    shares = np.bincount([sampling.pick(logits, [], generator) for _ in range(4000)], minlength=4) / 4000
     assert shares[:3] == pytest.approx((logits[:3] / 2).softmax(0).numpy(), abs=0.03) and shares[3] == 0
 
 
@@ -76,6 +76,7 @@ def test_hellaswag_without_labels(tokens, tmp_path, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_against_transformers(tokens, hellaswag, tmp_path, capsys):
     """Greedy text and HellaSwag scores from GPT-2, and our checkpoints as transformers opens them."""
     for name in "bytes", "gpt2":
@@ -156,8 +157,8 @@ def test_a_sample_ends_with_a_whole_character(name, monkeypatch):
     tokenizer = byte_fallback() if name == "fallback" else Tokenizer(name)
     tokens = tokenizer.encode("é 東京の駅 🙂a").tolist()
     model = SimpleNamespace(config=SimpleNamespace(V=tokenizer.size))
-    monkeypatch.setattr(sampling, "next_tokens", lambda model, prompt, count, **_: tokens[:count])
+    monkeypatch.setattr(inference, "next_tokens", lambda model, prompt, count, **_: tokens[:count])
     for count in range(len(tokens) + 1):
         expected = b"".join(map(tokenizer.token_bytes, tokens[:count])).decode(errors="ignore")
-        assert sampling.continue_text(model, tokenizer, "a", count) == "a" + expected
+        assert inference.continue_text(model, tokenizer, "a", count) == "a" + expected
     assert expected == "é 東京の駅 🙂a"

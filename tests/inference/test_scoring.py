@@ -16,8 +16,7 @@ import llmpy
 from dev import oracle
 from llmpy import inference
 from llmpy.formats import huggingface
-from llmpy.tokenizer import load_tokenizer
-from llmpy.tokenizer.builtin import Tokenizer
+from llmpy.tokenizer import Tokenizer, load_tokenizer
 from tests import published
 from tests.helpers import BOOK, SMALL, job, metrics, patterned, run, train, write_shard
 from train_gpt2 import Config
@@ -26,8 +25,10 @@ from train_gpt2 import Config
 def summed_loss(checkpoint, ids, T, V):
     """By the autograd model, over every token but the first, T at a time."""
     reference, stored = oracle.GPT2(2, 2, 16, V), load_file(checkpoint / "model.safetensors")
+    config = Config(2, 2, 16, V)
     for (l, name), p in reference.by_llmc_name().items():
-        huggingface.as_stored(name, p.data, V).copy_(stored["transformer." + huggingface.stored_name(l, name)])
+        theirs = stored["transformer." + huggingface.stored_name(config, l, name)]
+        huggingface.as_stored(config, name, p.data).copy_(theirs)
     rows = [torch.tensor(ids[first : first + T + 1]) for first in range(0, len(ids) - 1, T)]
     with torch.no_grad():
         return sum(F.cross_entropy(reference.logits(r[None, :-1])[0], r[1:], reduction="sum").item() for r in rows)
@@ -83,11 +84,11 @@ def test_all_the_whole_rows_of_a_validation_shard_are_scored(tokens, tmp_path, c
 def test_scoring_warns_of_a_model_or_a_length_that_was_not_trained(tokens, tmp_path, capsys):
     train(f"{tokens} --num_iterations 1", tmp_path / "run")
     assert run(f"{tokens} --inference_only 1 --output_dir {tmp_path / 'run'}") == 0
-    error = capsys.readouterr().err
-    assert "tiny is an untrained model" in error and "only --input_val_bin is scored" in error
+    assert "tiny is an untrained model" in capsys.readouterr().err
     assert run(f"{tokens} --inference_only 1 --model {tmp_path / 'run'} --sequence_length 16") == 0
     err = capsys.readouterr().err
     assert "trained on sequences of 8" in err and f"weights  {tmp_path / 'run/step_000001'}" in err
+    assert "only --input_val_bin is scored" in err
     scoring = f"--inference_only 1 --device cpu --model {tmp_path / 'run'} --input_bin {tmp_path}"
     assert run(f"{scoring}/train.bin") == 0 and "not a validation loss" in capsys.readouterr().err
     assert run(scoring) == 0

@@ -9,6 +9,7 @@ from llmpy.tokenizer import ChatTemplate, Tokenizer, Turn, load_tokenizer, plain
 from llmpy.tokenizer.loading import tokenizer_of_model
 from tests import published
 from tests.chat_models import CHATS, MODELS
+from tests.helpers import slow
 
 
 def turns_of(messages):
@@ -113,7 +114,7 @@ def test_a_tokenizer_that_adds_a_space(tmp_path):
         ("{% for m in messages %}{{ m.content if loop.last }}{{ eos_token }}{% endfor %}", "drops turn 1"),
         ("{% for m in messages %}{{ m.content }}{{ eos_token }}{{ loop.revindex }}{% endfor %}", "marked"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 seconds"),
-        ("{{ 9 ** (9 ** (messages | length + 7)) }}", "more than 2 seconds"),
+        slow("{{ 9 ** (9 ** (messages | length + 7)) }}", "more than 2 seconds"),
         ("{{ messages[0].content * 10**6 }}", "more than 900,000 characters"),
         (
             "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",

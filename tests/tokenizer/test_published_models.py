@@ -18,7 +18,7 @@ from llmpy.data import tokens as tokenizing
 from llmpy.tokenizer.loading import load_tokenizer
 from tests import published
 from tests.fake_hub import fake_hub
-from tests.helpers import ROOT, SMALL, job, metrics, python, reading, refusal, run, tokens_of, train
+from tests.helpers import ROOT, SMALL, job, metrics, python, reading, refusal, run, slow, tokens_of, train
 from tests.published import STEP, TEXT, Trap, characters, loss_of
 
 # Each with its end-of-text token
@@ -26,6 +26,8 @@ TOKENIZERS = {"only_tokenizer_json": 0, "vocab_and_merges": 0, "prefix_space": 0
 TOKENIZERS |= {"older_added_tokens": 311, "saved_by_transformers": 0, "marker_without_a_row": 1}
 TOKENIZERS |= {"marker_in_the_padding": 1, "bert": 3, "bert_saved": 3, "unigram": 2, "llama_like": 1, "words": 1}
 WEIGHTS = dict.fromkeys(["pickle", "pickle_before_1_6", "pickles", "only_the_head", "other_name_for_heads"], 0)
+# These have no tokenizer.json, and transformers takes seconds to make each one
+CONVERTED = ["prefix_space", "bos", "older_added_tokens", "marker_in_the_padding", "bert"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def answers(folder):
     return json.loads((folder / "answers.json").read_text())
 
 
-@pytest.mark.parametrize("name", TOKENIZERS | WEIGHTS)
+@pytest.mark.parametrize("name", [slow(x) if x in CONVERTED else x for x in TOKENIZERS | WEIGHTS])
 def test_ids_loss_and_greedy_text_are_transformers(name, models, tmp_path):
     theirs, eot = answers(models)[name], (TOKENIZERS | WEIGHTS)[name]
     model = llmpy.load(models / name, device="cpu")
@@ -59,12 +61,14 @@ def test_ids_loss_and_greedy_text_are_transformers(name, models, tmp_path):
     assert train(options, tmp_path) == pytest.approx([loss_of(model, document)], abs=2e-5)
 
 
-def test_a_checkpoint_carries_its_tokenizer(models, tmp_path, capsys):
+@pytest.mark.parametrize("names", [["llama_like"], slow(TOKENIZERS)], ids=["some", "all"])
+def test_a_checkpoint_carries_its_tokenizer(names, models, tmp_path, capsys):
     """It resumes and samples without the files that it came from, and transformers opens it with the same ids."""
-    starts = {name: f"--model {shutil.copytree(models / name, tmp_path / 'gone' / name)}" for name in TOKENIZERS}
-    starts |= {"file": f"{SMALL} --tokenizer {tmp_path / 'gone/unigram/tokenizer.json'}", "bytes": SMALL}
-    starts |= {"folder": f"{SMALL} --tokenizer {tmp_path / 'gone/bert'}", "characters": f"{SMALL} --tokenizer "}
-    starts["characters"] += str(characters(tmp_path / "gone/data") / "meta.pkl")
+    starts = {name: f"--model {shutil.copytree(models / name, tmp_path / 'gone' / name)}" for name in names}
+    given = {"file": shutil.copy(models / "unigram/tokenizer.json", tmp_path / "gone"), "bytes": "bytes"}
+    given["folder"] = shutil.copytree(models / "bert_saved", tmp_path / "gone/folder")
+    given["characters"] = characters(tmp_path / "gone/data") / "meta.pkl"
+    starts |= {name: f"{SMALL} --tokenizer {tokenizer}" for name, tokenizer in given.items()}
     common = f"{STEP} --input_text {models / 'text.txt'} --num_iterations 4 --checkpoint_every 2"
     curves = {name: train(f"{start} {common}", tmp_path / name) for name, start in starts.items()}
     shutil.rmtree(tmp_path / "gone")
@@ -74,7 +78,7 @@ def test_a_checkpoint_carries_its_tokenizer(models, tmp_path, capsys):
         assert train("--device cpu --resume 1", tmp_path / name) == curves[name]
         assert "warning" not in capsys.readouterr().err
     python(f"-m tests.published {tmp_path} {' '.join(str(tmp_path / f'{name}.last') for name in starts)}")
-    before = answers(models) | {"file": answers(models)["unigram"], "folder": answers(models)["bert"]}
+    before = answers(models) | {"file": answers(models)["unigram"], "folder": answers(models)["bert_saved"]}
     before |= {"bytes": {"whole": [*TEXT.encode()]}, "characters": {"whole": [*map(sorted(set(TEXT)).index, TEXT)]}}
     for name in starts:
         theirs, model = answers(tmp_path)[f"{name}.last"], llmpy.load(tmp_path / name, device="cpu")
@@ -85,7 +89,9 @@ def test_a_checkpoint_carries_its_tokenizer(models, tmp_path, capsys):
         assert theirs["eos"][0] in (model.tokenizer.eot, None), name
 
 
-@pytest.mark.parametrize("name", ["prefix_space", "saved_by_transformers", "bert", "unigram", "llama_like", "words"])
+@pytest.mark.parametrize(
+    "name", [slow("prefix_space"), "saved_by_transformers", "bert_saved", "unigram", "llama_like", "words"]
+)
 def test_cutting_a_long_document_changes_no_token(name, models, tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizing, "_PART", 150)
     monkeypatch.setattr(tokenizing, "_CONTEXT", 60)
@@ -126,16 +132,17 @@ def with_a_pickle(folder, content):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda f: only(f, "spiece.model"), "transformers could not make one"),
+        slow(lambda f: only(f, "spiece.model"), "transformers could not make one"),
         (lambda f: only(f), "no tokenizer files"),
-        (lambda f: (f / "merges.txt").unlink(), "`merges`"),
+        slow(lambda f: (f / "merges.txt").unlink(), "`merges`"),
         (lambda f: (f / "tokenizer.json").write_text("{"), "cannot read the tokenizer"),
-        (lambda f: edit(f / "tokenizer_config.json", tokenizer_class="T5Tokenizer"), "spiece.model"),
+        slow(lambda f: edit(f / "tokenizer_config.json", tokenizer_class="T5Tokenizer"), "spiece.model"),
         (lambda f: edit(f / "tokenizer_config.json", auto_map={}), "code of its own"),
-        (lambda f: edit(f / "added_tokens.json", **{"<sep>": 310}), "gives <sep> the id 310, and the model has only"),
+        slow(lambda f: edit(f / "added_tokens.json", **{"<sep>": 310}), "gives <sep> the id 310, and the model has"),
         (lambda f: edit(f / "config.json", vocab_size=300), "has 310 tokens, and the model has 300"),
         (lambda f: edit(f / "config.json", auto_map={"AutoModel": "x.X"}), "auto_map"),
         (lambda f: edit(f / "config.json", quantization_config={"bits": 4}), "quantization_config"),
+        (lambda f: (f / "config.json").write_text("[]"), "as a JSON object"),
         (lambda f: edit(f / "adapter_config.json"), "adapter_config.json"),
         (lambda f: with_tensors(f, **{"lm_head.weight": torch.ones(310, 16)}), "lm_head.weight"),
         (lambda f: with_tensors(f, **{"transformer.ln_f.bias": torch.ones(16, dtype=torch.int8)}), "torch.int8"),
@@ -158,7 +165,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(change, message, models, t
         ("vocab_and_merges", lambda f: with_tensors(f, **{"score.weight": torch.ones(2)}), "", "does not use: score."),
         ("vocab_and_merges", lambda f: edit(f / "config.json", n_layer=1), "", "does not use: h.1."),
         ("vocab_and_merges", None, "--tokenizer bytes", "has a tokenizer of its own"),
-        ("bos", lambda f: edit(f / "tokenizer_config.json", tokenizer_class="X"), "--tokenizer bytes", "its place"),
+        slow("bos", lambda f: edit(f / "tokenizer_config.json", tokenizer_class="X"), "--tokenizer bytes", "its place"),
         ("words", None, "--prompt 'Der Wolf'", "does not know, which become [UNK]"),
         ("llama_like", None, "--prompt 'Der Wölf'", "no token for them: 'W'"),
     ],
@@ -184,7 +191,7 @@ def test_scoring_counts_the_texts_bytes_and_says_what_was_lost(name, warning, mo
 def test_gpt2s_own_vocabulary_stays_on_tiktoken_in_any_form(models, tmp_path, monkeypatch):
     folder = shutil.copytree(models / "only_tokenizer_json", tmp_path / "model")
     shutil.copy(hub.fetch("openai-community/gpt2", "tokenizer.json"), folder)
-    monkeypatch.setattr("llmpy.tokenizer.builtin.hub", None)  # and it needs no download
+    monkeypatch.setattr("llmpy.tokenizer.kinds.hub", None)  # and it needs no download
     tokenizer = llmpy.load(folder, device="cpu").tokenizer
     assert tokenizer.name == "gpt2" and tokenizer.encode("Hello world<|").tolist() == [15496, 995, 27, 91]
     saved = llmpy.save(llmpy.load(folder, device="cpu"), tmp_path / "saved")
@@ -194,6 +201,7 @@ def test_gpt2s_own_vocabulary_stays_on_tiktoken_in_any_form(models, tmp_path, mo
     assert llmpy.load(folder, device="cpu").tokenizer.encode("Hello world").tolist() == [18435, 995]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
     folder = shutil.copytree(models / "older_added_tokens", tmp_path / "model")
     edit(folder / "generation_config.json", temperature=0.3, eos_token_id=[311, 310], pad_token_id=5)
@@ -203,6 +211,7 @@ def test_a_checkpoint_keeps_the_settings_for_generation(models, tmp_path):
     assert config["pad_token_id"] == 5 and set(model.tokenizer.end_ids) == {310, 311}
 
 
+@pytest.mark.slow
 def test_a_model_and_a_tokenizer_on_the_hub(models, tmp_path):
     """On a stand-in for it. When that is gone, they come from the cache."""
     script = f"""
@@ -221,6 +230,7 @@ print([x.tokenizer.encode({TEXT!a}).tolist() for x in (model, scratch)], scratch
     assert expected in output and "the hub does not answer" in output
 
 
+@pytest.mark.slow
 def test_a_model_or_a_tokenizer_that_is_updated_on_the_hub(models, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import shutil, llmpy
@@ -250,6 +260,7 @@ def attempt(*model, **flags):
 attempt("gated/unigram")
 attempt(tokenizer="gated/unigram")
 attempt("gated-weights/unigram")
+attempt(tokenizer="ends-badly-")
 def on_a_full_disk(repo, name, real=huggingface_hub.hf_hub_download, **how):
     if name == "model.safetensors":
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -259,8 +270,9 @@ attempt("someone/unigram")
 """)
     with fake_hub(models) as env:
         output = python(str(tmp_path / "script.py"), PYTHONPATH=".", HF_HOME=str(tmp_path / "hf"), **env)
-    *gated, full = [line for line in output.splitlines() if line.startswith("refused:")]
-    assert len(gated) == 3 and all("Please log in" in line and "hf auth login" in line for line in gated)
+    *gated, bad_name, full = [line for line in output.splitlines() if line.startswith("refused:")]
+    assert len(gated) == 3 and all("it answers 401" in line and "hf auth login" in line for line in gated)
+    assert "ends-badly-" in bad_name
     assert "cannot download model.safetensors" in full and "No space left" in full and "HF_HOME" in full
 
 
@@ -277,13 +289,15 @@ def test_shards_are_held_to_the_tokenizer_that_made_them(models, tmp_path, capsy
         assert run(f"{options} {more}") == 0
         out, err = capsys.readouterr()
         assert "--- sample" in out and "vocabulary 257" not in out and "made with" not in err
-    assert "the shards were made with" in refusal(f"{options} --model {models / 'bert'}", capsys)
+    assert "the shards were made with" in refusal(f"{options} --model {models / 'bert_saved'}", capsys)
     assert "make them all with one" in refusal(f"{options} --input_val_bin {characters(tmp_path / 'other')}", capsys)
     shutil.rmtree(tmp_path / "shards/tokenizer")
-    assert run(f"{options} --model {models / 'bert'}") == 0 and "do not say whose tokens" in capsys.readouterr().err
-    assert "and not GPT-2's" in refusal(f"{options} --model {models / 'only_tokenizer_json'} --tokenizer gpt2", capsys)
+    assert (
+        run(f"{options} --model {models / 'bert_saved'}") == 0 and "do not say whose tokens" in capsys.readouterr().err
+    )
 
 
+@pytest.mark.slow
 def test_two_ranks_and_the_plan(models, tmp_path, capsys):
     options = f"{SMALL} --tokenizer {models / 'words'} --input_text {models / 'text.txt'} --batch_size 2"
     options += " --total_batch_size 32 --num_iterations 3 --sample_every 3 --stop_at_end 1 --num_samples 2"
