@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import kernels
 import train_gpt2
@@ -13,6 +13,7 @@ from train_gpt2 import Config, Shapes, Tensors
 # The functions of train_gpt2.py that a file may replace
 DEFINITIONS = [name for name in vars(train_gpt2.Architecture()) if name != "new_kernels"]
 LLAMA_FIELDS = ("L", "NH", "C", "V", "maxT", "NKV", "F", "tied", "rope_base", "eps")
+_KERNEL_ENDINGS = ("_forward", "_backward", "head", "classifier", "sum_of_squares", "adamw", "muon")
 Module = dict[str, Any]  # its globals
 
 
@@ -27,10 +28,11 @@ def with_config(function: Callable[..., Any], config: Config) -> Callable[..., A
     return wraps(function)(call) if "config" in names else function
 
 
-class FunctionsIn(NamedTuple):
+class FunctionsIn:
     """The `arch` of a Config whose functions are in another file."""
 
-    module: Module
+    def __init__(self, module: Module) -> None:
+        self.module = module
 
     def __get__(self, config: Config, owner: type) -> Any:
         where = homes(config)
@@ -61,7 +63,7 @@ def homes(config: Config) -> dict[str, Module]:
     for module in vars(kernels), *files_of(config):
         for name, x in module.items():
             is_its_own = getattr(x, "__module__", None) == module["__name__"]
-            is_a_kernel = name not in vars(train_gpt2) and (is_its_own or name.endswith(("_forward", "_backward")))
+            is_a_kernel = name not in vars(train_gpt2) and (is_its_own or name.endswith(_KERNEL_ENDINGS))
             if callable(x) and not isinstance(x, type) and name[0] != "_" and (name in found or is_a_kernel):
                 found[name] = module
     return found

@@ -22,7 +22,6 @@ import dist
 import kernels
 import profile_utils
 import train_gpt2
-from dist import UserError
 from llmpy.architectures import definitions, llama
 from llmpy.architectures.definitions import DEFINITIONS, LLAMA_FIELDS, Module, family, files_of, homes, users_file
 from llmpy.console import warn
@@ -35,14 +34,15 @@ Found = dict[tuple[str, str], "Statement"]  # by file and name
 
 class Statement(NamedTuple):
     digest: str  # a short hash of its code. Comments, docstrings, annotations and formatting do not count
-    names: set[str]  # the variables that it mentions. An import has none
+    names: set[str]  # the variables that it mentions or defines. An import has none
     attributes: set[str]  # the words that follow a dot, as in k.gelu_forward
 
 
-def record(module: Module) -> None:
-    """Notes a module's text and objects, unless that has been done. Each of the four files does it for itself."""
-    if "__source__" not in module:
-        module.update(__source__=Path(module["__file__"]).read_bytes(), __defined__=dict(module))
+def record(*modules: Module) -> None:
+    """Notes each module's text and objects, unless that has been done. Today's four files do it for themselves."""
+    for module in modules:
+        if "__file__" in module and "__defined__" not in module:
+            module.update(__source__=Path(module["__file__"]).read_bytes(), __defined__=dict(module))
 
 
 def digest(value: object) -> str:
@@ -81,7 +81,7 @@ def statements(source: bytes) -> dict[str, Statement]:
         elif _syntax([node]) and not re.match(r"(if )?__\w+__", ast.unparse(node)):
             for name in _defined_by(node):
                 texts[name] = texts.get(name, "") + repr(_syntax(node))
-    names, attributes = re.compile(r"'id', '(\w+)'").findall, re.compile(r"'attr', '(\w+)'").findall
+    names, attributes = re.compile(r"'(?:id|name)', '(\w+)'").findall, re.compile(r"'attr', '(\w+)'").findall
     return {name: Statement(digest(text), set(names(text)), set(attributes(text))) for name, text in texts.items()}
 
 
@@ -113,9 +113,9 @@ def follow(module: Module, name: str, found: Found) -> None:
                 follow(getattr(module.get(other), "__dict__", {}), attribute, found)
 
 
-record(vars(llama))
 FILES = {"kernels.py": kernels, "dist.py": dist, "profile_utils.py": profile_utils, "train_gpt2.py": train_gpt2}
 FILES["llama.py"] = llama
+record(*map(vars, FILES.values()))
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
 _RECORD = json.loads(SHIPPED.read_bytes())
 _STOCK = {file: set(_RECORD[file].split()) for file in FILES}  # the digests of the shipped statements
@@ -189,11 +189,10 @@ def _changes_to_shape(config: Config) -> dict[str, str]:
 
 def functions_in_use(config: Config) -> dict[str, Found]:
     """The model's own functions, and the kernels that they and the step call. Each has all that it mentions."""
-    if users_file(config):
-        record(files_of(config)[-1])  # a program may have imported that file by itself
+    record(*files_of(config))  # a program may have imported an architecture's file by itself
     where, functions = homes(config) | dict.fromkeys(_PASSES, vars(train_gpt2)), dict[str, Found]()
-    step = [x for name, x in statements(train_gpt2.__source__).items() if name not in (*DEFINITIONS, "main")]
-    wanted = {*DEFINITIONS, *_PASSES}.union(*(x.attributes for x in step))
+    follow(vars(train_gpt2), "train_step", step := Found())
+    wanted = {*DEFINITIONS, *_PASSES, "sum_of_squares"}.union(*(x.attributes for x in step.values()))
     while name := next((x for x in where if x in wanted and x not in functions), ""):
         follow(where[name], name, found := functions.setdefault(name, {}))
         for callee in where.keys() & set().union(*(x.attributes for x in found.values())):
@@ -250,11 +249,11 @@ def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: b
     fields = {f"Config.{name}" for name in config.__dataclass_fields__}  # the stored model has given them their values
     differing = [name for name in then | now if then.get(name) != now.get(name) and name not in fields]
 
-    source, their_file = Path(folder, "source"), stored.get("architecture_file", "")
+    source, their_file = Path(folder, "source"), stored.get("architecture_file") or Path(users_file(config)).name
     copies = {name: (source / name).read_bytes() for name in [their_file, *FILES] if (source / name).is_file()}
     changed = {name for name, text in copies.items() if statements(text) != statements(edits.files.get(name, b""))}
-    advice = {"train_gpt2.py": "repeat the edits of {} in today's file"} if is_older else {}  # its `main` would not run
-    advice[their_file] = "give {} to --architecture"
+    trainer = "repeat the edits of {} in today's file" if is_older else "put back {} (after an upgrade, only its edits)"
+    advice = {"train_gpt2.py": trainer, their_file: "give {} to --architecture"}
     fix = ", and ".join(advice.get(name, "put back {}").format(source / name) for name in sorted(changed))
     fix = fix or ("use the code that made it" if then else "undo the edits, or start from random weights")
 
@@ -262,7 +261,7 @@ def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: b
     there, here = stock | then, stock | now
     if weights := [name for name in differing if name.startswith("weight ") and (strict or name in there)]:
         each = [f"{x} is {there.get(x, 'absent')} there and {here.get(x, 'absent')} here" for x in weights]
-        raise UserError(f"{folder} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}")
+        raise dist.UserError(f"{folder} does not fit parameter_shapes: {'; '.join(each)}. To load it, {fix}")
     if differing and is_older:  # another release's digests cannot be compared with ours
         if copies and not changed and edits.files.keys() == copies.keys():
             return False
@@ -272,7 +271,7 @@ def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: b
             return True
     message = f"{folder} was made with different code in {', '.join(differing)}"
     if differing and (strict or any(not name.startswith(("weight ", "Config.")) for name in then)):
-        raise UserError(f"{message}, so its results here would be wrong; {fix}")
+        raise dist.UserError(f"{message}, so its results here would be wrong; {fix}")
     if differing:
         warn(f"{message}; unless that is the experiment, undo the edits")
     return saved != edits.parts

@@ -25,11 +25,11 @@ _READERS["bool"] = lambda text: {"0": False, "1": True, "false": False, "true": 
 
 def config_class(architecture: str) -> type[Config]:
     """An architecture's file is read anew at each call. Python reads our own files once, so they must not change."""
-    for file, module in FILES.items():
-        if Path(str(module.__file__)).read_bytes() != _AS_IMPORTED[file]:
+    for file, ours in FILES.items():
+        if Path(str(ours.__file__)).read_bytes() != _AS_IMPORTED[file]:
             raise UserError(f"{file} has changed since it was imported, so its old text would run; start Python again")
-        for name, x in module.__defined__.items():
-            if vars(module).get(name) is not x and (isinstance(x, type) or name in _COPIED_AT_IMPORT):
+        for name, x in ours.__defined__.items():
+            if vars(ours).get(name) is not x and (isinstance(x, type) or name in _COPIED_AT_IMPORT):
                 raise UserError(f"{name} has been assigned, but the run would use the original; edit {file} instead")
     if architecture in ("gpt2", "llama"):
         return Config if architecture == "gpt2" else llama.Config
@@ -66,8 +66,7 @@ def _run(path: Path) -> Module:
         sys.path, sys.dont_write_bytecode = usual
         imported = [sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in beside]
         sys.modules.update(hidden)
-    for found in module, *imported:
-        record(vars(found))
+    record(vars(module), *map(vars, imported))
     return vars(module)
 
 

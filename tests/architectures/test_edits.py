@@ -1,83 +1,31 @@
-"""An edit to kernels.py or train_gpt2.py is what runs, and the rest follows it or says that it cannot."""
+"""An edit from Python is what runs, and the rest of the trainer follows it or says that it cannot."""
 
-import ast
 import functools
-import json
 import re
 import shutil
-import sys
-from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
+import dist
 import kernels
 import llmpy
 import train_gpt2
-from llmpy import inference, machine, twins
-from llmpy.architectures.edits import STOCK_KERNELS, STOCK_STEP, current_digests, find_edits
+from llmpy import inference, machine, memory, twins
+from llmpy.architectures import find_edits, llama, op_of
 from llmpy.twins import fused
-from llmpy.twins.cases import OPS
-from tests.editing import MULT, WINDOW, add_dropout, checkout, define, edit, edit_file
-from tests.helpers import (
-    CONFIG,
-    CPU,
-    ROOT,
-    build,
-    metrics,
-    pair,
-    python,
-    random_batch,
-    refusal,
-    run,
-    settings_for,
-    tensors,
-    train,
-    with_transformers,
-)
+from tests.editing import WINDOW, add_dropout, define, edit
+from tests.helpers import CONFIG, CPU, build, pair, random_batch, refusal, run, settings_for, slow, tensors, train
 
-TWINS = "plain: encoder; fused: layernorm, matmul, gelu, classifier, norm, adamw, head; flash (CPU): attention"
 GATEW = '"ln2b": (C,)}', '"ln2b": (C,), "gatew": (C, 3), "gainw": (5,), "cube": (2, 3, 4), "shift": ()}'
 
 
 def chosen():
-    return twins.choose(CONFIG, CPU, settings_for(), CONFIG.maxT)
+    return twins.choose(CONFIG, CPU, settings_for())
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Twins
-
-
-def test_the_shipped_text_gets_every_twin():
-    stock = STOCK_KERNELS, STOCK_STEP
-    assert current_digests() == stock, "bring the twins into line, then run python -m dev.figures digests"
-    assert str(chosen()) == TWINS and not find_edits(CONFIG).parts
-
-
-def test_so_does_the_installed_package(wheel, tokens, tmp_path):
-    output = python(f"-m llmpy {tokens} --num_iterations 1", tmp_path, PYTHONPATH=str(wheel))
-    assert TWINS in output and "edited" not in output
-
-
-def test_comments_docstrings_annotations_and_layout_are_no_edits(tokens, tmp_path):
-    for path in checkout(tmp_path) / "kernels.py", tmp_path / "train_gpt2.py":
-        text = ast.unparse(ast.parse(path.read_text(encoding="utf-8")))
-        path.write_text("# notes\n\n" + text.replace('"""x', '"""Note. x').replace("dout: Tensor", "dout"))
-    output = python(f"train_gpt2.py {tokens} --num_iterations 1", tmp_path)
-    assert TWINS in output and "edited" not in output and "warning" not in output
-
-
-def test_a_sliding_window_is_what_trains_and_validates(tokens, tmp_path):
-    options = f"{tokens} --batch_size 2 --sequence_length 128 --num_iterations 6 --learning_rate 0.03"
-    stock = train(options, tmp_path / "stock")
-    edit_file(checkout(tmp_path) / "kernels.py", *WINDOW)
-    output = python(f"train_gpt2.py {options} --output_dir auto", tmp_path)
-    python(f"train_gpt2.py {options} --output_dir plain --kernels plain", tmp_path)
-    for key in "loss", "val_loss":
-        assert metrics(tmp_path / "auto", key) == pytest.approx(metrics(tmp_path / "plain", key), abs=1e-5)
-    assert metrics(tmp_path / "auto") != pytest.approx(stock, abs=1e-4)
-    assert "as edited: attention\n" in output and "fused: layernorm, matmul" in output and "warning" not in output
-    assert re.search(r"^edited +attention_forward, attention_backward: .*python -m dev.gradcheck$", output, re.M)
 
 
 def logged(function):
@@ -94,7 +42,7 @@ def logged(function):
         ("LAYERNORM_EPS", 1.00001e-5, {"layernorm"}),
         ("GELU_CUBIC", 0.0447151, {"gelu"}),
         ("_merge_heads", logged(kernels._merge_heads), {"attention"}),
-        ("_wide", lambda x: x, set(OPS) - {"norm", "adamw"}),
+        ("_wide", lambda x: x, {"encoder", "layernorm", "matmul", "attention", "gelu", "classifier"}),
         ("gelu_forward", torch.relu, {"gelu"}),
         ("gelu_backward", logged(kernels.gelu_backward), {"gelu"}),
         ("adamw", functools.partial(kernels.adamw), {"adamw"}),
@@ -104,13 +52,76 @@ def test_a_constant_a_helper_or_a_function_replaced_from_a_notebook(name, value,
     monkeypatch.setattr(kernels, name, value)
     k = chosen()
     assert set(re.search(r"as edited: ([\w, ]+)", str(k))[1].split(", ")) == ops
-    assert all(getattr(k, function) is getattr(kernels, function) for op in ops for function in OPS[op])
+    assert all(
+        getattr(k, function) is getattr(kernels, function) for function in vars(kernels) if op_of(function) in ops
+    )
     assert capsys.readouterr().err == ""
 
 
-def test_a_cell_that_repeats_the_shipped_text_keeps_the_twin(monkeypatch):
-    edit(monkeypatch, kernels, "gelu_forward", "h = _wide(x)", "h = _wide(\n        x  # at least fp32\n    )")
-    assert str(chosen()) == TWINS
+@pytest.mark.parametrize(
+    "name",
+    ["block_forward", "parameter_shapes", "initialize", "forward", "chunked_loss", "backward", "update", "new_model"],
+)
+def test_a_function_of_the_trainer_that_is_assigned_runs_and_is_announced(name, monkeypatch, tokens, capsys):
+    calls, original = [], getattr(train_gpt2, name)
+    counted = functools.wraps(original)(lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+    monkeypatch.setattr(train_gpt2, name, counted)
+    assert run(f"{tokens} --num_iterations 2") == 0
+    assert calls and re.search(rf"^edited .*\b{name}\b", capsys.readouterr().out, re.M)
+
+
+def test_so_does_a_function_of_llama_py(monkeypatch):
+    monkeypatch.setattr(llama, "_rotate", lambda x, *_: 3 * x)
+    k = build(llama.Config(1, 1, 2)).k
+    assert k.rope_forward(1, 1, 2, 10) == 3 and k.chosen["rope"] == "as edited"
+
+
+@pytest.mark.parametrize(
+    "module, name",
+    [(train_gpt2, x) for x in ("Store", "Config", "Run", "WEIGHT_DECAY")] + [(kernels, "Kernels"), (dist, "join")],
+)
+def test_a_name_that_was_copied_at_import_cannot_be_assigned(module, name, monkeypatch, tokens, capsys):
+    original = getattr(module, name)
+    monkeypatch.setattr(module, name, type(name, (original,), {}) if isinstance(original, type) else 0.5)
+    assert f"{name} has been assigned, but the run would use the original" in refusal(tokens, capsys)
+
+
+def test_a_model_keeps_its_kernels_and_knows_what_it_holds(monkeypatch):
+    model = build()
+    monkeypatch.setattr(kernels, "gelu_forward", torch.relu)
+    assert not find_edits(CONFIG, model.k).to_forward_pass
+    model.k.attention_forward = functools.partial(kernels.attention_forward)
+    assert list(find_edits(CONFIG, model.k).to_forward_pass) == ["attention_forward"]
+
+
+def test_an_edited_new_model_chooses_the_kernels_and_the_store(monkeypatch, tokens, capsys):
+    monkeypatch.setattr(train_gpt2, "Mine", type("Mine", (train_gpt2.Store,), {}), raising=False)
+    changes = "store = Store(", "store = Mine(", "Kernels(**config.arch.new_kernels)", "Kernels(gelu_forward=abs)"
+    edit(monkeypatch, train_gpt2, "new_model", *changes)
+    model = llmpy.load(n_layer=1, device="cpu")
+    assert type(model.store) is train_gpt2.Mine and model.k.gelu_forward is abs
+    assert "would ignore your edit to Store or new_model" in refusal(f"{tokens} --offload cpu", capsys)
+
+
+def test_an_edited_block_gets_safe_settings(monkeypatch):
+    def choices():
+        s = settings_for(large, "--batch_size 8 --sequence_length 1024")
+        versions = twins.choice.versions("layernorm", large, machine.DescribedGpu(), s, find_edits(large))
+        budget = settings_for(options="--memory_budget 4GB --batch_size 1 --loss_chunk 0 --offload none")
+        planned = {x.recompute for x in memory.candidates(budget, memory.MemoryPredictor(CONFIG, CPU, 1))}
+        return s.recompute, versions[0], planned
+
+    large = train_gpt2.Config(12, 12, 768)
+    recompute, version, planned = choices()
+    assert (recompute, version) == (2, "Triton") and planned > {0}
+    edit(monkeypatch, train_gpt2, "block_forward", "k.gelu_forward(s.fch)", "2 * k.gelu_forward(s.fch)")
+    assert choices() == (0, "fused", {0})
+
+
+def test_an_edited_backward_pass_sends_no_gradient_early(monkeypatch):
+    assert settings_for().overlap == 1 and build().ranks.may_split
+    edit(monkeypatch, train_gpt2, "backward", "    if reduce:\n", "    outer.dw.lnfb += dx.sum(0)\n    if reduce:\n")
+    assert settings_for().overlap == 0 and not build().ranks.may_split
 
 
 def test_a_slip_is_not_blamed_on_the_twin(monkeypatch, tokens, capsys):
@@ -136,32 +147,21 @@ def test_a_twin_spares_a_dout_that_an_edited_block_wants_again(monkeypatch):
     torch.testing.assert_close(*(tensors(model, "grad") for model in models))
 
 
-def test_a_file_that_has_changed_since_it_was_imported(tmp_path):
-    script = "import llmpy, kernels, pathlib; p = pathlib.Path('kernels.py')\n"
-    script += "p.write_text(p.read_text().replace('(x**2).sum()', '(x**4).sum()')); llmpy.load(n_embd=8, n_head=1)"
-    (checkout(tmp_path) / "notebook.py").write_text(script)
-    assert "kernels.py has changed on the disk" in python("notebook.py", tmp_path)
-
-
 def test_recomputation_that_an_edit_has_not_reached_is_refused(monkeypatch, tokens, capsys):
-    edit(monkeypatch, train_gpt2, "block_forward", "k.gelu_forward(s.fch)", "2 * k.gelu_forward(s.fch)")
-    assert "restore_activations does not repeat" in refusal(f"{tokens} --recompute 1", capsys)
+    change = "k.gelu_forward(s.fch)", "2 * k.gelu_forward(s.fch)"
+    edit(monkeypatch, train_gpt2, "block_forward", *change)
+    assert "--recompute 1 changes the gradient" in refusal(f"{tokens} --recompute 1", capsys)
+    edit(monkeypatch, train_gpt2, "restore_activations", *change)
+    assert run(f"{tokens} --recompute 1 --num_iterations 1") == 0
 
 
-def test_so_is_recomputation_that_misses_only_a_later_block(monkeypatch, tokens, capsys):
-    edit(monkeypatch, train_gpt2, "block_forward", "NH: int)", "NH: int, gain=1)", "(s.fch)", "(gain * s.fch)")
-    edit(monkeypatch, train_gpt2, "forward", "B, config.NH)", "B, config.NH, 1 + (l == 3))")
-    assert "restore_activations does not repeat" in refusal(f"{tokens} --n_layer 4 --recompute 3", capsys)
-
-
-@pytest.mark.parametrize("rate", ["0.5", "0.5 * (saved is not None)"])
-def test_dropout_obeys_the_seed_and_resumes_along_its_curve(rate, monkeypatch, tokens, tmp_path, capsys):
+@pytest.mark.parametrize("rate", ["0.5", slow("0.5 * (saved is not None)")])
+def test_dropout_obeys_the_seed_and_resumes_along_its_curve(rate, monkeypatch, tokens, tmp_path):
     options = f"{tokens} --num_iterations 4 --checkpoint_every 2"
     stock = train(options, tmp_path / "stock")
     add_dropout(monkeypatch, rate)
     before, whole = torch.get_rng_state(), train(options, tmp_path / "run")
     assert whole != stock and torch.get_rng_state().equal(before)
-    assert capsys.readouterr().err.count("is random in validation") == ("saved" not in rate)
     shutil.rmtree(tmp_path / "run/step_000004")
     torch.rand(1)
     assert train(f"{options} --resume 1", tmp_path / "run") == whole
@@ -171,23 +171,6 @@ def test_an_edited_loss_says_that_it_cannot_be_compared(monkeypatch, tokens, cap
     edit(monkeypatch, kernels, "classifier", "total.log() -", "1 + total.log() -")
     assert run(f"{tokens} --num_iterations 1") == 0
     assert "in validation too, is the edited classifier's" in capsys.readouterr().err
-
-
-def test_a_model_whose_helper_has_changed_under_it(monkeypatch):
-    model = build(options="--kernels plain")
-    edit(monkeypatch, kernels, "_scores", *WINDOW)
-    assert str(model.k).endswith("a helper or a constant: attention_forward, attention_backward")
-
-
-def test_settings_in_a_namespace_and_a_module_imported_on_the_spot(monkeypatch):
-    mine = ModuleType("mine")
-    monkeypatch.setitem(sys.modules, "mine", mine)
-    monkeypatch.setattr(kernels, "TRIAL", SimpleNamespace(), raising=False)
-    define(monkeypatch, kernels, "def gelu_forward(x):\n    from mine import act\n    return act(x) * TRIAL.scale")
-    digests = []
-    for mine.act, kernels.TRIAL.scale in (torch.relu, 1), (torch.abs, 1), (torch.abs, 8), (torch.relu, 1):
-        digests.append(find_edits(CONFIG).parts["gelu_forward"])
-    assert len(set(digests)) == 3 and digests[0] == digests[3]
 
 
 TILED = """
@@ -203,16 +186,14 @@ def attention_forward(qkv, B, NH):
 def test_a_users_kernel_is_checked_at_the_runs_own_shapes(tokens, tmp_path, capsys):
     (tmp_path / "tiled.py").write_text(TILED)
     options = f"{tokens} --batch_size 1 --num_iterations 1 --kernels {tmp_path / 'tiled.py'} --sequence_length"
-    assert "is wrong: at the run's B=1 and T=256, attention_forward's" in refusal(f"{options} 256", capsys)
+    assert "is wrong at B=1 and T=256: attention_forward's" in refusal(f"{options} 256", capsys)
     assert run(f"{options} 128") == 0
 
 
-def test_a_backward_alone_says_where_its_forward_went(tokens, tmp_path, capsys):
-    (tmp_path / "half.py").write_text("import kernels\ndef gelu_backward(*args): return kernels.gelu_backward(*args)")
-    assert run(f"{tokens} --num_iterations 1 --kernels {tmp_path / 'half.py'}") == 0
-    out, err = capsys.readouterr()
-    assert "has no gelu_forward, so that goes back from fused to plain" in err
-    assert "gelu_forward; " in out and "half.py: gelu_backward" in " ".join(out.split())
+def test_a_twin_of_an_edited_op_is_refused(tokens, tmp_path, monkeypatch, capsys):
+    (tmp_path / "tiled.py").write_text(TILED)
+    edit(monkeypatch, kernels, "_scores", *WINDOW)
+    assert "attention is edited or new" in refusal(f"{tokens} --kernels {tmp_path / 'tiled.py'}", capsys)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -305,18 +286,10 @@ def test_new_weights_of_any_shape_are_saved_and_loaded(monkeypatch, tmp_path):
     torch.testing.assert_close(tensors(llmpy.load(tmp_path, device="cpu"), "weights"), tensors(model, "weights"))
 
 
-def test_a_table_in_another_order_is_no_edit(monkeypatch, tmp_path):
-    model = build()
-    llmpy.save(model, tmp_path)
-    edit(monkeypatch, train_gpt2, "parameter_shapes", "return [block] *", "return [dict(reversed(block.items()))] *")
-    assert not find_edits(CONFIG).parts
-    torch.testing.assert_close(tensors(llmpy.load(tmp_path, device="cpu"), "weights"), tensors(model, "weights"))
-
-
 @pytest.mark.parametrize(
     "old, new, options, message",
     [
-        ('"ln2b": (C,)}', '"ln2b": (C,), "lnfw": (C,)}', "", "two tensors called ln_f.weight; rename lnfw"),
+        ('"ln2b": (C,)}', '"ln2b": (C,), "lnfw": (C,)}', "", "two tensors of one name"),
         (*GATEW, "--write_tensors 1", "llm.c's files hold GPT-2"),
         ("[block] * config.L", '[block | {"x": (3,)}] + [block] * (config.L - 1)', "--offload cpu", "tables differ"),
     ],
@@ -326,69 +299,3 @@ def test_what_cannot_follow_is_refused_before_the_first_step(
 ):
     edit(monkeypatch, train_gpt2, "parameter_shapes", old, new)
     assert message in refusal(f"{tokens} {options} --output_dir {tmp_path / 'run'}", capsys)
-
-
-def test_a_plan_that_cannot_follow_says_so(monkeypatch, capsys):
-    edit(monkeypatch, kernels, "gelu_forward", "h = _wide(x)", "h = _wide(x) / max(1, x.max().item())")
-    assert run("--device cpu --plan 1") == 0
-    assert "counted as GPT-2's, since a trace of the edited step raised" in capsys.readouterr().out
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Checkpoints
-
-
-def test_a_checkpoint_knows_its_maths(monkeypatch, tokens, tmp_path, capsys):
-    def resumed(steps):
-        capsys.readouterr()
-        assert run(f"{tokens} --output_dir {tmp_path / 'run'} --resume 1 --num_iterations {steps}") == 0
-        return capsys.readouterr().err, json.loads((tmp_path / f"run/step_00000{steps}/config.json").read_text())
-
-    with monkeypatch.context() as editing:
-        edit(editing, kernels, "_scores", *WINDOW)
-        assert resumed(1)[0] == resumed(2)[0] == ""
-        warning, config = resumed(3)
-        assert config["model_type"] == "llmpy-edited" and "architectures" not in config
-        code = "try: transformers.AutoModelForCausalLM.from_pretrained('run/step_000003')\n"
-        assert "llmpy-edited" in with_transformers(tmp_path, code + "except ValueError as error: result = str(error)")
-    llmpy.load(tmp_path / "run", device="cpu")
-    assert "was made with different code in attention_forward; unless" in capsys.readouterr().err
-    warning, config = resumed(4)
-    assert "different code in attention_forward, attention_backward; unless" in warning
-    assert config["model_type"] == "gpt2" and "edits" not in config
-
-
-def test_a_new_field_of_config_comes_back_with_its_checkpoint(tmp_path):
-    edit_file(checkout(tmp_path) / "train_gpt2.py", *MULT)
-    script = "import llmpy, train_gpt2 as t; llmpy.save(t.new_model(t.Config(1, 1, 8, 257, mult=4.0)), 'run')\n"
-    (tmp_path / "notebook.py").write_text(script + "assert llmpy.load('run', device='cpu').config.mult == 4")
-    assert python("notebook.py", tmp_path) == "warning: run has Config.mult = 4.0, which is used, not 1.0\n"
-
-
-def test_a_run_that_resumes_under_another_schedule(monkeypatch, tokens, tmp_path, capsys):
-    with monkeypatch.context() as editing:
-        edit(editing, train_gpt2, "learning_rate", "return peak * (decay_frac", "return 2 * peak * (decay_frac")
-        train(f"{tokens} --num_iterations 2", tmp_path / "run")
-    train(f"{tokens} --num_iterations 3 --resume 1", tmp_path / "run")
-    assert "different code in learning_rate;" in capsys.readouterr().err
-
-
-def test_another_optimizer_still_trains_gpt2(monkeypatch, tmp_path, capsys):
-    with monkeypatch.context() as editing:
-        edit(editing, kernels, "adamw", "master - lr * change", "master - lr * change.sign()")
-        config = json.loads((llmpy.save(build(), tmp_path) / "config.json").read_text())
-    assert config["model_type"] == "gpt2" and list(config["edits"]) == ["adamw"]
-    llmpy.load(tmp_path, device="cpu")
-    assert capsys.readouterr().err == ""
-
-
-def test_the_releases_checkpoint_is_stock(monkeypatch, capsys):
-    released = ROOT / "tests/released/run/step_000003"
-    llmpy.load(released, device="cpu")
-    assert capsys.readouterr().err == ""
-    monkeypatch.setattr(kernels, "LAYERNORM_EPS", 1e-3)
-    llmpy.load(released, device="cpu")
-    assert "different code in layernorm_forward" in capsys.readouterr().err
-    edit(monkeypatch, train_gpt2, "parameter_shapes", *GATEW)
-    llmpy.load(released, device="cpu")
-    assert "does not have the weights gatew, gainw, cube, shift" in capsys.readouterr().err

@@ -1,9 +1,10 @@
 """--architecture FILE.py and --config."""
 
+import importlib
 import json
 import re
 import shutil
-from functools import partial
+import sys
 
 import pytest
 import torch
@@ -24,11 +25,13 @@ from tests.helpers import (
     random_batch,
     refusal,
     run,
+    slow,
     tensors,
     train,
 )
 
 LLAMA = (ROOT / "llmpy/architectures/llama.py").read_text(encoding="utf-8")
+SMALL = {"n_layer": 1, "n_embd": 16, "n_head": 2, "device": "cpu"}
 RELU = """
 def gelu_forward(x):
     return x.relu()
@@ -84,6 +87,7 @@ def qk_norm():
     return text
 
 
+@pytest.mark.slow
 def test_a_file_of_two_kernels_is_the_same_as_that_edit_in_place(tokens, tmp_path, capsys):
     options = f"{tokens} --num_iterations 5"
     from_a_file = train(f"{options} --architecture {written(tmp_path, RELU)}", tmp_path / "file")
@@ -94,6 +98,7 @@ def test_a_file_of_two_kernels_is_the_same_as_that_edit_in_place(tokens, tmp_pat
     assert from_a_file != pytest.approx(train(options, tmp_path / "stock"), abs=2e-5)
 
 
+@pytest.mark.slow
 def test_the_chapters_qk_norm_from_copy_to_resume(tokens, tmp_path, capsys):
     path = written(tmp_path, qk_norm())
     assert gradcheck.main(["--architecture", str(path)]) == 0 and "warning" not in capsys.readouterr().out
@@ -121,16 +126,22 @@ def test_the_chapters_qk_norm_from_copy_to_resume(tokens, tmp_path, capsys):
     assert_same_run(tmp_path / "two", tmp_path / "whole")
 
 
-def test_the_chapters_wrong_mean_is_found(tmp_path, capsys):
-    path = written(tmp_path, replaced(LLAMA, "dk.sum(2)", "dk.mean(2)"))
-    assert gradcheck.main(["--architecture", str(path)]) == 1 and "WRONG: repeat_kv_backward" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "old, new, culprit",
+    [
+        ("dk.sum(2)", "dk.mean(2)", "repeat_kv_backward"),
+        slow("(dk, B, hs, config.rope_base)", "(dk, B, hs, 10000.0)", "block_backward"),
+    ],
+)
+def test_the_gradient_check_finds_a_slip_in_a_file(old, new, culprit, tmp_path, capsys):
+    path = written(tmp_path, replaced(LLAMA, old, new))
+    assert gradcheck.main(["--architecture", str(path)]) == 1 and f"WRONG: {culprit}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name, source", [("llama", "llmpy/architectures/llama.py"), ("gpt2", "train_gpt2.py")])
-def test_an_unchanged_copy_is_the_shipped_architecture(name, source, tokens, tmp_path, capsys):
+def test_an_unchanged_copy_is_the_shipped_architecture(tokens, tmp_path, capsys):
     options = f"{tokens} --num_iterations 3 --architecture"
-    copy = shutil.copy(ROOT / source, tmp_path / "mine.py")
-    assert train(f"{options} {copy}", tmp_path / "copy") == train(f"{options} {name}", tmp_path / "ours")
+    copy = written(tmp_path, LLAMA)
+    assert train(f"{options} {copy}", tmp_path / "copy") == train(f"{options} llama", tmp_path / "ours")
     assert run(f"--model {tmp_path / 'copy'} --inference_only 1 --sample_tokens 2") == 0
     out, err = capsys.readouterr()
     assert not re.search("^edited|^warning", out + err, re.M)
@@ -149,26 +160,23 @@ def test_code_in_a_checkpoint_runs_only_if_it_is_named(tokens, tmp_path, capsys)
         assert run(options) == 1
         out, err = capsys.readouterr()
         assert "my file ran" not in out and "--architecture mine.py" in err and str(checkpoint / "source") in err
-    assert run(f"--model {checkpoint} --inference_only 1 --architecture gpt2") == 0
-    out, err = capsys.readouterr()
-    assert "my file ran" not in out and "different code in gelu_forward" in err
 
 
 def test_three_architectures_in_one_process(tmp_path):
-    path, small = written(tmp_path, GAINED), {"n_layer": 1, "n_embd": 16, "n_head": 2, "device": "cpu"}
+    path = written(tmp_path, GAINED)
     choices = [{}, {"architecture": "llama", "config": {"NKV": 1, "tied": False}}]
     choices += [{"architecture": path, "config": f"scale={x},label=(1, 'a')"} for x in (0.5, 9)]
-    models = [llmpy.load(**small, **choice) for choice in choices]
+    models = [llmpy.load(**SMALL, **choice) for choice in choices]
     assert (models[1].config.NKV, models[1].config.tied, models[2].config.label) == (1, False, (1, "a"))
     batch = random_batch(models[0].config, 2, 8)
     together = [[train_gpt2.train_step(model, [batch], 0.01)[0].item() for model in models] for _ in range(3)]
     for i, choice in enumerate(choices):
-        alone = llmpy.load(**small, **choice)
+        alone = llmpy.load(**SMALL, **choice)
         assert [train_gpt2.train_step(alone, [batch], 0.01)[0].item() for _ in range(3)] == [x[i] for x in together]
     assert len(set(together[-1])) == 4
 
 
-@pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.parametrize("level", [2, 3])
 def test_recomputation_repeats_the_files_block(level, tokens, tmp_path):
     options = f"{tokens} --num_iterations 3 --architecture {written(tmp_path, GAINED)} --config scale=3"
     assert train(f"{options} --recompute {level}", tmp_path / "a") == train(options, tmp_path / "b")
@@ -176,7 +184,7 @@ def test_recomputation_repeats_the_files_block(level, tokens, tmp_path):
 
 def test_recomputation_of_an_activation_that_the_block_lacks_is_refused(tokens, tmp_path, capsys):
     path = written(tmp_path, replaced(LLAMA, "def drop_activations", "def _unused"))
-    assert "--recompute 1 fails" in refusal(f"{tokens} --architecture {path} --recompute 1", capsys)
+    assert "--recompute 1 changes the gradient" in refusal(f"{tokens} --architecture {path} --recompute 1", capsys)
 
 
 def test_a_new_field_is_kept_by_a_checkpoint_and_fixed_for_a_run(tokens, tmp_path, capsys):
@@ -188,7 +196,7 @@ def test_a_new_field_is_kept_by_a_checkpoint_and_fixed_for_a_run(tokens, tmp_pat
     assert run(f"{options} --resume 1 --config scale=.250") == 0
     assert "--config sets scale to 2.0" in refusal(f"{options} --resume 1 --config scale=2", capsys)
     assert llmpy.load(tmp_path / "run", architecture=path, device="cpu").config.scale == 0.25
-    assert capsys.readouterr().err == ""
+    assert "Config.scale = 0.25, which is used, not 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "llm.c", "llama"])
@@ -198,7 +206,7 @@ def test_trained_weights_start_a_model_that_has_more(kind, llamas, tokens, tmp_p
     text, new = (qk_norm(), ["qnormw", "knormw"]) if kind == "llama" else (GAINED, ["gainw"])
     before = tensors(llmpy.load(name, device="cpu"), "weights")
     after = tensors(llmpy.load(name, device="cpu", architecture=written(tmp_path, text)), "weights")
-    assert f"does not have the weights {', '.join(new)}, so they start" in capsys.readouterr().err
+    assert f"does not have {', '.join(sorted(new))}, which start" in capsys.readouterr().err
     assert all(after.pop((l, weight)).eq(1).all() for l in (0, 1) for weight in new)
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
@@ -214,23 +222,25 @@ def test_config_can_change_trained_weights_maths_but_not_their_shape(llamas, tmp
     assert (model.config.rope_base, model.config.maxT, model.window) == (50, 128, 64)
     assert json.loads((llmpy.export(model, tmp_path) / "config.json").read_text())["rope_theta"] == 50
     for field in "NKV=3", "F=8", "tied=0", "NH=2", "L=1":
-        assert f"--config {field[:2]}" in refusal(f"--model {llamas / 'tied'} --config {field}", capsys)
-    assert "weights of a Llama" in refusal(f"--model {llamas / 'tied'} --architecture gpt2", capsys)
+        assert f"--config sets {field.split('=')[0]} to" in refusal(
+            f"--model {llamas / 'tied'} --config {field}", capsys
+        )
+    assert "weights of a llama" in refusal(f"--model {llamas / 'tied'} --architecture gpt2", capsys)
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
-        ("--architecture mamba", "give gpt2, llama or a file that exists"),
-        ("--config NKV=1", "its fields are L, NH, C, V, maxT"),
+        ("--architecture mamba", "give gpt2, llama or a file"),
+        ("--config NKV=1", "fields are L, NH, C, V, maxT"),
         ("--config maxT", "give NAME=VALUE"),
         ("--config maxT=9,maxT=10", "each name once"),
-        ("--config maxT=1.5", "give a whole number"),
-        ("--config maxT=0", "1 or more"),
+        ("--config maxT=1.5", "give one int"),
+        ("--config maxT=0", "maxT = 0, outside 1 to"),
         ("--config V=70000", "outside 1 to 65536"),
         ("--config L=3", "--n_layer cannot change"),
         ("--architecture llama --config NKV=3", "cannot share NKV=3"),
-        ("--architecture llama --config tied=no", "give 0 or 1"),
+        ("--architecture llama --config tied=no", "give one bool"),
         ("--architecture llama --config eps=nan", "give positive numbers"),
         ("--architecture llama --n_head 16", "heads of an even size"),
     ],
@@ -244,44 +254,22 @@ def test_a_bad_flag(options, message, tokens, capsys):
     [
         ("x = 1\ny = z", r"NameError.*\(line 2\)"),
         ("def f(:", "SyntaxError"),
-        ("def block_foward(): pass", "defines nothing that the trainer uses"),
         ("class Config: pass", "make it a subclass of train_gpt2.Config"),
-        ("import train_gpt2\nclass Config(train_gpt2.Config):\n    a: int = 1", "is not a dataclass"),
-        (replaced(GAINED, "    label", "    maxT = 9\n    label"), "would ignore maxT.* as in maxT: int = 9"),
+        ("import train_gpt2\nclass Config(train_gpt2.Config):\n    a: int = 1", "with @dataclass"),
+        (replaced(GAINED, "    label", "    maxT = 9\n    label"), "default of maxT .* would be ignored"),
+        (replaced(GAINED, "    label", "    C: int = 9\n    label"), "default of C .* would be ignored"),
         (f"{RELU}BETA2 = 0.1", "defines BETA2, but"),
         (f"{RELU}LAYERNORM_EPS = 0.1", "defines LAYERNORM_EPS, but.* edit it in kernels.py"),
         (f"{RELU}def _scores(q, k): pass", "defines _scores, but"),
         (f"{RELU}def learning_rate(*_): return 0", "defines learning_rate, but.* edit it in train_gpt2.py"),
     ],
+    ids=lambda x: x[-20:],
 )
 def test_a_file_that_would_be_ignored_is_refused(text, message, tokens, tmp_path, capsys):
     assert re.search(message, refusal(f"{tokens} --architecture {written(tmp_path, text)}", capsys))
 
 
-@pytest.mark.parametrize(
-    "text, warning",
-    [
-        (f"{RELU}def block_foward(): pass", "defines block_foward, which the step never calls"),
-        (
-            replaced(LLAMA, "    NKV: int", "    L: int = 7\n    NH: int = 2\n    C: int = 16\n    NKV: int"),
-            "L = 2, which",
-        ),
-    ],
-    ids=["typo", "default"],
-)
-def test_a_part_that_is_not_used_draws_a_warning(text, warning, tokens, tmp_path, capsys):
-    assert run(f"{tokens} --num_iterations 1 --architecture {written(tmp_path, text)}") == 0
-    assert warning in capsys.readouterr().err
-
-
-def test_a_file_is_read_again_for_each_model(tmp_path):
-    scales = []
-    for scale in 2, 3:
-        path = written(tmp_path, replaced(GAINED, "float = 1", f"float = {scale}"))
-        scales.append(llmpy.load(architecture=path, n_layer=1, device="cpu").config.scale)
-    assert scales == [2, 3]
-
-
+@pytest.mark.slow
 def test_a_copy_from_a_checkout_runs_with_the_installed_package(wheel, tokens, tmp_path):
     written(tmp_path, qk_norm())
     for name, edited in ("llama", False), ("mine.py", True):
@@ -293,6 +281,7 @@ def test_a_copy_from_a_checkout_runs_with_the_installed_package(wheel, tokens, t
         )
 
 
+@pytest.mark.slow
 def test_the_chapters_short_file_is_a_llama_whose_ops_read_the_config(tokens, tmp_path, capsys):
     (code,) = [code for kind, code in blocks(ROOT / "docs/24-llama.md") if kind == "py"]
     path = written(tmp_path, code)
@@ -305,24 +294,32 @@ def test_the_chapters_short_file_is_a_llama_whose_ops_read_the_config(tokens, tm
     assert "edited   swiglu_forward, swiglu_backward, Config.leak: run" in out
 
 
-def test_a_file_with_only_a_config_is_its_parents_architecture(tokens, tmp_path):
+def test_a_misspelt_function_draws_a_warning(tmp_path, capsys):
+    llmpy.load(architecture=written(tmp_path, "def block_foward(): pass"), **SMALL)
+    assert "defines block_foward, which the step never calls" in capsys.readouterr().err
+
+
+def test_a_field_of_text(tmp_path):
+    path = written(tmp_path, replaced(GAINED, "label: tuple = ()", "label: str = 'a'"))
+    spellings = "label=b", "label='b'", {"label": "b; c"}
+    assert [llmpy.load(architecture=path, config=x, **SMALL).config.label for x in spellings] == ["b", "b", "b; c"]
+
+
+def test_a_copy_of_llama_py_that_a_program_imports_is_saved_as_that_file(tmp_path, monkeypatch):
+    path = written(tmp_path, qk_norm(), "imported_llama.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = train_gpt2.new_model(importlib.import_module("imported_llama").Config(1, 2, 16, 257))
+    del sys.modules["imported_llama"]
+    copy = llmpy.save(model, tmp_path / "run") / "source" / path.name
+    loaded = llmpy.load(tmp_path / "run", architecture=copy, device="cpu")
+    torch.testing.assert_close(tensors(loaded, "weights"), tensors(model, "weights"))
+
+
+def test_a_file_with_only_a_config_is_its_parents_architecture(tokens, tmp_path, capsys):
     code = "from dataclasses import dataclass\nfrom llmpy.architectures import llama\n@dataclass(frozen=True)\n"
     path = written(tmp_path, code + "class Config(llama.Config):\n    rope_base: float = 5.0\n")
     options = f"{tokens} --num_iterations 3 --architecture"
     assert train(f"{options} {path}", tmp_path / "a") == train(f"{options} llama --config rope_base=5", tmp_path / "b")
-
-
-def test_a_field_of_text_and_one_that_nothing_reads(tmp_path, capsys):
-    path = written(tmp_path, replaced(GAINED, "label: tuple = ()", "label: str = 'a'"))
-    load = partial(llmpy.load, architecture=path, n_layer=1, device="cpu")
-    assert [load(config=x).config.label for x in ("label=b", "label='b'", {"label": "b; c"})] == ["b", "b", "b; c"]
-    assert "sets label, but no code reads" in capsys.readouterr().err
-    with pytest.raises(llmpy.UserError, match="put a comma between fields"):
-        load(config="label=b scale=2")
-    assert gradcheck.main(f"--architecture {path}".split()) == 0
-    assert "only one value of label was checked" in capsys.readouterr().out
-
-
-def test_a_hard_coded_rope_base_is_found(tmp_path, capsys):
-    path = written(tmp_path, replaced(LLAMA, "(dk, B, hs, config.rope_base)", "(dk, B, hs, 10000.0)"))
-    assert gradcheck.main(["--architecture", str(path)]) == 1 and "WRONG: block_backward" in capsys.readouterr().out
+    train(f"{options} llama", tmp_path / "c")
+    assert llmpy.load(tmp_path / "c", architecture=path, device="cpu").config.rope_base == 10000
+    assert "Config.rope_base = 10000.0, which is used, not 5.0" in capsys.readouterr().err

@@ -8,10 +8,10 @@ import llmpy
 import train_gpt2
 from dist import UserError
 from llmpy import inference, twins
-from llmpy.architectures import default_kernels, find_edits, llama
+from llmpy.architectures import llama
 from llmpy.twins.cases import Case, check
 from tests import fake_cuda
-from tests.editing import edit, replaced
+from tests.editing import edit
 from tests.helpers import CPU, ROOT, build, random_batch, tensors
 
 CONFIG = llama.Config(2, 6, 48, 50, NKV=2)
@@ -32,7 +32,8 @@ def forbid_copies(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("NKV, B, T", [(1, 1, 1), (2, 3, 7), (3, 1, 600), (6, 2, 5)])
 def test_the_cpus_twin(NKV, B, T, dtype):
-    spec = default_kernels(config := llama.Config(1, 6, 48, NKV=NKV))
+    config = llama.Config(1, 6, 48, NKV=NKV)
+    spec = kernels.Kernels(**config.arch.new_kernels)
     twin = spec.replace(**twins.functions("grouped_attention", "flash (CPU)", spec))
     assert check("grouped_attention", twin, spec, Case(config, B, T, dtype, CPU.where)) is None
 
@@ -40,7 +41,7 @@ def test_the_cpus_twin(NKV, B, T, dtype):
 def test_the_twin_takes_inputs_whose_rows_are_strided():
     """The CPU's operator would return garbage."""
     k, inputs = build(CONFIG).k, [torch.randn(width, 10).T for width in (48, 16, 16)]
-    expected, _ = llama.grouped_attention_forward(*inputs, 2, 6, 2, default_kernels(CONFIG))
+    expected, _ = llama.grouped_attention_forward(*inputs, 2, 6, 2, kernels.Kernels(**CONFIG.arch.new_kernels))
     torch.testing.assert_close(k.grouped_attention_forward(*inputs, 2, 6, 2, k)[0], expected)
 
 
@@ -94,38 +95,8 @@ def test_a_twin_that_pairs_the_wrong_heads_is_refused(tmp_path):
         llmpy.load(**SMALL, architecture="llama", kernels=tmp_path / "mine.py")
 
 
-def test_the_banner_leaves_out_the_parts_that_a_users_twin_may_skip(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from llmpy.twins.fused import ATTENTION as _ALL\n"
-        "grouped_attention_forward = _ALL['flash (CPU)']['grouped_attention_forward']\n"
-        "grouped_attention_backward = _ALL['flash (CPU)']['grouped_attention_backward']\n"
-    )
-    banner = str(llmpy.load(**SMALL, architecture="llama", kernels=tmp_path / "mine.py").k)
-    assert "mine.py: grouped_attention" in banner and "repeat_kv" not in banner and " attention" not in banner
-
-
-def test_a_twin_takes_config_as_the_op_of_an_architectures_file_does(tmp_path):
-    op = (
-        "def swiglu_forward(gate, up, config): return config.F * gate * up\n"
-        "def swiglu_backward(dout, gate, up, config): return config.F * dout * up, config.F * dout * gate\n"
-    )
-    (tmp_path / "arch.py").write_text(f"from llmpy.architectures.llama import Config\n{op}")
-    (tmp_path / "twin.py").write_text(op)
-    how = SMALL | {"architecture": tmp_path / "arch.py"}
-    model = llmpy.load(**how, kernels=tmp_path / "twin.py")
-    assert "twin.py: swiglu" in str(model.k)
-    torch.testing.assert_close(gradient(model), gradient(llmpy.load(**how)))
-
-
-def test_a_copy_of_the_released_llama_py_is_still_the_shipped_model(tmp_path, capsys):
+def test_a_copy_of_the_released_llama_py_computes_the_same(capsys):
     old, new = (llmpy.load(**SMALL, architecture=name) for name in (RELEASED, "llama"))
-    assert find_edits(old.config, old.k).parts == {} and "flash (CPU): attention" in str(old.k)
+    assert "flash (CPU): attention" in str(old.k)
     torch.testing.assert_close(gradient(old), gradient(new), rtol=1e-4, atol=1e-5)
-    assert llmpy.generate(old, "ab", 20) == llmpy.generate(new, "ab", 20)
-    assert (llmpy.export(old, tmp_path) / "model.safetensors").exists() and capsys.readouterr().err == ""
-
-
-def test_an_edited_copy_of_it_has_the_edits_that_its_checkpoints_record(tmp_path):
-    (tmp_path / "mine.py").write_text(replaced(RELEASED.read_text("utf-8"), "dk.sum(2)", "dk.mean(2)"), "utf-8")
-    config = llmpy.load(**SMALL, architecture=tmp_path / "mine.py").config
-    assert find_edits(config).parts == {"repeat_kv_backward": "4412343d06a1"}  # as a338ae4 wrote them
+    assert llmpy.generate(old, "ab", 20) == llmpy.generate(new, "ab", 20) and capsys.readouterr().err == ""

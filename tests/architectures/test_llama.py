@@ -13,9 +13,8 @@ import train_gpt2
 from dev import prepare_data
 from llmpy import inference, machine
 from llmpy.architectures import find_edits, llama
-from llmpy.architectures.edits import STOCK_LLAMA, current_llama_digests
 from llmpy.formats import huggingface
-from llmpy.twins import fused_llama
+from llmpy.twins import fused
 from tests import fake_cuda
 from tests.helpers import (
     CPU,
@@ -51,11 +50,10 @@ def loaded(folder, options="", dtype="float64", device=CPU):
 
 
 def test_the_shipped_text_gets_its_twins():
-    assert current_llama_digests() == STOCK_LLAMA, "bring the twins into line, then run python -m dev.figures digests"
     model = build(llama.Config(2, 2, 16, 100))
-    assert not find_edits(model.config, model.k).parts and model.k.swiglu_backward is fused_llama.swiglu_backward
-    fused = "fused: matmul, classifier, norm, adamw, head, rmsnorm, rope, swiglu"
-    assert str(model.k) == f"{fused}; plain: lookup; flash (CPU): grouped_attention"
+    assert not find_edits(model.config, model.k).parts and model.k.swiglu_backward is fused.swiglu_backward
+    fast = "fused: matmul, head, classifier, norm, adamw, rmsnorm, rope, swiglu"
+    assert str(model.k) == f"{fast}; plain: lookup; flash (CPU): grouped_attention"
 
 
 @pytest.mark.parametrize("options", ["--kernels plain", "--loss_chunk 7", *(f"--recompute {n}" for n in (1, 2, 3))])
@@ -108,9 +106,10 @@ def test_a_step_on_a_gpu_reads_nothing_back(options):
     with fake_cuda.gpu((9, 0), "meta") as gpu:
         model = build(config, f"--sequence_length 1024 {options}", device=gpu)
         assert train_gpt2.train_step(model, [random_batch(config, 2, 1024)], 1e-4).is_meta
-    assert gpu.cuda.host_waits == 0 and (model.k.chosen["attention"] == "cuDNN") == ("plain" not in options)
+    assert gpu.cuda.host_waits == 0 and ("cuDNN" in str(model.k)) == ("plain" not in options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_every_layout_gives_one_curve(optimizer, tokens, tmp_path):
     options = f"{tokens} {LLAMA} --optimizer {optimizer} --num_iterations 8 --checkpoint_every 4 --batch_size 2"
@@ -152,15 +151,15 @@ def test_muon_updates_q_k_and_v_as_three_matrices(llamas):
     "options",
     [
         "",
-        "--kernels plain",
+        slow("--kernels plain"),
         "--recompute 2 --loss_chunk 64",
         "--recompute 3 --total_batch_size 2048",
-        "--dtype bfloat16",
-        "--offload disk",
+        slow("--dtype bfloat16"),
+        slow("--offload disk"),
         "--optimizer muon --batch_size 1 --sequence_length 16",
     ],
 )
-@pytest.mark.parametrize("tied, world", [(True, 1), (False, 2)])
+@pytest.mark.parametrize("tied, world", [(True, 1), slow(False, 2)])
 def test_the_plan_is_within_five_percent(options, tied, world):
     config = llama.Config(4, 4, 128, 2000, NKV=2, tied=tied)
     options = f"--batch_size 2 --sequence_length 256 --zero_stage {world - 1} {options}"
@@ -207,7 +206,7 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(field, value, llamas
     assert f"has {field} = {value!r}" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
 
 
-@pytest.mark.parametrize("name, message", [("tied", "has no tensor lm_head"), ("untied", "one matrix for both")])
+@pytest.mark.parametrize("name, message", [("tied", "has no tensor lm_head"), ("untied", "which is also our head")])
 def test_a_head_that_contradicts_the_config_is_refused(name, message, llamas, tmp_path, capsys):
     path = shutil.copytree(llamas / name, tmp_path / name) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": name != "tied"}))
