@@ -112,9 +112,9 @@ def _check_shape(probe: Probe, found: _Findings, edited: dict[str, str]) -> str 
             if not (level == 3 and probe.uses_random_numbers()):
                 return f"restore_activations does not repeat the forward pass: --recompute {level} {corrupted}"
             found.warnings.append("--recompute 3 would draw other random numbers, so a run will refuse it")
-    if T < 1000 and (name := probe.sent_too_early()):
+    if T < 1000 and (early := probe.sent_too_early()):
         return (
-            f"backward adds to the gradient of {name} after ranks.reduce has sent its chunk, or never sends it, so "
+            f"backward adds to the gradient of {early} after ranks.reduce has sent its chunk, or never sends it, so "
             "with --overlap 1 the ranks would drift apart; move that call after the last addition"
         )
     return None

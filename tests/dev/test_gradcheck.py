@@ -196,7 +196,7 @@ def test_what_is_right_but_cannot_be_meant_draws_a_warning(monkeypatch, capsys):
     define(monkeypatch, kernels, SCALE)
     edit(monkeypatch, train_gpt2, "parameter_shapes", '"ln1w": (C,),', '"ln1w": (C,), "idlew": (C, C),')
     edit(monkeypatch, kernels, "_scores", ".triu_(1)", ".triu_(2)")
-    out = verdict(capsys, 0, SMALL)
+    out = verdict(capsys, 0, "--shape 2 2 8 5")
     assert "idlew makes no difference to the loss" in out and "depends on later tokens" in out
     assert "scale_backward is right by itself, but the step does not call it" in out
 

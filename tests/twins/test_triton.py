@@ -122,10 +122,10 @@ def test_a_model_trains_through_them_to_the_same_losses(
 @pytest.mark.parametrize(
     "shape, versions",
     [
-        ("", "Triton: layernorm, matmul, gelu, classifier, adamw; cuDNN: attention"),
+        ("", "Triton: layernorm, matmul, gelu, classifier, adamw; plain: head; cuDNN: attention"),
         (
             "--architecture llama --config NKV=1",
-            "rmsnorm, rope, swiglu; fused: norm, lookup; plain: head; cuDNN: grouped_attention",
+            "rmsnorm, rope, swiglu; plain: head; fused: norm, lookup; cuDNN: grouped_attention",
         ),
     ],
     ids=["gpt2", "llama"],
