@@ -14,11 +14,10 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 import torch
 from torch import Tensor
@@ -874,7 +873,7 @@ def update_with_muon(
 # A whole run. Flags, data, twins and checkpoints are in the package llmpy, which imports these four files
 
 
-def main(argv: list[str] | None = None, from_python: bool = False) -> Any:
+def main(argv: list[str] | None = None, from_python: bool = False) -> object:
     """The command line. llmpy.train calls it too, `from_python`, and takes the model from the job that it returns."""
     if importlib.util.find_spec("llmpy") is None:
         sys.exit("error: the command line needs the llmpy folder beside this file; without it, see this file's top")
@@ -886,7 +885,8 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> Any:
         # Parse the flags. An export and a plan do not train
         asked = flags.parse(argv)
         if asked.export or asked.plan:
-            return run.export_named(asked) if asked.export else run.explain(asked)
+            command = run.export_named if asked.export else run.explain
+            return command(asked)
 
         # Join the ranks
         ranks = cleanup.enter_context(join(asked.device, asked.timeout, stay=from_python))
@@ -914,7 +914,7 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> Any:
         folder.claim()
         ranks.configure(s.overlap == 1, s.zero_stage)
         cleanup.enter_context(machine.tensor_cores(device, s.tensorcores))
-        log = cleanup.enter_context(closing(report.RunLog(s, config, ranks, prediction)))
+        log = cleanup.enter_context(report.RunLog(s, config, ranks, prediction))
 
         # Choose the kernels and the store, and build the model
         k = twins.choose(config, device, s)

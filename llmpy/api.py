@@ -74,7 +74,7 @@ def train(model: str | os.PathLike[str] | None = None, **flags: object) -> Langu
         raise UserError("llmpy.train starts from a name or a path; to train a model in hand, use train_gpt2.train_step")
     if flags.get("plan") or flags.get("export"):
         raise UserError("a plan or an export makes no model to return; use the command line, or llmpy.export")
-    job = train_gpt2.main(as_argv(model=model, **flags), from_python=True)
+    job: Any = train_gpt2.main(as_argv(model=model, **flags), from_python=True)
     result = LanguageModel(**vars(job.model), settings=job.settings, window=job.window, tokenizer=job.tokenizer)
     if job.was_stopped:
         raise Stopped(result, job.latest)

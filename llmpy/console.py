@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as c10d
 
 from dist import UserError
 
@@ -19,7 +18,7 @@ _LESS_MEMORY = "lower --batch_size (and keep --total_batch_size), raise --recomp
 
 def warn(text: str, every_rank: bool = False) -> None:
     """The one way to warn. Only rank 0 speaks, so give `every_rank` for a problem that one rank may have."""
-    if every_rank or not (c10d.is_initialized() and c10d.get_rank() > 0):
+    if every_rank or not (torch.distributed.is_initialized() and torch.distributed.get_rank() > 0):
         print(f"warning: {text}", file=sys.stderr, flush=True)
 
 

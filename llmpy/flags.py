@@ -186,11 +186,6 @@ class Settings:
         return next(given, "the source of Python's standard library")
 
     @property
-    def shuffle_seed(self) -> int | None:
-        """The seed for the order of the training data, or None for the order of the files."""
-        return self.seed if self.shuffle and not self.overfit_single_batch else None
-
-    @property
     def for_the_loop(self) -> Schedule:
         return Schedule(**{flag.name: getattr(self, flag.name) for flag in fields(Schedule) if flag.name in DEFAULTS})
 
@@ -247,7 +242,7 @@ def flags_from(first: str, last: str) -> list[str]:
 def trainer_defaults() -> dict[str, Any]:
     """The defaults in the four files, by the flag with the same name. So an edit to one of them reaches a run."""
     found: dict[str, Any] = {}
-    for owner in train_gpt2.new_model, train_gpt2.train_step, Model, Schedule, Ranks:
+    for owner in train_gpt2.__defined__["new_model"], train_gpt2.train_step, Model, Schedule, Ranks:
         for name, parameter in inspect.signature(owner).parameters.items():
             has_one = name in _TABLE and parameter.default is not parameter.empty
             if has_one and found.setdefault(name, parameter.default) != parameter.default:
@@ -298,7 +293,8 @@ def parse(argv: list[str] | None = None) -> Settings:
     if "config" in given:  # it may be given several times
         merged = {name: value for text in given["config"] for name, value in fields_in(text).items()}
         given["config"] = ",".join(f"{name}={value}" for name, value in merged.items())
-    values: dict[str, Any] = {"seed": trainer_defaults()["seed"] or SEED} | given
+    ours = trainer_defaults()  # these two are needed before settings.resolve
+    values: dict[str, Any] = {"seed": ours["seed"] or SEED, "output_dir": ours["output_dir"]} | given
     values |= {"inference_only": 1} if given.get("chat") else {}
     return Settings(**values, given=frozenset(given), spread="val_max_steps" not in given)
 

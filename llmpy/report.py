@@ -10,7 +10,7 @@ import sys
 import textwrap
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -132,10 +132,11 @@ def banner(s: Settings, model: Model, data: Inputs, tokenizer: Tokenizer, notes:
     return "\n".join(f"{title:9}" + line.replace("\n", "\n" + " " * 9) for title, line in lines.items() if line)
 
 
-class RunLog:
+class RunLog(ExitStack):
     """Make it before the model, which would leave no memory for measuring the device."""
 
     def __init__(self, s: Settings, config: Config, ranks: Ranks, prediction: Prediction | None) -> None:
+        super().__init__()
         self._s, self._config, self._ranks, self._prediction = s, config, ranks, prediction
         self._recent_ms: deque[float] = deque(maxlen=20)
         self.peak_flops = machine.peak_flops(ranks.device, s) if s.num_iterations else (0, "")
@@ -165,13 +166,9 @@ class RunLog:
         if self._file and s.tensorboard:  # each start writes the whole history, and has TensorBoard hide earlier files
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(folder / "tensorboard", purge_step=0)
+            self._board = self.enter_context(SummaryWriter(folder / "tensorboard", purge_step=0))
             for row in rows:
                 self._draw(row)
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
 
     def say(self, text: str, is_result: bool = False) -> None:
         """With --inference_only 1, stdout is kept for the results."""

@@ -43,7 +43,8 @@ def test_the_four_files_are_one_module_each(installed, wheel, tmp_path):
     code = "import sys, llmpy; from llmpy import kernels, profile_utils, train_gpt2; Clock = profile_utils.Clock"
     code += "; kernels.gelu_forward = abs; m = llmpy.load(n_layer=1, device='cpu', kernels='plain')"
     code += "; assert m.k.gelu_forward is abs and isinstance(m, train_gpt2.Model) and type(m.clock) is Clock"
-    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in ('train_gpt2', 'kernels', 'dist', 'profile_utils')])"
+    code += "; names = 'train_gpt2', 'kernels', 'dist', 'profile_utils'"
+    code += "; print([sys.modules.get(name) is getattr(llmpy, name) for name in names])"
     assert (
         python(f'-c "{code}"', cwd=tmp_path, PYTHONPATH=str(wheel if installed else ROOT)) == f"{[not installed] * 4}\n"
     )

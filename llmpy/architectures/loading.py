@@ -120,6 +120,9 @@ def stored_config(stored: Config, saved: dict[str, str], architecture: str, fiel
 
 def check_definitions(config: Config) -> Config:
     """Nothing in the architecture's file may be ignored in silence. Returns the config."""
+    for name, shape in [entry for table in config.arch.parameter_shapes(config) for entry in table.items()]:
+        if not isinstance(shape, tuple | list) or not all(hasattr(n, "__index__") and n > 0 for n in shape):
+            raise UserError(f"parameter_shapes gives {name} the shape {shape}; give a tuple of whole numbers above 0")
     if path := users_file(config):
         follow(module := files_of(config)[-1], "Config", of_config := Found())
         used = set(of_config).union(*functions_in_use(config).values())

@@ -196,7 +196,7 @@ def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inpu
             path, copies = write_once(["validation", whole, trained, source], write)
             train, val = [replace(whole, count=trained.stop)], [Shard(path, 0, path.stat().st_size // 2)]
     validation = Dataset(val, T, V)
-    return Inputs(files, Dataset(train, T, V, s.shuffle_seed), validation if validation.rows else None, copies, text)
+    return Inputs(files, Dataset(train, T, V), validation if validation.rows else None, copies, text)
 
 
 def open_conversations(s: Settings, files: Files, template: ChatTemplate, config: Config) -> Inputs:
@@ -211,4 +211,4 @@ def open_conversations(s: Settings, files: Files, template: ChatTemplate, config
         train, val = replace(train, index=train.index[:cut]), replace(train, index=train.index[cut:], first=cut)
     is_new = _times_in(iter(train.index[:, 3]), val.index[:, 3]) == 0 if val.rows else []
     kept = replace(val, index=val.index[is_new])
-    return Inputs(files, replace(train, seed=s.shuffle_seed), kept if kept.rows else None, val.rows - kept.rows)
+    return Inputs(files, train, kept if kept.rows else None, val.rows - kept.rows)

@@ -33,7 +33,8 @@ _FIELDS = {"gpt2": {"L": "n_layer", "NH": "n_head", "C": "n_embd", "V": "vocab_s
 _FIELDS["llama"] = {"L": "num_hidden_layers", "NH": "num_attention_heads", "C": "hidden_size", "V": "vocab_size"}
 _FIELDS["llama"] |= {"maxT": "max_position_embeddings", "NKV": "num_key_value_heads", "F": "intermediate_size"}
 _FIELDS["llama"] |= {"tied": "tie_word_embeddings", "rope_base": "rope_theta", "eps": "rms_norm_eps"}
-_DEFAULTS = {"gpt2": Config(12, 12, 768), "llama": llama.Config(32, 32, 4096, 32000, 2048, 0, 11008, False, eps=1e-6)}
+_DEFAULTS = {"gpt2": Config(12, 12, 768, GPT2_VOCAB, 1024)}
+_DEFAULTS["llama"] = llama.Config(32, 32, 4096, 32000, 2048, F=11008, tied=False, rope_base=1e4, eps=1e-6)
 
 # Options that change the maths, and the values that mean ours. An option that is absent or null is ours too
 _FIXED: dict[str, dict[str, list[Any]]] = {

@@ -176,13 +176,13 @@ def apply_settings(model: Model, s: Settings) -> None:
 
 def _recomputes_rightly(model: Model) -> bool:
     """Whether block 0 gets back the activations that it drops, with random weights, so that none is 0 or 1."""
-    arch, k, NH, saved = model.config.arch, model.k, model.config.NH, dict[str, Tensor]()
+    arch, k, NH = model.config.arch, model.k, model.config.NH
     with architectures.seeded(model.t.device), suppress(AttributeError):  # the block lacks one that is dropped
         w = Tensors(**{name: torch.randn_like(x) / 4 for name, x in vars(model.store.fetch(0, "forward").w).items()})
         model.store.release(0)
         x, branch = torch.randn(2, min(8, model.config.maxT), model.config.C).to(model.t.device, model.store.dtype)
         _, s = arch.block_forward(k, x, branch, w, 1, NH)
-        saved |= {name: x for name, x in vars(s).items() if isinstance(x, Tensor)}
+        saved = {name: x for name, x in vars(s).items() if isinstance(x, Tensor)}
         s = arch.restore_activations(k, arch.drop_activations(s, model.recompute), w, 1, NH, model.recompute)
         return not twins.disagreement(vars(s), {x: saved[x] for x in saved.keys() & vars(s)}, twins.TOLERANCE[x.dtype])
     return False

@@ -72,6 +72,8 @@ def open_data(s: Settings, origin: Origin) -> tuple[Settings, Inputs]:
             T = min(origin.window, 2048)
         inputs = data.open_tokens(replace(s, sequence_length=T), files, tokenizer, config.V)
         template = inference.template_for_chat(tokenizer, config.V) if s.chat else None
+    if inputs.train and s.shuffle and not s.overfit_single_batch:
+        inputs.train.seed = s.seed
     if inputs.text and inputs.text.documents > 1 and s.end_of_text and not any(tokenizer.around_a_document()):
         warn(f"{tokenizer} has no end-of-text token, so each document runs straight into the next")
     hellaswag = s.hellaswag and inference.read_hellaswag(Path(s.hellaswag), s.encoding, tokenizer, config)

@@ -99,6 +99,8 @@ def choose(config: Config, device: Device, s: Settings) -> KernelSet | None:
     """Each twin is first run beside kernels.py, at this model's widths. An edited new_model chooses for itself."""
     spec, edits = Kernels(**config.arch.new_kernels), find_edits(config)
     if "new_model" in edits.parts:
+        if s.compile or s.kernels not in KERNEL_CHOICES:
+            raise UserError("an edited new_model chooses its own kernels; drop --kernels and --compile")
         return None
     if s.compile:
         _require_compiler(device)

@@ -4,8 +4,9 @@ Each has the signature of the function of the same name there. A backward twin m
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
+_BACKENDS_LOCK = threading.RLock()  # PyTorch has one choice of attention backends for all threads
 CPU_KEYS = 256  # keys in one call of the CPU's attention backward
 CPU_DW_TILE = 1 << 20  # values of a bf16 weight gradient that a CPU computes at a time, so that they stay in the cache
 CPU_LOGIT_ROWS = 64  # rows of half-precision logits that a CPU converts to fp32 at a time
@@ -384,6 +386,8 @@ ATTENTION = {
 }
 
 
-def without_cudnn() -> AbstractContextManager[object]:
+@contextmanager
+def without_cudnn() -> Iterator[None]:
     """For work whose lengths keep changing: cuDNN builds a plan for each new shape, which takes about 0.4 s."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with _BACKENDS_LOCK, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield

@@ -109,7 +109,7 @@ real_save = Folder.save
 def save(folder, model, settings, step, *rest, **state):
     def count_down(frame, event, function):
         global calls
-        if event == "c_call" and function.__name__ in ("write", "writelines", "fsync", "rename", "unlink", "rmdir", "mkdir"):
+        if event == "c_call" and function.__name__ in ("writelines", "write", "fsync", "rename", "unlink", "rmdir"):
             if (calls := calls - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(count_down if step == 4 else None)

@@ -38,8 +38,7 @@ def test_they_import_torch_the_standard_library_and_each_other(name):
     ways_up = ("main",) if name == "train_gpt2" else ()
     body = [node for node in ast.parse(code).body if getattr(node, "name", "") not in ways_up]
     assert set(imports(body)) - sys.stdlib_module_names - set(FOUR) == {"torch"}
-    used = {x.id for node in body for x in ast.walk(node) if isinstance(x, ast.Name)}
-    assert not used & {"Any", "SimpleNamespace"}
+    assert not re.search(r"\b(Any|SimpleNamespace)\b", code)
 
 
 @pytest.mark.slow
