@@ -1,3 +1,4 @@
+import functools
 import gc
 import hashlib
 import os
@@ -9,11 +10,13 @@ import pytest
 import torch
 
 from dist import UserError
-from llmpy import hub
+from llmpy import hub, machine
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+machine.matmul_ceiling = functools.cache(machine.matmul_ceiling)  # each run would spend 0.3 s on timing it
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 

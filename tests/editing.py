@@ -16,6 +16,16 @@ WINDOW = "    return (q @", "    future |= torch.ones_like(future).tril_(-32)\n 
 MULT = "the longest sequence\n", "\n    mult: float = 1.0\n"  # for train_gpt2.py, with no backward
 MULT += "    return lnf\n", "    return lnf * config.mult\n"
 
+LLAMA = (ROOT / "llmpy/architectures/llama.py").read_text(encoding="utf-8")
+SMALL = {"n_layer": 1, "n_embd": 16, "n_head": 2, "device": "cpu"}
+RELU = """
+def gelu_forward(x):
+    return x.relu()
+
+def gelu_backward(dout, x, db):
+    db += (dout * (x > 0)).sum(0)
+    return dout * (x > 0)
+"""
 DROPOUT = """
 def dropout_forward(x, p):
     mask = (torch.rand(x.shape) >= p).to(x.dtype) / (1 - p)
@@ -78,6 +88,11 @@ def clone(folder):
 def patched(folder, name):
     subprocess.run(["git", "apply", ROOT / f"dev/patches/{name}.patch"], cwd=checkout(folder), check=True)
     return folder
+
+
+def written(folder, text, name="mine.py"):
+    (folder / name).write_text(text, encoding="utf-8")
+    return folder / name
 
 
 def edit_file(path, *changes):

@@ -178,11 +178,11 @@ def inherited(asked: Settings, found: Checkpoint, world: int) -> Settings:
     return replace(s, batch_size=B, spread=s.spread and state["spread"])
 
 
-def has_same_data(s: Settings, data: Inputs, tokenizer: Tokenizer, found: Checkpoint) -> bool:
+def has_same_data(s: Settings, inputs: Inputs, tokenizer: Tokenizer, found: Checkpoint) -> bool:
     """Refuses other data than the run had. But if an earlier release misread the files, the run goes on."""
-    if not data.train or data.train.fingerprint == found.state["data"]:
+    if not inputs.train or inputs.train.fingerprint == found.state["data"]:
         return True
-    before, reading, files, path = found.settings, found.state["reading"], data.files, s.input_bin or s.input_text
+    before, reading, files, path = found.settings, found.state["reading"], inputs.files, s.input_bin or s.input_text
     was = before["input_bin"] or before["input_text"] or "the standard library"
     changed = [x for x in flags_from("encoding", "end_of_text") if getattr(s, x) != before[x]]
     changed += [x for x in ("input_val_bin", "input_val_text") if getattr(s, x) and not before[x]]

@@ -13,7 +13,7 @@ import llmpy
 import train_gpt2
 from dev import gradcheck
 from tests.book import blocks
-from tests.editing import checkout, edit_file, replaced
+from tests.editing import LLAMA, RELU, SMALL, checkout, edit_file, replaced, written
 from tests.helpers import (
     ROOT,
     assert_identical,
@@ -30,16 +30,6 @@ from tests.helpers import (
     train,
 )
 
-LLAMA = (ROOT / "llmpy/architectures/llama.py").read_text(encoding="utf-8")
-SMALL = {"n_layer": 1, "n_embd": 16, "n_head": 2, "device": "cpu"}
-RELU = """
-def gelu_forward(x):
-    return x.relu()
-
-def gelu_backward(dout, x, db):
-    db += (dout * (x > 0)).sum(0)
-    return dout * (x > 0)
-"""
 # GPT-2 with a new field, and a learned gain on the MLP's output
 GAINED = """
 from __future__ import annotations
@@ -71,11 +61,6 @@ def block_backward(k, dout, s, w, dw, B, NH, config):
     dln1 = k.matmul_backward(dqkv, s.ln1, w.qkvw, dw.qkvw, dw.qkvb)
     return k.layernorm_backward(dln1, dx2, s.x1, s.mean1, s.rstd1, w.ln1w, dw.ln1w, dw.ln1b)
 """
-
-
-def written(folder, text, name="mine.py"):
-    (folder / name).write_text(text, encoding="utf-8")
-    return folder / name
 
 
 def qk_norm():
@@ -236,7 +221,7 @@ def test_config_can_change_trained_weights_maths_but_not_their_shape(llamas, tmp
         ("--config maxT", "give NAME=VALUE"),
         ("--config maxT=9,maxT=10", "each name once"),
         ("--config maxT=1.5", "give one int"),
-        ("--config maxT=0", "maxT = 0, outside 1 to"),
+        ("--config maxT=2000000", "maxT = 2000000, outside 1 to"),
         ("--config V=70000", "outside 1 to 65536"),
         ("--config L=3", "--n_layer cannot change"),
         ("--architecture llama --config NKV=3", "cannot share NKV=3"),

@@ -12,8 +12,7 @@ import torch
 import kernels
 import llmpy
 import train_gpt2
-from tests.architectures.test_files import LLAMA, RELU, SMALL, written
-from tests.editing import WINDOW, checkout, define, edit, edit_file, replaced
+from tests.editing import LLAMA, RELU, SMALL, WINDOW, checkout, define, edit, edit_file, replaced, written
 from tests.helpers import ROOT, metrics, python, refusal, run, slow, tensors, train, with_transformers
 
 STEPS = "--num_iterations 4 --checkpoint_every 2 --keep_checkpoints 0 --batch_size 2 --sequence_length 64"

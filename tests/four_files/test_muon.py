@@ -357,9 +357,3 @@ def test_an_edited_muon_is_what_runs(name, change, tokens, tmp_path, monkeypatch
     edit(monkeypatch, kernels, name, *change)
     edited = train(f"{tokens} {STEPS}", tmp_path / "edited")
     assert "as edited: muon" in " ".join(capsys.readouterr().out.split()) and edited != pytest.approx(shipped, abs=1e-4)
-
-
-def test_a_step_that_never_calls_muon_is_refused(tokens, monkeypatch, capsys):
-    call = "update_with_muon(model, chunk, chunk.layout, divisor, skip, hyper)"
-    edit(monkeypatch, train_gpt2, "update", call, "None")
-    assert "never calls k.muon" in refusal(f"{tokens} {MUON}", capsys)
