@@ -892,23 +892,23 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> object:
         ranks = cleanup.enter_context(join(asked.device, asked.timeout, stay=from_python))
         device = ranks.device
 
-        # Find the run's folder, and the checkpoint that --resume 1 goes on from
+        # Find the run's folder, and the checkpoint that --resume 1 goes on from. That checkpoint's flags complete ours
         folder = cleanup.enter_context(checkpoints.Folder(asked, ranks, by_default=not from_python))
         resumed = folder.find_checkpoint()
         asked = on_every_rank(ranks, run.complete, folder.asked, resumed, ranks.world)
 
-        # Find the model's shape and its tokenizer, and open the data
+        # Find the model's shape and its tokenizer, and open the data. A resumed run refuses other files than it had
         origin = on_every_rank(ranks, run.find_model, asked, resumed)
         config = origin.config
         asked, data = on_every_rank(ranks, run.open_data, asked, origin)
         if resumed and not run.has_same_data(asked, data, origin.tokenizer, resumed):
-            folder.start_comparing_again()
+            folder.start_comparing_again()  # the files are the same, but an earlier release read them differently
 
         # Fill in every default, and fit the run into --memory_budget. `s` has the value of every flag
         s = settings.resolve(asked, config, device, ranks.world, rows=data.train.rows if data.train else 0)
         s, prediction = memory.fit(s, memory.MemoryPredictor(config, device, ranks.world, data.hellaswag))
-        s = run.check(s, origin, data, ranks)
-        stored = on_every_rank(ranks, origin.weights, s.seed)  # None for random weights
+        s = run.check(s, origin, data, ranks)  # also turns off validation without data, and samples without a tokenizer
+        stored = on_every_rank(ranks, origin.weights, s.seed)  # reads a saved model's weights; None for random ones
 
         # Nothing has been written until now
         folder.claim()
@@ -916,16 +916,17 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> object:
         cleanup.enter_context(machine.tensor_cores(device, s.tensorcores))
         log = cleanup.enter_context(report.RunLog(s, config, ranks, prediction))
 
-        # Choose the kernels and the store, and build the model
+        # Choose the kernels, and the store that holds the weights (on the device, or offloaded). Build the model
         k = twins.choose(config, device, s)
         store = run.new_store(config, ranks, s, k)
         model = new_model(config, s.seed, ranks, k=k, store=store, stored=stored, **s.for_the_model)
-        run.apply_settings(model, s)
+        run.apply_settings(model, s)  # sets Muon's rate, and refuses an edit that these flags would break
         if not from_python:
             cleanup.enter_context(device.cleanup(model.store.close))
             machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
 
-        # Train, and report. The job is the Run that gives the loop its batches, validation and checkpoints
+        # Train, and report. The job is the Run that gives the loop its batches, validates, samples and saves.
+        # With --inference_only 1 the loop takes no step, and with --chat 1 `finish` holds the conversation
         job = run.Job(s, origin, data, folder, log, model)
         job.introduce()
         with job.running():  # a stop during a validation or a sample ends the `with` early

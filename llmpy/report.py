@@ -159,7 +159,7 @@ class RunLog(ExitStack):
             warn(f"{folder} already holds metrics, so nothing is written to it; for that, give a new --output_dir")
         self._file = folder / run_folder.METRICS if s.output_dir and ranks.rank == 0 and not only_visiting else None
         rows = list(run_folder.read_metrics(self._file).values()) if self._file else []
-        self.validated = ranks.collect({row["step"] for row in rows if "loss" not in row})[0]  # before a resume
+        self.validated = ranks.collect({x["step"]: x.get("val_loss") for x in reversed(rows) if "loss" not in x})[0]
         if self._file:
             document = {"version": 1, "given": sorted(s.given), "settings": s.to_store()}
             self._write(folder / run_folder.SETTINGS, "w", json.dumps(document, indent=2))

@@ -80,7 +80,7 @@ def write_export(model: Model, tokenizer: Tokenizer, window: int, folder: Path) 
         shutil.rmtree(hidden, ignore_errors=True)
     if edits.to_forward_pass:
         code = ", ".join(name for name in names if name.startswith("source/")) or "none, as the edits are in no file"
-        warn(f"the model is edited ({', '.join(edits.to_forward_pass)}), so only llm.py runs it. Its code: {code}")
+        warn(f"only llm.py runs this edited model. Its code, without any module that the code imports: {code}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -125,7 +125,7 @@ def explain(asked: Settings) -> None:
         print(f"\n{command}")
     if measured := _measure(origin.config, s, device, world) if s.plan_measure else {}:
         print(f"\nmeasured peak of tensors: {size(max(measured.values()))}")
-    if s.output_dir in ("", "none"):
+    if s.output_dir.lower() in ("", "none"):
         print("\nwith --output_dir, this also writes plan.json and draws memory.png")
         return require_printed()
 

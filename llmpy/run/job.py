@@ -109,11 +109,13 @@ class Job(train_gpt2.Run):
             raise UserError(f"{error}. {self._folder.last_good()}" if self._saves else str(error)) from error
 
     def finish(self) -> None:
-        s, log = self.settings, self._log
-        loss, step = self._folder.kept["best"]
-        if s.keep_best and step:
+        s, log, kept = self.settings, self._log, self._folder.kept
+        loss, step = kept["best"]
+        if s.keep_best and step and not kept["comparable_after"] and loss > (log.validated.get(0) or math.inf):
+            console.warn("the val loss was lowest at step 0; use a lower --learning_rate, or a lower --val_loss_every")
+        elif s.keep_best and step:
             log.say(f"{'best':9}{run_folder.path_of(self._folder.path, step)}, with val loss {loss:.6f}")
-        if self._folder.kept["health"]["blown_up"]:
+        if kept["health"]["blown_up"]:
             console.warn(f"the run has not recovered from blowing up. {self._folder.last_good()}")
         if self.was_stopped and not s.inference_only:
             advice = f"continue with --resume 1 --output_dir {s.output_dir}" if s.output_dir else "nothing was saved"
@@ -175,6 +177,7 @@ class Job(train_gpt2.Run):
             elif val:
                 loss, *_ = inference.score(model, val, s.validation_rows(val.rows), s.batch_size, self._pause)
                 self._log.append(step=step, val_loss=loss)
+                self._log.validated[step] = loss
                 self._log.say(f"val loss {loss:.6f} at step {step}")
                 console.require_finite(loss, "the validation loss", step)
         if hellaswag:

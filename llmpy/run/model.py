@@ -82,7 +82,7 @@ def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -
 
     file, saved, stored = source.stored.get("architecture_file"), source.stored.get("edits", {}), source.config
     if file and not asked.architecture and (resumed or source.stored["model_type"] not in ("gpt2", "llama")):
-        fix = f"give --architecture {file}, or read its copy in {source.location}/source and give that path"
+        fix = f"give its path to --architecture. Its copy in {source.location}/source lacks any module it imports"
         raise UserError(f"{source.location} needs {file}, and its code is never run unless you name it; {fix}")
     config = source.config = architectures.stored_config(stored, saved, asked.architecture, asked.config, bool(resumed))
     check_limits(config, "--config")

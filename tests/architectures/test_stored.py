@@ -67,7 +67,8 @@ def test_a_changed_architecture_is_refused_until_its_copy_is_given(tokens, tmp_p
     for name in path, "gpt2":
         options = f"--resume 1 --output_dir {tmp_path / 'run'} --architecture {name}"
         assert f"give {copy} to --architecture" in refusal(options, capsys)
-    assert train(f"--resume 1 --device cpu --architecture {copy}", tmp_path / "run") == losses
+    assert train(f"--resume 1 --device cpu --architecture {copy} --keep_checkpoints 1", tmp_path / "run") == losses
+    assert copy.exists()  # so the same command works again
 
 
 def test_a_model_that_was_edited_from_python_needs_the_same_assignment(monkeypatch, tmp_path):
@@ -238,9 +239,9 @@ def test_an_edited_model_is_exported_with_its_code_and_loads_again(tokens, tmp_p
     options, out = f"--architecture {written(tmp_path, RELU)}", tmp_path / "out"
     train(f"{tokens} {options} --num_iterations 1", tmp_path / "run")
     assert run(f"--model {tmp_path / 'run'} {options} --export {out}") == 0
-    assert "Its code: source/mine.py" in capsys.readouterr().err and source_of(out) == ["mine.py"]
+    assert "imports: source/mine.py" in capsys.readouterr().err and source_of(out) == ["mine.py"]
     assert config_of(out)["model_type"] == "llmpy-edited" and "architectures" not in config_of(out)
-    assert f"its copy in {out}/source" in refusal(f"--model {out} --inference_only 1", capsys)
+    assert f"Its copy in {out}/source" in refusal(f"--model {out} --inference_only 1", capsys)
     models = [llmpy.load(x, architecture=out / "source/mine.py", device="cpu") for x in (out, tmp_path / "run")]
     assert capsys.readouterr().err == "" and "as edited: gelu" in str(models[0].k)
     torch.testing.assert_close(*(tensors(model, "weights") for model in models), rtol=0, atol=0)
@@ -252,7 +253,7 @@ def test_so_is_a_model_that_was_edited_in_place_and_transformers_refuses_it(toke
     edit_file(mine / "train_gpt2.py", *HALVED)
     python(f"train_gpt2.py {tokens} --num_iterations 1 --output_dir run", mine)
     output = python("train_gpt2.py --model run --export ../out", mine)
-    assert "Its code: source/kernels.py, source/train_gpt2.py" in output
+    assert "imports: source/kernels.py, source/train_gpt2.py" in output
     scoring = (
         f"--model {tmp_path / 'out'} --inference_only 1 --sequence_length 8 --input_val_bin {tmp_path / 'val.bin'}"
     )

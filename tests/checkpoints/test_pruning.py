@@ -103,7 +103,10 @@ def test_a_blow_up_that_leaves_the_weights_better_than_at_the_start_is_seen(toke
 
 def test_a_run_that_blows_up_at_once_calls_no_checkpoint_good(tokens, tmp_path, capsys):
     train(f"{tokens} --learning_rate 3 --num_iterations 4", tmp_path / "run")
-    assert "There is no good checkpoint" in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "There is no good checkpoint" in err and "lowest at step 0" in err and "\nbest " not in out
+    train("--resume 1 --device cpu --num_iterations 5", tmp_path / "run")
+    assert "lowest at step 0" in capsys.readouterr().err
     assert "every checkpoint" in refusal(f"--model {tmp_path / 'run'} --export {tmp_path / 'export'}", capsys)
 
 
