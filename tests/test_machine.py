@@ -85,6 +85,7 @@ def test_a_measured_peak_is_warm_and_in_the_runs_precision(tensorcores, precisio
     )
     monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: 4.9 * bool(seen) + 0.1 * len(seen)))
     monkeypatch.setattr(fused, "suits_onednn", lambda *_: False)  # as on a real GPU
+    monkeypatch.setattr(machine, "matmul_ceiling", machine.matmul_ceiling.__wrapped__)  # without the tests' cache
     with fake_cuda.gpu() as gpu, machine.tensor_cores(gpu, tensorcores):
         peak, _ = machine.peak_flops(gpu, settings_for(options=f"--dtype float32 --tensorcores {tensorcores}"))
     assert peak == pytest.approx(2 * 1024**3 / 0.1) and set(seen) == {precision}

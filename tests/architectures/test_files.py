@@ -144,7 +144,7 @@ def test_code_in_a_checkpoint_runs_only_if_it_is_named(tokens, tmp_path, capsys)
         capsys.readouterr()
         assert run(options) == 1
         out, err = capsys.readouterr()
-        assert "my file ran" not in out and "--architecture mine.py" in err and str(checkpoint / "source") in err
+        assert "my file ran" not in out and "needs mine.py" in err and str(checkpoint / "source") in err
 
 
 def test_three_architectures_in_one_process(tmp_path):

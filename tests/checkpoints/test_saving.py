@@ -103,13 +103,13 @@ KILLER = """
 import os, signal, sys, torch, torch._dynamo, train_gpt2
 from llmpy.checkpoints import Folder
 torch.set_num_threads(1)
-train_gpt2.main(sys.argv[2:])  # so that no fork has to import or time anything
+train_gpt2.main([*sys.argv[2:], "--output_dir", f"{sys.argv[1]}_first"])  # so that no fork imports or times anything
 real_save = Folder.save
 
 def save(folder, model, settings, step, *rest, **state):
     def count_down(frame, event, function):
         global calls
-        if event == "c_call" and function.__name__ in ("writelines", "write", "fsync", "rename", "unlink", "rmdir"):
+        if event == "c_call" and function.__name__ in "mkdir writelines write fsync rename unlink rmdir".split():
             if (calls := calls - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(count_down if step == 4 else None)
