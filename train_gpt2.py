@@ -892,12 +892,12 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> object:
         ranks = cleanup.enter_context(join(asked.device, asked.timeout, stay=from_python))
         device = ranks.device
 
-        # Find the run's folder, and the checkpoint that --resume 1 goes on from. That checkpoint's flags complete ours
+        # Find the run's folder, and the checkpoint that --resume 1 goes on from. A resumed run keeps its flags
         folder = cleanup.enter_context(checkpoints.Folder(asked, ranks, by_default=not from_python))
         resumed = folder.find_checkpoint()
         asked = on_every_rank(ranks, run.complete, folder.asked, resumed, ranks.world)
 
-        # Find the model's shape and its tokenizer, and open the data. A resumed run refuses other files than it had
+        # Find the model's shape and its tokenizer, and open the data. A resumed run must have the same data
         origin = on_every_rank(ranks, run.find_model, asked, resumed)
         config = origin.config
         asked, data = on_every_rank(ranks, run.open_data, asked, origin)
@@ -907,7 +907,7 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> object:
         # Fill in every default, and fit the run into --memory_budget. `s` has the value of every flag
         s = settings.resolve(asked, config, device, ranks.world, rows=data.train.rows if data.train else 0)
         s, prediction = memory.fit(s, memory.MemoryPredictor(config, device, ranks.world, data.hellaswag))
-        s = run.check(s, origin, data, ranks)  # also turns off validation without data, and samples without a tokenizer
+        s = run.check(s, origin, data, ranks)  # also turns off any validation or sampling that cannot run
         stored = on_every_rank(ranks, origin.weights, s.seed)  # reads a saved model's weights; None for random ones
 
         # Nothing has been written until now
@@ -926,7 +926,7 @@ def main(argv: list[str] | None = None, from_python: bool = False) -> object:
             machine.reuse_freed_memory()  # only now, so that what loading needed has been given back
 
         # Train, and report. The job is the Run that gives the loop its batches, validates, samples and saves.
-        # With --inference_only 1 the loop takes no step, and with --chat 1 `finish` holds the conversation
+        # With --inference_only 1 the loop takes no step, and with --chat 1 the chat runs in `finish`
         job = run.Job(s, origin, data, folder, log, model)
         job.introduce()
         with job.running():  # a stop during a validation or a sample ends the `with` early

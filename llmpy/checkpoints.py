@@ -154,7 +154,7 @@ class Folder(ExitStack):
     def __init__(self, asked: Settings, ranks: Ranks, by_default: bool) -> None:
         """With `by_default`, training on the user's own data is saved even if no folder is named."""
         super().__init__()
-        name = "" if asked.output_dir.lower() == "none" else asked.output_dir
+        name = "" if asked.output_dir == "none" else asked.output_dir
         trains = (asked.input_text or asked.input_bin) and not (asked.inference_only or asked.num_iterations == 0)
         if by_default and trains and not (asked.output_dir or asked.resume):
             name = ranks.collect(f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}")[0]

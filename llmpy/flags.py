@@ -161,7 +161,7 @@ class Settings:
     profile_steps: range | None = _flag(_WINDOW, None, "A:B, to profile steps A to B, both included (default: none)")
     peak_tflops: float | None = _flag(_ABOVE_ZERO, None, "the device's, for the MFU (default: known or measured)")
     log_every: int = _flag(_SIZE, None, "steps between printed lines (default: a 25th of the run, at most 20)")
-    val_loss_every: int = _flag(_COUNT, None, "steps between validations; 0 for none (default: 250)")
+    val_loss_every: int = _flag(_COUNT, None, "steps between validations; 0 for none (default: 25 to 250)")
     val_max_steps: int = _flag(_SIZE, 20, "validate on this many first batches (default: 20, spread evenly)")
     sample_every: int = _flag(_COUNT, None, "steps between samples; 0 for none (default: one at the end)")
     prompt: str = _flag(str, "", "the text that a sample continues or answers; with --chat 1, the system message")

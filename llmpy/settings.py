@@ -65,7 +65,8 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
     elif s.epochs and rows:
         rows_left = round(s.epochs * rows, 6) - s.position  # as a float, 1.1 * 100 is above 110
         s.num_iterations = s.step + max(math.ceil(rows_left * T / s.total_batch_size), 0)
-    recipe(num_iterations=400 if tiny else 100, checkpoint_every=1000, val_loss_every=250)
+    recipe(num_iterations=400 if tiny else 100, checkpoint_every=1000)
+    recipe(val_loss_every=min(max(s.num_iterations // 10, 25), 250) if s.output_dir else 250)  # to find the best step
     recipe(sample_every=max(s.num_iterations, 1), log_every=min(max(s.num_iterations // 25, 1), 20))
     default(sample_tokens=ANSWER_TOKENS if s.chat or s.tokenizer == "bytes" or config.V <= tokenizer.BYTE_VOCAB else 64)
 
@@ -84,9 +85,7 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
     recipe(recompute=2 if saved_bytes > 1e9 and not (device.is_cuda or edits.to_block) else 0)  # cheap on a CPU
     recipe(zero_stage=int(muon and world > 1))  # divides Muon's work among the ranks
     default(overlap=int(ours["overlap"] and not edits.to_backward_pass - {"embedding_backward"}))
-    default(
-        dtype=flags.spelt(ours["dtype"]).replace("float32", "bfloat16" if device.capability >= (8, 0) else "float32")
-    )
+    default(dtype="bfloat16" if device.capability >= (8, 0) and flags.spelt(ours["dtype"]) == "float32" else None)
     default(loss_chunk=ours["loss_chunk"] * (16 if device.is_cuda else 1))
     default(**vars(flags.from_keywords(**ours)))  # an edited default gets the checks of its flag
     if s.memory_budget and "batch_size" not in s.given:

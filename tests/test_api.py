@@ -144,13 +144,13 @@ def test_mistakes_raise(call, message):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_a_model_with_another_vocabulary_loads_and_is_not_given_our_tokens(tokens, tmp_path, capsys):
+def test_a_model_with_another_vocabulary_loads_and_is_not_given_our_tokens(tokens, tmp_path):
     train(f"{tokens} --tokenizer gpt2 --num_iterations 1 --val_loss_every 0", tmp_path / "run")
     vocab = json.loads(hub.fetch("openai-community/gpt2", "vocab.json").read_bytes())
     (tmp_path / "run/step_000001/vocab.json").write_text(json.dumps(vocab | {"a": vocab["b"], "b": vocab["a"]}))
     assert llmpy.load(tmp_path / "run", device="cpu").tokenizer.encode("a").tolist() == [vocab["b"]]
-    assert llmpy.load(tmp_path / "run", device="cpu", tokenizer="gpt2").tokenizer.encode("a").tolist() == [vocab["a"]]
-    assert "a tokenizer of its own, and --tokenizer gpt2 takes its place" in capsys.readouterr().err
+    with pytest.raises(llmpy.UserError, match="a vocabulary of its own"):
+        llmpy.load(tmp_path / "run", device="cpu", tokenizer="gpt2")
 
 
 def process_state():

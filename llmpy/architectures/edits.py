@@ -255,7 +255,7 @@ def compare_edits(config: Config, stored: dict[str, Any], folder: str, strict: b
     trainer = "repeat the edits of {} in today's file" if is_older else "put back {} (after an upgrade, only its edits)"
     advice = {"train_gpt2.py": trainer, their_file: "give {} to --architecture"}
     fix = ", and ".join(advice.get(name, "put back {}").format(source / name) for name in sorted(changed))
-    fix = fix or ("use the code that made it, imports too" if then else "undo the edits, or start from random weights")
+    fix = fix or ("use the code that made it" if then else "undo the edits, or start from random weights")
 
     stock = {f"weight {name}": str(table[name]) for table in stock_shapes(config) for name in table}
     there, here = stock | then, stock | now

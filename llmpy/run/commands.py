@@ -125,7 +125,7 @@ def explain(asked: Settings) -> None:
         print(f"\n{command}")
     if measured := _measure(origin.config, s, device, world) if s.plan_measure else {}:
         print(f"\nmeasured peak of tensors: {size(max(measured.values()))}")
-    if s.output_dir.lower() in ("", "none"):
+    if s.output_dir in ("", "none"):
         print("\nwith --output_dir, this also writes plan.json and draws memory.png")
         return require_printed()
 

@@ -48,7 +48,6 @@ class Job(train_gpt2.Run):
         self.settings, self.model, self.tokenizer, self.window = s, model, origin.tokenizer, origin.window_after(s)
         self._origin, self._data, self._folder, self._log, self._ranks = origin, data, folder, log, model.ranks
         self.latest = s.step  # the latest step whose batches were handed out
-        self.was_stopped = False
         self._rows = s.total_batch_size // s.sequence_length  # in one step
         self._is_edited, self._kernel_times = bool(find_edits(model.config).parts), KernelTimes(model, log.limits)
         self._sampling: dict = s.sampling() | {"window": self.window}
@@ -112,7 +111,7 @@ class Job(train_gpt2.Run):
         s, log, kept = self.settings, self._log, self._folder.kept
         loss, step = kept["best"]
         if s.keep_best and step and not kept["comparable_after"] and loss > (log.validated.get(0) or math.inf):
-            console.warn("the val loss was lowest at step 0; use a lower --learning_rate, or a lower --val_loss_every")
+            console.warn("the val loss was lowest at step 0; use a lower --learning_rate, fewer steps or more data")
         elif s.keep_best and step:
             log.say(f"{'best':9}{run_folder.path_of(self._folder.path, step)}, with val loss {loss:.6f}")
         if kept["health"]["blown_up"]:

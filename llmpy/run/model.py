@@ -82,7 +82,7 @@ def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -
 
     file, saved, stored = source.stored.get("architecture_file"), source.stored.get("edits", {}), source.config
     if file and not asked.architecture and (resumed or source.stored["model_type"] not in ("gpt2", "llama")):
-        fix = f"give its path to --architecture. Its copy in {source.location}/source lacks any module it imports"
+        fix = f"give its path to --architecture. Its copy in {source.location}/source lacks the modules it imports"
         raise UserError(f"{source.location} needs {file}, and its code is never run unless you name it; {fix}")
     config = source.config = architectures.stored_config(stored, saved, asked.architecture, asked.config, bool(resumed))
     check_limits(config, "--config")
@@ -100,6 +100,8 @@ def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) ->
     if asked.tokenizer and not (resuming and asked.tokenizer not in BUILT_IN):
         given = load_tokenizer(asked.tokenizer, V)
         if own and own.files and own.key != given.key and not resuming:
+            if given.key == "gpt2" and own.key != "unknown" and not given.vocab.items() <= own.vocab.items():
+                raise UserError(f"{name} has a vocabulary of its own, and not GPT-2's; drop --tokenizer")
             warn(f"{name} has a tokenizer of its own, and --tokenizer {given.name} takes its place")
         chosen = own if own and own.key == given.key else given
     elif source:

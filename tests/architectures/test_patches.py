@@ -68,7 +68,7 @@ def logits(name, w, tokens, L=2, NH=2):
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_applies_and_trains(name, tokens, tmp_path):
-    options = f"{tokens} --num_iterations 60 --learning_rate 0.02 --output_dir run"
+    options = f"{tokens} --num_iterations 60 --learning_rate 0.02 --val_loss_every 250 --output_dir run"
     assert "warning" not in python(f"train_gpt2.py {options}", patched(tmp_path, name))
     first, last = metrics(tmp_path / "run", "val_loss")
     assert last < 0.6 * first

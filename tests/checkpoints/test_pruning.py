@@ -311,3 +311,14 @@ def test_a_run_names_its_best_checkpoint_when_the_newest_is_taken(tokens, tmp_pa
     shutil.rmtree(tmp_path / "run/step_000020")
     llmpy.load(tmp_path / "run", device="cpu")
     assert capsys.readouterr().err == ""
+
+
+def test_by_default_a_short_run_keeps_a_best_step_from_its_middle(tokens, tmp_path, monkeypatch):
+    real = inference.score
+
+    def score(model, data, *how):
+        return (1 + abs(int(model.t) - 25), 0, 0) if data.tokens == 500 else real(model, data, *how)
+
+    monkeypatch.setattr(inference, "score", score)
+    train(f"{tokens} --num_iterations 60", tmp_path / "run")
+    assert checkpoint_names(tmp_path / "run") == ["step_000025", "step_000060"]
