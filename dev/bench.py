@@ -3,6 +3,7 @@
 import argparse
 import re
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:4x64": "1.2x the speed",
         "d12:2x1024": "1.08x the speed, in 0.78x the memory",
         "smollm2:2x512": "1.1x transformers' speed, in 0.75x its memory",
+        "qwen2.5:1x1024": "transformers' speed, in 0.85x its memory",
         "distilgpt2:8x128:answers": "1.3x transformers' speed",
     },
     "bfloat16": {
@@ -27,8 +29,10 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
     },
 }
 _GPU_CASES = ["d12:16x1024", "smollm2:16x1024"]
-# The shapes of SmolLM2-135M-Instruct, a Llama, and of distilgpt2. As in the other cases, the weights are random.
-_PUBLISHED = {
+# The shapes of SmolLM2-135M, Qwen2.5-0.5B and distilgpt2. As in the other cases, the weights are random.
+_QWEN = {"model_type": "qwen2", "V": 151936, "maxT": 32768, "NKV": 2, "F": 4864, "rope_base": 1e6, "eps": 1e-6}
+_PUBLISHED: dict[str, tuple[tuple[int, int, int], dict[str, Any]]] = {
+    "qwen2.5": ((24, 14, 896), _QWEN),
     "smollm2": ((30, 9, 576), {"V": 49152, "maxT": 8192, "NKV": 3, "F": 1536, "rope_base": 100000.0}),
     "distilgpt2": ((6, 12, 768), {}),
 }
@@ -36,8 +40,8 @@ _PUBLISHED = {
 
 def workload(case: str, device: str, dtype: str = "") -> Workload:
     """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS, and then :answers for a masked loss. A preset has GPT-2's tokens."""
-    models = {name: (shape, dict[str, float]()) for name, shape in PRESETS.items()} | _PUBLISHED
-    match = re.fullmatch(rf"({'|'.join(models)}):(\d+)x(\d+)(?:x(\d+))?(:answers)?", case)
+    models = {name: (shape, dict[str, Any]()) for name, shape in PRESETS.items()} | _PUBLISHED
+    match = re.fullmatch(rf"({'|'.join(map(re.escape, models))}):(\d+)x(\d+)(?:x(\d+))?(:answers)?", case)
     if not match:
         fix = f"write MODEL:BxT, such as d12:4x64 or distilgpt2:8x128:answers. MODEL is one of {', '.join(models)}"
         raise SystemExit(f"error: {case} is not a case; {fix}")

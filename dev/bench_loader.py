@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", nargs="+", type=int, default=[1, 10])
     parser.add_argument("--folder", default=".", help="where the shards are written, and then deleted")
     args = parser.parse_args()
-    header = data.header(data.SHARD_MAGIC, 1, SHARD_TOKENS)
+    header = data.header(*data.SHARD_KINDS["<u2"], SHARD_TOKENS)
     block = np.random.default_rng(0).integers(50257, size=10**5).astype("<u2").tobytes()
     print(f"{BATCHES} shuffled batches of {B} x {T}. Peak before any data: {machine.peak_resident() / 1e6:.1f} MB\n")
     print("| Data, GB | Peak resident, MB | Tokens/s |\n|---|---|---|")

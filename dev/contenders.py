@@ -19,7 +19,8 @@ import torch
 import dist
 import train_gpt2
 from llmpy import data, flags, machine
-from llmpy.architectures import llama
+from llmpy.architectures.loading import config_class
+from llmpy.data import id_dtype
 from llmpy.settings import resolve
 from train_gpt2 import GPT2_VOCAB, Config
 
@@ -37,7 +38,8 @@ def text_like(*shape: int, V: int = GPT2_VOCAB, seed: int = 0) -> torch.Tensor:
 
 
 def write_shard(path: Path, count: int, V: int = GPT2_VOCAB) -> None:
-    path.write_bytes(data.header(data.SHARD_MAGIC, 1, count) + text_like(count, V=V).numpy().astype("<u2").tobytes())
+    tokens = text_like(count, V=V).numpy().astype(id_dtype(V))
+    path.write_bytes(data.header(*data.SHARD_KINDS[id_dtype(V)], count) + tokens.tobytes())
 
 
 def default_dtype(device: dist.Device) -> str:
@@ -66,7 +68,7 @@ class Workload:
     device: str = "cpu"
     micro_steps: int = 1
     dtype: str = ""  # for llm.py and for the rivals' autocast. Empty means the device's default
-    as_llama: dict[str, Any] = field(default_factory=dict)  # the other fields of Llama's Config. Empty for GPT-2
+    as_llama: dict[str, Any] = field(default_factory=dict)  # the other fields of a Llama's Config. Empty for GPT-2
     answers: bool = False  # padded conversations, in which a quarter of all the positions are scored
 
     @property
@@ -75,7 +77,8 @@ class Workload:
 
     @property
     def config(self) -> Config:
-        return (llama.Config if self.as_llama else Config)(self.L, self.NH, self.C, **self.as_llama)
+        cls = config_class("llama" if self.as_llama else "gpt2", self.as_llama)
+        return cls(self.L, self.NH, self.C, **self.as_llama)
 
     def batches(self, seed: int = 0) -> list[torch.Tensor]:
         return list(text_like(self.micro_steps, self.B, self.T + 1, V=self.config.V, seed=seed))

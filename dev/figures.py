@@ -1,6 +1,6 @@
 """Draws the pictures in docs/ from real runs, and rewrites its table of flags: python -m dev.figures [NAME...]
 
-`digests`, which runs only when it is named, declares the four files and llama.py, as they are now, to be shipped.
+`digests`, which runs only when it is named, declares the four files and Llama's two, as they are now, to be shipped.
 """
 
 import json

@@ -17,8 +17,8 @@ import train_gpt2
 from dev.probe import Probe
 from dist import UserError
 from llmpy import flags
-from llmpy.architectures import family, find_edits, tables
-from llmpy.architectures.definitions import LLAMA_FIELDS
+from llmpy.architectures import family, fields_in, find_edits, is_variant, tables
+from llmpy.architectures.edits import stock_fields
 from llmpy.architectures.loading import config_class, field_values
 from llmpy.run import find_model
 from llmpy.tokenizer import BYTE_VOCAB, Tokenizer
@@ -53,7 +53,7 @@ def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
     if "model" in asked.given:
         yield Case(partial(_trained, asked), f"the weights of {asked.model}, real text")
         return
-    cls = config_class(asked.architecture or "gpt2")
+    cls = config_class(asked.architecture or "gpt2", fields_in(asked.config))
     make = partial(_random, cls, field_values(cls, asked.config))
     shapes = [(Config(own[0], own[1], own[2], V=37), 2, own[3], 100)] if own else SHAPES
     for i, shape in enumerate(shapes):
@@ -95,7 +95,7 @@ def _random(
 
 def added_fields(config: Config) -> dict[str, Any]:
     """The fields that the shipped Config of this family does not have."""
-    stock = LLAMA_FIELDS if family(config) == "llama" else GPT2_FIELDS
+    stock = stock_fields(config)
     return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.name not in stock}
 
 
@@ -105,7 +105,9 @@ def _other_fields(config: Config) -> dict[str, Any]:
     floats = [x.name for x in dataclasses.fields(config) if x.type in (float, "float") or isinstance(x.default, float)]
     moved = {name: 0.75 * x + 0.125 for name, x in added.items() if name in floats and x is not None}
     moved |= {name: not x for name, x in added.items() if isinstance(x, bool)}
-    grouped = {"NKV": config.NH // 2 if config.NH % 2 == 0 else 1, "tied": False, "rope_base": 77.0, "eps": 0.01}
+    NKV = config.NH // 2 if config.NH % 2 == 0 else 1
+    grouped: dict[str, Any] = {"NKV": NKV, "tied": False, "rope_base": 77.0, "eps": 0.01}
+    grouped |= {"hs": 6, "rope_scaling": (8, 1, 4, 20)} if is_variant(config) else {}
     return moved | grouped if family(config) == "llama" else moved
 
 

@@ -151,7 +151,7 @@ def interrupt(scratch: Path, world: int, rounds: int, seed: int) -> Counter[str]
     dice, counts = random.Random(f"{seed}:{world}"), Counter[str]()
     for name, count in ("train", 900), ("val", 300):  # so little that the best checkpoint is not the last
         tokens = np.cumsum(np.random.default_rng(count).integers(1, 6, count)) % 200
-        header = data.header(data.SHARD_MAGIC, 1, count)
+        header = data.header(*data.SHARD_KINDS["<u2"], count)
         (scratch / f"{name}.bin").write_bytes(header + tokens.astype("<u2").tobytes())
     expected = _finish(scratch / f"alone_{world}", world)
     kinds = [kind for _ in range(0, rounds, len(KINDS)) for kind in dice.sample(KINDS, len(KINDS))][:rounds]

@@ -25,7 +25,7 @@ from dev.probe import watched
 from dist import Device, UserError
 from kernels import Kernels
 from llmpy import machine, twins
-from llmpy.architectures import family, find_edits, key_value_heads, llama, op_of
+from llmpy.architectures import family, find_edits, head_size, key_value_heads, llama, op_of
 from llmpy.console import warn
 from llmpy.report import Limits, Work, least_work
 from llmpy.twins.cases import TOLERANCE, Case, check, disagreement, guarded
@@ -101,7 +101,7 @@ def _interpreting() -> bool:
 
 def _obstacle(op: str, version: Version, device: Device, sizes: Sizes) -> str:
     """Why a version cannot be tried, if it cannot."""
-    name, hs = version.functions, sizes.config.C // sizes.config.NH
+    name, hs = version.functions, head_size(sizes.config)
     if name in ("flash (CPU)", "flash", "cuDNN", "efficient"):
         grouped = op == "grouped_attention"  # its checks have fewer key-value heads, whatever the timed size has
         can_run = name in attention_operators(device, sizes.dtype, hs, sizes.T, grouped)

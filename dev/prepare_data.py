@@ -2,12 +2,14 @@
 
 INPUT is a file, a folder or a glob of whatever --input_text takes; or one of tinyshakespeare, fineweb10B and
 fineweb-edu10B, which are downloaded. The first shard is for validation.
+--max_tokens takes only the start of the input. Then only the files of FineWeb that hold those tokens are downloaded.
 """
 
 import argparse
 import hashlib
 import itertools
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -21,7 +23,7 @@ import numpy as np
 from dist import UserError
 from llmpy import data, hub
 from llmpy.console import safe_printing, warn
-from llmpy.data import Files, Reading, Shard
+from llmpy.data import Files, Reading, Shard, id_dtype
 from llmpy.data.documents import Piece, read_pieces
 from llmpy.data.inputs import splits_in, without_copies
 from llmpy.data.tokens import tokenize
@@ -62,7 +64,7 @@ def _shakespeare(source: str | None, folder: Path, reading: Reading) -> Iterator
     yield True, last
 
 
-def _fineweb(repo: str) -> Iterator[Path]:
+def fineweb_files(repo: str) -> Iterator[Path]:
     """Each file is downloaded when its turn comes, into the hub's cache."""
     import huggingface_hub
 
@@ -74,7 +76,7 @@ def _fineweb(repo: str) -> Iterator[Path]:
     return (hub.fetch(repo, name, "dataset") for name in names)
 
 
-def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]]) -> dict[Path, int]:
+def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]], dtype: str) -> dict[Path, int]:
     """Fills each (path, capacity) in turn. They get their names only at the end, so a part is never taken for all."""
     arrays = iter(stream)
     tokens = next(arrays, None)
@@ -87,10 +89,10 @@ def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]
             with open(f"{path}.partial", "wb") as file:
                 file.seek(data.HEADER_BYTES)
                 while tokens is not None and (room := capacity - counts[path]):
-                    counts[path] += file.write(tokens[:room].astype("<u2").tobytes()) // 2
+                    counts[path] += file.write(tokens[:room].astype(dtype).tobytes()) // np.dtype(dtype).itemsize
                     tokens = tokens[room:] if len(tokens) > room else next(arrays, None)
                 file.seek(0)
-                file.write(data.header(data.SHARD_MAGIC, 1, counts[path]))
+                file.write(data.header(*data.SHARD_KINDS[dtype], counts[path]))
                 file.flush()
                 os.fsync(file.fileno())
         if not any("_train" in path.name for path in counts):
@@ -103,18 +105,29 @@ def write_shards(stream: Iterable[np.ndarray], shards: Iterable[tuple[Path, int]
     return counts
 
 
-def _tokens(files: Iterable[Path], tokenizer: Tokenizer, reading: Reading) -> Iterator[np.ndarray]:
-    yield from tokenize((piece for path in files for piece in read_pieces(path, reading)), tokenizer, reading)
+def _first(count: int | None, stream: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The first `count` tokens, or all of them. No more of the input is read than those need."""
+    for tokens in stream:
+        yield tokens[:count]
+        if count is not None and (count := count - len(tokens)) <= 0:
+            return
+
+
+def _tokens(
+    files: Iterable[Path], tokenizer: Tokenizer, reading: Reading, count: int | None = None
+) -> Iterator[np.ndarray]:
+    pieces = (piece for path in files for piece in read_pieces(path, reading))
+    yield from _first(count, tokenize(pieces, tokenizer, reading))
     for note in reading.warnings():
         warn(note)
 
 
-def _written(tokens: Iterable[np.ndarray], file: IO[bytes]) -> Shard:
+def _written(tokens: Iterable[np.ndarray], file: IO[bytes], dtype: str) -> Shard:
     """Adds the tokens to the end of a file."""
     start = file.tell()
     file.writelines(x.data for x in tokens)
     file.flush()
-    return Shard(Path(file.name), start, (file.tell() - start) // 2)
+    return Shard(Path(file.name), start, (file.tell() - start) // np.dtype(dtype).itemsize, dtype)
 
 
 def _divided(args: argparse.Namespace, tokenizer: Tokenizer, scratch: IO[bytes]) -> tuple[Shard, Iterator[np.ndarray]]:
@@ -125,9 +138,10 @@ def _divided(args: argparse.Namespace, tokenizer: Tokenizer, scratch: IO[bytes])
         raise UserError(f"{files.train[0]} holds chats, and a shard has no mask for answers; give it to --input_text")
     if files.val and args.val_tokens:
         raise UserError(f"{files.val[0]} gives the validation shard; drop --val_tokens")
-    whole = source = _written(_tokens(files.train, tokenizer, Reading(args)), scratch)
+    dtype = id_dtype(tokenizer.usable_size)
+    whole = source = _written(_tokens(files.train, tokenizer, Reading(args), args.max_tokens), scratch, dtype)
     if files.val:
-        source = _written(_tokens(files.val, tokenizer, Reading(args, for_validation=True)), scratch)
+        source = _written(_tokens(files.val, tokenizer, Reading(args, for_validation=True)), scratch, dtype)
         held, trained = range(source.count), range(whole.count)
     else:
         held = range(min(args.val_tokens or min(whole.count // 10, args.shard_tokens), whole.count))
@@ -138,7 +152,7 @@ def _divided(args: argparse.Namespace, tokenizer: Tokenizer, scratch: IO[bytes])
     kept, copies = without_copies(whole, trained, source, held, tokenizer, args.end_of_text)
     if copies:
         print(f"{copies:,} records are left out of validation, as they also occur in training")
-    return _written(kept, scratch), whole.blocks(trained)
+    return _written(kept, scratch, dtype), whole.blocks(trained)
 
 
 def _numbered(stem: Path, val_tokens: int, shard_tokens: int) -> Iterator[tuple[Path, int]]:
@@ -160,23 +174,26 @@ def _prepare(args: argparse.Namespace) -> None:
     if known and not args.end_of_text:
         raise UserError(f"{name} is written as llm.c writes it; for --end_of_text 0, give its files as INPUT")
     folder.mkdir(parents=True, exist_ok=True)
+    dtype = id_dtype(tokenizer.usable_size)
     if args.input == "tinyshakespeare":
         name, reading = "tiny_shakespeare", Reading(args)
         stream = tokenize(_shakespeare(args.source, folder, reading), tokenizer, reading)
         shards = [(folder / f"{name}_val.bin", args.val_tokens or 32768), (folder / f"{name}_train.bin", 10**8)]
-        counts = write_shards(stream, shards)
+        counts = write_shards(_first(args.max_tokens, stream), shards, dtype)
     elif known:
         if args.input_val_text:
             raise UserError(f"{name} is written as llm.c writes it; for --input_val_text, give its files as INPUT")
         repo, name = FINEWEB[name]
-        stream = _tokens(Files().find("--source", args.source or "") or _fineweb(repo), tokenizer, Reading(args))
-        counts = write_shards(stream, _numbered(folder / name, args.val_tokens or args.shard_tokens, args.shard_tokens))
+        files = Files().find("--source", args.source or "") or fineweb_files(repo)
+        stream = _tokens(files, tokenizer, Reading(args), args.max_tokens)
+        held = min(args.shard_tokens, args.max_tokens // 10) if args.max_tokens else args.shard_tokens
+        counts = write_shards(stream, _numbered(folder / name, args.val_tokens or held, args.shard_tokens), dtype)
     else:
         name = "text" if splits_in(name) else name  # only the last part of a shard's name may name a split
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".tokens") as scratch:
             val, train = _divided(args, tokenizer, scratch)
             stream = itertools.chain(val.blocks(range(val.count)), train)
-            counts = write_shards(stream, _numbered(folder / name, val.count, args.shard_tokens))
+            counts = write_shards(stream, _numbered(folder / name, val.count, args.shard_tokens), dtype)
     if not beside.exists():
         beside.mkdir()
         for file, content in tokenizer.checkpoint_files().items():
@@ -190,6 +207,13 @@ def _prepare(args: argparse.Namespace) -> None:
     print(*patterns)
 
 
+def _count(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\d\d?)?)([KMB]?)", text.upper())
+    if not match or (count := round(float(match[1]) * 1000 ** " KMB".index(match[2] or " "))) < 10:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid; give 10 tokens or more, as in 500000, 100M or 2B")
+    return count
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("input")
@@ -201,6 +225,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--input_val_text", default="", help="for the validation shard, in place of INPUT's start")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
     parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else a tenth)")
+    parser.add_argument("--max_tokens", type=_count, help="such as 100M, with the validation shard (default: all)")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--text_field", default="text", help="the field or column that holds a record's text")
     parser.add_argument("--text_template", default="", help="joins several fields, as in '{question}\\n{answer}'")

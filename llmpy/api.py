@@ -107,7 +107,7 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
 
 
 def export(model: Model | str | os.PathLike[str], folder: str | os.PathLike[str], **flags: object) -> Path:
-    """Writes a model, or whatever --model takes, into a new folder. Every rank of a model must call it."""
+    """Writes a model, or whatever --model takes, into a new folder or NAME.gguf. Every rank must call it."""
     path = Path(folder).expanduser()
     if not isinstance(model, Model):
         run.export_named(from_keywords(model=model, export=path, **flags))
@@ -139,7 +139,7 @@ def generate(model: Model, prompt: str = "", count: int = 64, *, stop_at_end: bo
     return inference.continue_text(model, tokenizer, prompt, count, ends_it=ends_it, **how)
 
 
-def chat(model: Model, messages: list[dict[str, Any]], count: int = ANSWER_TOKENS, **how: Any) -> str:
+def chat(model: Model, messages: list[Any], count: int = ANSWER_TOKENS, *, tools: Any = None, **how: Any) -> str:
     """The next answer, of at most `count` tokens, to messages such as [{"role": "user", "content": "Hello"}]."""
     tokenizer, how = _sampling(model, count, how)
     if not (messages and isinstance(messages, list | tuple) and all(isinstance(x, dict) for x in messages)):
@@ -147,7 +147,10 @@ def chat(model: Model, messages: list[dict[str, Any]], count: int = ANSWER_TOKEN
     turns = [data.read_turn(message, f"message {i}") for i, message in enumerate(messages, 1)]
     if turns[-1].role == "assistant":
         raise UserError("the last message is the assistant's, so there is nothing to answer; add a user's message")
-    return inference.answer(model, inference.template_for_chat(tokenizer, model.config.V), turns, count, **how)
+    template = inference.template_for_chat(tokenizer, model.config.V)
+    if tools and not template.reads("tools"):
+        raise UserError("this model's chat template cannot write tools; describe them in a system message")
+    return inference.answer(model, template, turns, count, tools=data.read_tools(tools, "llmpy.chat"), **how)
 
 
 def import_transformers() -> ModuleType:

@@ -18,11 +18,11 @@ import torch
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy.architectures import fields_in
+from llmpy.architectures import SHIPPED, fields_in
 from llmpy.tokenizer import MAX_VOCAB
 from train_gpt2 import Model, Schedule
 
-LIMITS = {"L": 1024, "NH": 1024, "C": 32768, "V": MAX_VOCAB, "maxT": 1 << 20, "F": 1 << 19}  # of a model's shape
+LIMITS = {"L": 1024, "NH": 1024, "C": 32768, "V": MAX_VOCAB, "maxT": 1 << 20, "F": 1 << 19, "hs": 32768}  # of a shape
 KERNEL_CHOICES = ("auto", "fused", "plain")  # any other value of --kernels is a file
 SEED = 42
 DATA_PATHS = ["input_bin", "input_val_bin", "input_text", "input_val_text", "hellaswag"]
@@ -65,7 +65,7 @@ _SHARE = _checked(float, lambda x: 0 < x <= 1, "a number above 0, and at most 1"
 _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
 _KERNELS = _checked(_PATH, lambda s: s in KERNEL_CHOICES or os.path.isfile(s), "auto, fused, plain or a file's path")
-_ARCHITECTURE = _checked(_PATH, lambda s: s in ("gpt2", "llama") or os.path.isfile(s), "gpt2, llama or a file's path")
+_ARCHITECTURE = _checked(_PATH, lambda s: s in SHIPPED or os.path.isfile(s), f"{', '.join(SHIPPED)} or a file's path")
 _FIELDS = _checked(str, lambda s: not s or fields_in(s), "NAME=VALUE,NAME=VALUE, with each name once")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
@@ -83,7 +83,7 @@ class Settings:
 
     model: str = _flag(_PATH, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
         "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin; nanoGPT's ckpt.pt")
-    architecture: str = _flag(_ARCHITECTURE, None, "gpt2, llama, or a file (default: --model's, or gpt2)")
+    architecture: str = _flag(_ARCHITECTURE, None, f"{', '.join(SHIPPED)}, or a file (default: --model's, or gpt2)")
     config: str = _flag(_FIELDS, "", "sets fields of the architecture's Config, as in NKV=2,tied=0")
     n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
     n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")
@@ -134,7 +134,8 @@ class Settings:
     overlap: int = _flag(_SWITCH, None, "reduce a block's gradient while the next computes; 0 for afterwards")
     timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for another rank before it ends the job")
 
-    loss_chunk: int = _flag(_COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA)")
+    loss_chunk: int = _flag(_COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA; "
+        "half of that above 65,536 tokens in the vocabulary, and a quarter above 131,072)")
     recompute: int = _flag([0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the "
         "block (default: 0; without CUDA, 2 once activations pass 1 GB)")
     zero_stage: int = _flag(_SWITCH, None, "1: shard the optimizer's state (default: 1 only with Muon on ranks)")
@@ -154,7 +155,7 @@ class Settings:
     tensorboard: int = _flag(_SWITCH, 0, "also write the metrics for TensorBoard, in --output_dir")
     resume: int = _flag(_SWITCH, 0, "continue from the newest undamaged checkpoint in --output_dir, if there is one")
     write_tensors: int = _flag(_SWITCH, 0, "before training, write llm.c's model, tokenizer and debug-state files")
-    export: str = _flag(_PATH, "", "do not train: write --model into this new folder, for other programs")
+    export: str = _flag(_PATH, "", "do not train: write --model into this new folder, or NAME.gguf for llama.cpp")
     inference_only: int = _flag(_SWITCH, 0, "do not train: sample, or score the data or --hellaswag that is given")
     chat: int = _flag(_SWITCH, 0, "do not train: answer each line of the standard input, until the input ends")
     hellaswag: str = _flag(_PATH, "", "HellaSwag's JSON Lines or Parquet file, to score at each validation")

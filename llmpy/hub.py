@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from dist import UserError
@@ -30,7 +31,7 @@ def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool 
     """A local path to a file of `repo`, a folder or a hub id. Unless `prefer_cache`, it is of the newest revision."""
     if Path(repo).is_dir():
         if not os.path.lexists(Path(repo) / name):
-            raise FileIsAbsent(f"the folder {repo} has no {name}; give the folder or the file of one checkpoint")
+            raise FileIsAbsent(f"the folder {repo} has no {name}; copy or download that file again")
         return Path(repo) / name
 
     import huggingface_hub  # slow to import, and most runs never need it
@@ -44,10 +45,21 @@ def fetch(repo: str, name: str, repo_type: str = "model", *, prefer_cache: bool 
         status = next((x.status_code for x in responses if x is not None), 0)
         fix = "check the network, and that the hub's cache has room (HF_HOME says where that is)"
         if status in (401, 403, 404):
-            fix = "check the name. If it is private or gated, ask for access on its page, and log in with hf auth login"
+            gated = ". If it is private or gated, ask for access on its page, and log in with hf auth login"
+            fix = "check the name" + (gated if "/" in repo else "")  # a private or gated name has an owner
         reason = f"it answers {status}" if status else " ".join(str(error).split())
         kind = FileIsAbsent if status == 404 or is_known else UserError
         raise kind(f"cannot download {name} of {repo} from the Hugging Face hub ({reason}); {fix}") from error
+
+
+def list_files(repo: str) -> list[str]:
+    """The visible files of a folder or a hub id, for a message. Empty if the hub does not answer."""
+    import huggingface_hub
+
+    with suppress(Exception):
+        names = os.listdir(repo) if Path(repo).is_dir() else huggingface_hub.list_repo_files(repo)
+        return sorted(name for name in names if not name.startswith("."))
+    return []
 
 
 def fetch_existing(repo: str, names: list[str], first_only: bool = False) -> tuple[dict[str, Path], str]:

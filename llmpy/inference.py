@@ -110,7 +110,7 @@ class _Cache:
 
     def __init__(self, model: Model, window: int) -> None:
         config, store = model.config, model.store
-        shape = config.L, 2, architectures.key_value_heads(config), window, config.C // config.NH
+        shape = config.L, 2, architectures.key_value_heads(config), window, architectures.head_size(config)
         self._kv = torch.empty(shape, dtype=store.dtype, device=store.device.where)
         self._block = 0
         self.length = 0
@@ -144,8 +144,9 @@ class _Cache:
             return k
         if hasattr(k, "grouped_attention_forward"):
             k = k.replace(grouped_attention_forward=self.grouped_attention_forward)
-        rope = vars(k)["rope_forward"]
-        return k.replace(rope_forward=lambda *arguments: rope(*arguments, start=self.length))
+        name = "scaled_rope_forward" if architectures.is_variant(model.config) else "rope_forward"
+        rope = vars(k)[name]
+        return k.replace(**{name: lambda *arguments: rope(*arguments, start=self.length)})
 
 
 @dataclass
@@ -261,12 +262,14 @@ def template_for_chat(tokenizer: Tokenizer, V: int) -> ChatTemplate:
     return template
 
 
-def answer(model: Model, template: ChatTemplate, turns: list[Turn], count: int, show: Any = None, **how: Any) -> str:
+def answer(
+    model: Model, template: ChatTemplate, turns: list[Turn], count: int, show: Any = None, tools: Any = None, **how: Any
+) -> str:
     """The next answer, of at most `count` tokens. `show` receives each new piece of its text."""
     tokenizer, window, tokens, text = template.tokenizer, how["window"], list[int](), ""
     system = turns[:1] if turns[0].role == "system" else []
     starts = [len(system)] + [i for i, turn in enumerate(turns) if turn.role == "user" and i > len(system)]
-    if (length := len(template.prompt(system + turns[starts[-1] :]))) > window:
+    if (length := len(template.prompt(system + turns[starts[-1] :], tools))) > window:
         warn(f"the model sees only the last {window} of the {length} tokens of this question")
 
     def take(token: int) -> bool:
@@ -282,7 +285,7 @@ def answer(model: Model, template: ChatTemplate, turns: list[Turn], count: int, 
     how["seed"] = (how["seed"] + len(turns) - 1) % 2**32  # new random numbers for each turn
     how |= {"vocab": min(model.config.V, tokenizer.size), "ends_it": take}
     for start in starts:  # each time that the window is full, the oldest question is dropped with its answer
-        prompt, left = template.prompt(system + turns[start:]) + tokens, count - len(tokens)
+        prompt, left = template.prompt(system + turns[start:], tools) + tokens, count - len(tokens)
         room = left if start == starts[-1] else min(left, window + 1 - len(prompt))
         if room > 0 and len(next_tokens(model, prompt, room, **how)) < room:
             return text

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dist import Device
-from llmpy.architectures import head_name, tables
+from llmpy.architectures import head_name, head_size, tables
 from llmpy.flags import Settings
 from llmpy.twins import fused
 from train_gpt2 import Config, Layout
@@ -89,7 +89,8 @@ def flops_per_token(config: Config, T: int, scored: float = 1) -> int:
     """6 for each parameter, plus 6·L·C·T for attention, as llm.c counts. A fraction `scored` goes through the head."""
     only_looked_up = 0 if head_name(config) == "wte" else config.V * config.C  # wte, if the head does not use it
     skipped = round((1 - scored) * config.V * config.C)
-    return 6 * (count_parameters(config) - only_looked_up - skipped) + 6 * config.L * config.C * T
+    attention = config.L * config.NH * head_size(config) * T  # NH * hs is usually C
+    return 6 * (count_parameters(config) - only_looked_up - skipped + attention)
 
 
 def muon_flops(config: Config, layouts: list[Layout]) -> int:

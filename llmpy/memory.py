@@ -197,7 +197,8 @@ class MemoryPredictor:
         if s.sample_every or s.chat:
             prompt = config.maxT if s.chat else len(s.prompt.encode(errors="replace")) + s.sequence_length * s.chats
             T = min(prompt + s.sample_tokens, config.maxT)
-            yield 1, T, min(T, 64), 2 * config.L * T * architectures.key_value_heads(config) * config.C // config.NH
+            channels = architectures.key_value_heads(config) * architectures.head_size(config)
+            yield 1, T, min(T, 64), 2 * config.L * T * channels
 
     def moved(self, s: Settings) -> tuple[int, int]:
         *blocks, _ = self.layouts(s)

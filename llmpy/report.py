@@ -25,7 +25,7 @@ import kernels
 import train_gpt2
 from dist import Ranks, UserError
 from llmpy import flags, machine, run_folder
-from llmpy.architectures import find_edits, functions_of, llama, op_of
+from llmpy.architectures import find_edits, functions_of, is_variant, llama, llama_variants, op_of
 from llmpy.console import first_of, printable, warn
 from llmpy.data import Conversations, Files, Inputs
 from llmpy.flags import Settings
@@ -64,6 +64,9 @@ def _model_lines(s: Settings, model: Model) -> dict[str, str]:
         lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {command}"
     if "Run in train_gpt2.py" in edited:
         warn("the command line uses only `step` of the edited Run; its other methods are in llmpy/run/job.py")
+    replaced = [x for x in edited if re.fullmatch(r"(parameter_shapes|block_\w+|rope_\w+|_rotate) in llama.py", x)]
+    if replaced and is_variant(config):
+        warn(f"your edit to {replaced[0]} does not run, as this model has the block of llama_variants.py; edit that")
     if "classifier" in edited:
         warn("every loss, in validation too, is the edited classifier's, so it cannot be compared with another run's")
     if s.num_iterations and s.optimizer == "muon":
@@ -79,13 +82,14 @@ def _data_lines(s: Settings, data: Inputs, tokenizer: Tokenizer, world: int) -> 
     """What was understood of the files."""
     lines, train, val, rows, T = {}, data.train, data.val, data.train or data.val, s.sequence_length
     if train:
-        unit, n, taken = "conversations" if s.chats else "tokens", s.micro_steps(world), 0
+        is_split = isinstance(train, Conversations) and train.index[:, 4].any()
+        unit, n, taken = "rows" if is_split else "conversations" if s.chats else "tokens", s.micro_steps(world), 0
         trained, held = (0 if not x else x.rows if s.chats else x.tokens for x in (train, val))
         lines["data"] = f"{s.data_name}: {trained:,} {unit}, {held:,} for validation"
         if val and (taken := len(s.validation_rows(val.rows))) < val.rows:
             how = "a validation takes {:,}, evenly spread" if s.spread else "--val_max_steps takes the first {:,}"
             lines["data"] += ", of which " + how.format(taken if s.chats else taken * T)
-        shape = f"{s.batch_size} {'conversations of up to' if s.chats else 'x'} {T} tokens"
+        shape = f"{s.batch_size} {f'{unit} of up to' if s.chats else 'x'} {T} tokens"
         lines["batch"] = f"{shape} x {n} micro-batch{'es' * (n > 1)} on each rank"
     if rows:
         tail = ". The end of the training data is for validation" if train and val and not data.files.val else ""
@@ -100,6 +104,8 @@ def _data_lines(s: Settings, data: Inputs, tokenizer: Tokenizer, world: int) -> 
         origin = "the model's own" if data.template.is_own else "from the flag" if s.text_template else "the default"
         lines["chats"] = f"{rows.n_targets:,} of {rows.tokens:,} tokens are scored, shown below in [[ ]]; "
         lines["chats"] += f"the template is {origin}"
+        if more := int(rows.index[:, 4].sum()):
+            lines["chats"] += f". It rewrites earlier turns, so {rows.rows - more:,} chats make {rows.rows:,} rows"
         lines["example"] = _example(rows, tokenizer)
     if isinstance(tokenizer, HFTokenizer):
         before, after = (tokenizer.decode(ids) or "nothing" for ids in tokenizer.around_a_document())
@@ -291,6 +297,8 @@ _FORMULAS: dict[str, Callable[..., Work]] = {
     "rmsnorm_backward": lambda d, r, x, *_: _work(9 + (r is not None), x, x, d, r),
     "rope_forward": lambda x, *_: _work(3, x, x),
     "rope_backward": lambda d, *_: _work(3, d, d),
+    "scaled_rope_forward": lambda x, *_: _work(3, x, x),
+    "scaled_rope_backward": lambda d, *_: _work(3, d, d),
     "grouped_attention_forward": lambda q, k, v, B, *_: _work(2 * len(q) // B, q, q, k, v),
     "grouped_attention_backward": lambda d, q, k, v, out, lse, B, *_: _work(5 * len(d) // B, d, out, *[q, k, v] * 2),
     "repeat_kv_forward": lambda q, k, v, *_: _work(0, q, k, v, q, q, q),
@@ -303,7 +311,7 @@ _FORMULAS: dict[str, Callable[..., Work]] = {
 def least_work(name: str, *args: Any, **kwargs: Any) -> Work:
     """Of one call of a shipped kernel. No value is read, so this does not wait for the device."""
     if kwargs:  # puts them in order, and leaves out the keyword-only ones
-        args = inspect.signature(getattr(llama, name, None) or getattr(kernels, name)).bind(*args, **kwargs).args
+        args = inspect.signature((vars(llama_variants) | vars(llama) | vars(kernels))[name]).bind(*args, **kwargs).args
     return _FORMULAS[name](*args)
 
 

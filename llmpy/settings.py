@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from dist import Device, UserError
 from llmpy import flags, tokenizer
-from llmpy.architectures import family, find_edits, users_file
+from llmpy.architectures import family, find_edits, model_type, users_file
 from llmpy.flags import Settings
 from train_gpt2 import GPT2_VOCAB, Config
 
@@ -35,7 +35,9 @@ def tokenizer_for(V: int) -> str:
 
 def sequence_length(asked: Settings, config: Config) -> int:
     if (asked.sequence_length or 0) > config.maxT:
-        raise UserError(f"--sequence_length is longer than the model's context; use {config.maxT} or less")
+        can_grow = asked.model in PRESETS or family(config) == "llama"  # a GPT-2 has learned a vector for each position
+        fix = f", or lengthen the context with --config maxT={asked.sequence_length}" if can_grow else ""
+        raise UserError(f"--sequence_length is longer than the model's context; use {config.maxT} or less{fix}")
     return asked.sequence_length or min(32 if asked.model == "tiny" else 64, config.maxT)
 
 
@@ -55,7 +57,7 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
 
     tiny, from_scratch = s.model == "tiny", s.model in PRESETS
     T = s.sequence_length = sequence_length(asked, config)
-    default(n_layer=config.L, n_head=config.NH, n_embd=config.C, architecture=users_file(config) or family(config))
+    default(n_layer=config.L, n_head=config.NH, n_embd=config.C, architecture=users_file(config) or model_type(config))
     default(tokenizer=tokenizer_for(config.V), loss_on="answers" if s.chats else "all", batch_size=24 if tiny else 4)
     default(total_batch_size=s.batch_size * T * world, optimizer=ours["optimizer"], offload_dir=s.output_dir or ".")
     if s.inference_only:
@@ -86,7 +88,8 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
     recipe(zero_stage=int(muon and world > 1))  # divides Muon's work among the ranks
     default(overlap=int(ours["overlap"] and not edits.to_backward_pass - {"embedding_backward"}))
     default(dtype="bfloat16" if device.capability >= (8, 0) and flags.spelt(ours["dtype"]) == "float32" else None)
-    default(loss_chunk=ours["loss_chunk"] * (16 if device.is_cuda else 1))
+    halvings = max(math.ceil(math.log2(config.V)) - 16, 0)  # so that a large vocabulary needs no more room for logits
+    default(loss_chunk=math.ceil(ours["loss_chunk"] * (16 if device.is_cuda else 1) / 2**halvings))
     default(**vars(flags.from_keywords(**ours)))  # an edited default gets the checks of its flag
     if s.memory_budget and "batch_size" not in s.given:
         s.batch_size = 1  # divides any batch, until the planner has chosen

@@ -13,6 +13,7 @@ from train_gpt2 import Config, Shapes, Tensors
 # The functions of train_gpt2.py that a file may replace
 DEFINITIONS = [name for name in vars(train_gpt2.Architecture()) if name != "new_kernels"]
 LLAMA_FIELDS = ("L", "NH", "C", "V", "maxT", "NKV", "F", "tied", "rope_base", "eps")
+VARIANT_FIELDS = ("model_type", "hs", "rope_scaling")  # those that llama_variants.py adds
 _KERNEL_ENDINGS = ("_forward", "_backward", "head", "classifier", "sum_of_squares", "adamw", "muon")
 Module = dict[str, Any]  # its globals
 
@@ -74,19 +75,32 @@ def tables(config: Config) -> list[Shapes]:
 
 
 def family(config: Config) -> str:
-    """The shipped architecture that this model is compared with and is stored as: llama if it has Llama's fields."""
+    """Returns "llama" if the model has Llama's fields, as its variants do too, and otherwise "gpt2"."""
     return "llama" if files_of(config) and all(hasattr(config, name) for name in LLAMA_FIELDS) else "gpt2"
 
 
+def is_variant(config: Config) -> bool:
+    return family(config) == "llama" and all(hasattr(config, name) for name in VARIANT_FIELDS)
+
+
+def model_type(config: Config) -> str:
+    """The shipped architecture that this model is compared with and is stored as, by transformers' name for it."""
+    return vars(config)["model_type"] if is_variant(config) else family(config)
+
+
 def users_file(config: Config) -> str:
-    """The path of the architecture's file. Empty for the two that are shipped."""
+    """The path of the architecture's file. Empty for those that are shipped."""
     module = (files_of(config) or [{}])[-1]
-    return "" if module.get("__name__") == "llmpy.architectures.llama" else module.get("__file__", "")
+    return "" if module.get("__name__", "").startswith("llmpy.architectures.") else module.get("__file__", "")
 
 
 def head_name(config: Config) -> str:
     """The name of the head's matrix, in the shipped architectures."""
     return "headw" if family(config) == "llama" and not vars(config)["tied"] else "wte"
+
+
+def head_size(config: Config) -> int:
+    return vars(config)["hs"] if is_variant(config) else config.C // config.NH
 
 
 def key_value_heads(config: Config) -> int:

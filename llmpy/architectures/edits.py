@@ -22,7 +22,7 @@ import dist
 import kernels
 import profile_utils
 import train_gpt2
-from llmpy.architectures import definitions, llama
+from llmpy.architectures import definitions, llama, llama_variants
 from llmpy.architectures.definitions import DEFINITIONS, LLAMA_FIELDS, Module, family, files_of, homes, users_file
 from llmpy.console import warn
 from train_gpt2 import Config, Shapes
@@ -114,7 +114,7 @@ def follow(module: Module, name: str, found: Found) -> None:
 
 
 FILES = {"kernels.py": kernels, "dist.py": dist, "profile_utils.py": profile_utils, "train_gpt2.py": train_gpt2}
-FILES["llama.py"] = llama
+FILES |= {"llama.py": llama, "llama_variants.py": llama_variants}
 record(*map(vars, FILES.values()))
 SHIPPED = Path(__file__).with_name("shipped.json")  # written by python -m dev.figures digests: see docs/contributing.md
 _RECORD = json.loads(SHIPPED.read_bytes())
@@ -159,13 +159,28 @@ def functions_of(k: object) -> dict[str, Callable[..., Any]]:
     return {name: x for name, x in vars(k).items() if name[0] != "_" and callable(x) and not isinstance(x, type)}
 
 
+def stock_files(config: Config) -> dict[str, Any]:
+    """The shipped files that this model is made of. A later one replaces the functions of an earlier one."""
+    unused = {"llama.py": family(config) != "llama", "llama_variants.py": not definitions.is_variant(config)}
+    return {file: module for file, module in FILES.items() if not unused.get(file)}
+
+
+def stock_fields(config: Config) -> list[str]:
+    """The fields of the shipped Config that this model is compared with."""
+    shipped = LLAMA_FIELDS if family(config) == "llama" else LLAMA_FIELDS[:5]
+    return [*shipped, *(definitions.VARIANT_FIELDS if definitions.is_variant(config) else [])]
+
+
 def stock_shapes(config: Config) -> tuple[Shapes, Shapes]:
     """The shipped block table and outer table. Other projects' files hold these, whatever a reader edits."""
     C, block = config.C, Shapes()
     if family(config) == "llama":
-        F, shared = vars(config)["F"], vars(config)["NKV"] * C // config.NH
-        rows = {"qw": C, "kw": shared, "vw": shared, "attprojw": C, "gatew": F, "upw": F}
-        block = {name: (n, C) for name, n in rows.items()} | {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
+        F, hs, kind = vars(config)["F"], definitions.head_size(config), definitions.model_type(config)
+        Q, KV = config.NH * hs, vars(config)["NKV"] * hs
+        block = {"qw": (Q, C), "kw": (KV, C), "vw": (KV, C), "attprojw": (C, Q), "gatew": (F, C), "upw": (F, C)}
+        block |= {"fcprojw": (C, F), "ln1w": (C,), "ln2w": (C,)}
+        block |= {"qb": (Q,), "kb": (KV,), "vb": (KV,)} if kind == "qwen2" else {}
+        block |= {"qnormw": (hs,), "knormw": (hs,)} if kind == "qwen3" else {}
         return block, {"wte": (config.Vp, C), "lnfw": (C,), definitions.head_name(config): (config.Vp, C)}
     layers = {"ln1": (C,), "qkv": (3 * C, C), "attproj": (C, C), "ln2": (C,), "fc": (4 * C, C), "fcproj": (C, 4 * C)}
     for name, shape in layers.items():  # in llm.c's order
@@ -180,7 +195,7 @@ def _changes_to_shape(config: Config) -> dict[str, str]:
     for name in dict.fromkeys(name for table in ours + stock for name in table):
         if (shapes := [table.get(name) for table in ours]) != [table.get(name) for table in stock]:
             parts[f"weight {name}"] = ", ".join(dict.fromkeys(str(x) for x in shapes if x is not None)) or "absent"
-    known = {"Vp", "outer", "arch", *(LLAMA_FIELDS if family(config) == "llama" else LLAMA_FIELDS[:5])}
+    known = {"Vp", "outer", "arch", *stock_fields(config)}
     for name in [name for name in dir(config) if name[:2] != "__" and name not in known]:
         method = f"<{of_object(getattr(type(config), name, None)).digest}>"
         parts[f"Config.{name}"] = repr(getattr(config, name)) if name in config.__dataclass_fields__ else method
@@ -207,13 +222,15 @@ def find_edits(config: Config, k: kernels.Kernels | None = None) -> Edits:
     functions, parts = functions_in_use(config), dict[str, str]()
     for name, found in functions.items():
         digests = {x.digest for x in found.values()} or {name}
-        file = "train_gpt2.py" if name in vars(train_gpt2) else "kernels.py"
-        if not digests <= _STOCK["llama.py" if family(config) == "llama" and name in vars(llama) else file]:
+        having = [file for file, module in stock_files(config).items() if name in vars(module)]
+        if not digests <= _STOCK[having[-1] if having else "kernels.py"]:
             parts[name] = digest(sorted(digests.difference(*_STOCK.values())))  # an upgrade leaves this as it is
 
     # Every other statement of the shipped files
     files = {Path(users_file(config)).name: files_of(config)[-1]["__source__"]} if users_file(config) else {}
-    for file, module in [(file, vars(x)) for file, x in FILES.items() if x is not llama or files_of(config)]:
+    mentioned = {path for found in functions.values() for path, _ in found}
+    in_use = stock_files(config) | {file: x for file, x in FILES.items() if x.__file__ in mentioned}
+    for file, module in [(file, vars(x)) for file, x in in_use.items()]:
         known = statements(module["__source__"])
         assigned = {name: "assigned" for name in known if module.get(name) is not module["__defined__"].get(name)}
         if edited := {name: x.digest for name, x in known.items() if x.digest not in _STOCK[file]}:

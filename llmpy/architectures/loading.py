@@ -5,34 +5,42 @@ import dataclasses
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dist import UserError
-from llmpy.architectures import llama
-from llmpy.architectures.definitions import LLAMA_FIELDS, FunctionsIn, Module, family, files_of, users_file
-from llmpy.architectures.edits import FILES, Found, digest, follow, functions_in_use, record, statements
+from llmpy.architectures import definitions, llama, llama_variants
+from llmpy.architectures.definitions import LLAMA_FIELDS, VARIANT_FIELDS, FunctionsIn, Module, files_of, users_file
+from llmpy.architectures.edits import FILES, Found, digest, follow, functions_in_use, record, statements, stock_fields
 from llmpy.console import warn
 from train_gpt2 import Config
 
+SHIPPED = ("gpt2", *llama_variants.MODEL_TYPES)  # any other value of --architecture is a file
 _AS_IMPORTED = {file: module.__source__ for file, module in FILES.items()}
 _COPIED_AT_IMPORT = ("WEIGHT_DECAY", "GRAD_CLIP", "BETA2", "GPT2_VOCAB", "join", "stop_requests", "fixed_order")
 _READERS: dict[str, Any] = {"int": int, "float": float, "str": lambda text: text.strip("'\"")}
 _READERS["bool"] = lambda text: {"0": False, "1": True, "false": False, "true": True}[text.lower()]
 
 
-def config_class(architecture: str) -> type[Config]:
-    """An architecture's file is read anew at each call. Python reads our own files once, so they must not change."""
+def config_class(architecture: str, fields: Iterable[str] = ()) -> type[Config]:
+    """An architecture's file is read anew at each call. Python reads our own files once, so they must not change.
+
+    `fields` are the names that will be set. A Llama that needs one of llama_variants.py gets the Config of that file.
+    """
     for file, ours in FILES.items():
         if Path(str(ours.__file__)).read_bytes() != _AS_IMPORTED[file]:
             raise UserError(f"{file} has changed since it was imported, so its old text would run; start Python again")
         for name, x in ours.__defined__.items():
             if vars(ours).get(name) is not x and (isinstance(x, type) or name in _COPIED_AT_IMPORT):
                 raise UserError(f"{name} has been assigned, but the run would use the original; edit {file} instead")
-    if architecture in ("gpt2", "llama"):
+    if architecture == "gpt2" or (architecture == "llama" and not set(fields) & set(VARIANT_FIELDS)):
         return Config if architecture == "gpt2" else llama.Config
+    if architecture in SHIPPED:
+        default = [("model_type", str, dataclasses.field(default=architecture))]
+        return dataclasses.make_dataclass("Config", default, bases=(llama_variants.Config,), frozen=True)
     module = _run(Path(architecture).absolute())
     theirs = module.get("Config", Config)
     if not (isinstance(theirs, type) and issubclass(theirs, Config) and "__dataclass_fields__" in vars(theirs)):
@@ -49,7 +57,7 @@ def _run(path: Path) -> Module:
     """Its imports find our four files, and the user's modules and packages in its folder, which are read anew too."""
     module = ModuleType(f"llmpy_architecture_{digest(path.read_bytes())}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    four = {Path(file).stem: x for file, x in FILES.items() if x is not llama}
+    four = {Path(file).stem: x for file, x in FILES.items() if not file.startswith("llama")}
     beside = {x.stem for x in path.parent.glob("*.py")} | {x.parent.name for x in path.parent.glob("*/__init__.py")}
     beside = (beside | four.keys()) - {"llmpy", *sys.stdlib_module_names}
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in beside}
@@ -93,27 +101,34 @@ def field_values(cls: type[Config], text: str) -> dict[str, Any]:
 
 def scratch_config(shape: dict[str, int], architecture: str, fields: str) -> Config:
     """The config of a model that starts from random weights. `shape` has the preset's fields."""
-    cls = config_class(architecture or "gpt2")
+    cls = config_class(architecture or "gpt2", fields_in(fields))
     return check_definitions(cls(**shape | field_values(cls, fields)))
 
 
 def stored_config(stored: Config, saved: dict[str, str], architecture: str, fields: str, resuming: bool) -> Config:
     """The config for a stored model, whose files give the shape `stored` and the edits `saved`."""
-    cls, kind = config_class(architecture or family(stored)), family(stored)
-    if (cls.__dataclass_fields__.keys() >= set(LLAMA_FIELDS)) != (kind == "llama"):
+    kind = definitions.model_type(stored)
+    cls = config_class(architecture or kind, [*stock_fields(stored), *fields_in(fields)])
+    names, values = cls.__dataclass_fields__.keys(), {name: vars(stored)[name] for name in stock_fields(stored)}
+    if (names >= set(LLAMA_FIELDS)) != (kind != "gpt2") or (architecture in SHIPPED and architecture != kind):
         fix = "drop that flag, or start from random weights with a preset such as --model d12"
         raise UserError(f"--model holds the weights of a {kind}, and {architecture} is not one; {fix}")
-    values, given = {name: x for name, x in vars(stored).items() if name in LLAMA_FIELDS}, field_values(cls, fields)
-    may_change = ("rope_base", "eps", "maxT") if kind == "llama" else ()  # the other fields give the weights' shapes
+    if values.keys() - names:
+        fix = "start from a copy of that file, or make your Config a subclass of its Config"
+        raise UserError(f"--model is a {kind} that needs llama_variants.py, and {architecture} is a plain Llama; {fix}")
+    if names >= {*LLAMA_FIELDS, *VARIANT_FIELDS}:  # a plain Llama is a variant too
+        values = dataclasses.asdict(llama_variants.Config(**values))
+    given = field_values(cls, fields)
+    fixed = values.keys() - ([] if kind == "gpt2" else ["rope_base", "rope_scaling", "eps", "maxT"])  # by the weights
     for name in cls.__dataclass_fields__:
         with suppress(KeyError, ValueError, SyntaxError):  # a field that the stored model lacks keeps its default
             values[name] = ast.literal_eval(saved[f"Config.{name}"])
         default = getattr(cls, name, None)
         value = values.get(name, default)
-        if given.get(name, value) != value and (resuming or name in LLAMA_FIELDS and name not in may_change):
+        if given.get(name, value) != value and (resuming or name in fixed):
             fix = "drop it, or start from random weights with a preset and another --output_dir"
             raise UserError(f"--config sets {name} to {given[name]!r}, and the model has {value!r}; {fix}")
-        if name not in given and default not in (value, getattr(llama.Config, name, None)):
+        if name not in given and default not in (value, getattr(llama_variants.Config, name, None)):
             warn(f"the stored model has Config.{name} = {value!r}, which is used, not {default!r}")
     return check_definitions(cls(**values | given))
 

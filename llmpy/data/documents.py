@@ -17,8 +17,9 @@ Piece = tuple[bool, str]  # whether it begins a document, and some text
 _PAIR = ["prompt", "completion"]
 _CHATS = [["messages"], ["conversations"], _PAIR]  # the fields that may hold a chat
 _CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*'?\{.*?["'](role|from)["']\s*:""", re.DOTALL)
-_ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool")}
+_ROLES = {name: name for name in ("system", "user", "assistant", "developer", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_READ_HERE = ("role", "content", "from", "value", "weight")  # a turn's other fields go to the chat template
 # A string, with any gap before another string; or the end of an object before another. numpy prints no comma there
 _NO_COMMA = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")(\s+(?='))?|(\})(?=\s+\{)""")
 
@@ -164,17 +165,30 @@ def _text_of(content: Any) -> Any:
 
 
 def read_turn(turn: Any, where: str) -> Turn:
-    """It is marked as scored, unless it is empty or its weight is 0."""
+    """It is marked as scored, unless it is empty or its weight is 0. Its other fields stay as they are."""
     turn = turn if isinstance(turn, dict) else {}
     role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
-    if not (isinstance(role, str) and isinstance(content, str)) or turn.get("tool_calls") or turn.get("function_call"):
-        fix = 'write tool calls and the like into "content", or leave the record out'
-        raise UserError(f'{where} is not just a "role" and its text in "content" (its fields are {list(turn)}); {fix}')
+    fields = {name: x for name, x in turn.items() if name not in _READ_HERE and x not in (None, "", [], {})}
+    if "tool_calls" in fields:
+        fields["tool_calls"], content = _parsed(fields["tool_calls"]), "" if content is None else content
+    if not (isinstance(role, str) and isinstance(content, str)):
+        fix = "correct it, or leave the record out"
+        raise UserError(f'{where} has no "role" with its text in "content" (its fields are {list(turn)}); {fix}')
+    if "function_call" in fields or not isinstance(fields.get("tool_calls", []), list):
+        raise UserError(f'{where} has a call in a form that templates do not read; give a list in "tool_calls"')
     if role.lower() not in _ROLES:
         raise UserError(f'{where} has the role "{role}"; use one of {", ".join(_ROLES)}')
     if (weight := turn.get("weight")) not in (None, 0, 1):
         raise UserError(f'{where} has the "weight" {weight!r}; use the number 1 to learn an answer, or 0 not to')
-    return Turn(_ROLES[role.lower()], content, weight != 0 and bool(content.strip()))
+    return Turn(_ROLES[role.lower()], content, weight != 0 and bool(content.strip() or "tool_calls" in fields), fields)
+
+
+def read_tools(tools: Any, where: str) -> list[Any]:
+    """The descriptions of the functions that an answer may call."""
+    tools = [] if tools in (None, "", "[]") else _parsed(tools)
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError(f'{where} has {str(tools)[:40]!r} in "tools"; give a list with a JSON schema for each function')
+    return tools
 
 
 def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> list[Turn]:
@@ -182,7 +196,7 @@ def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> l
         *values, answer = (reading.text_of(record, name, where) for name in reading.names)
         question = "".join(literal + value for literal, value in zip(["", *reading.literals[1:]], values))
         return [Turn("user", question), Turn("assistant", answer, bool(answer.strip()))]
-    turns, unread = [], {name for name in ("tools", "functions") if record.get(name)}
+    turns = []
     for system in filter(None, map(record.get, ("system", "system_prompt"))):
         text = _text_of(_parsed(system))
         turn = read_turn({"role": "system", "content": text if isinstance(text, str) else system}, f"{where}: system")
@@ -198,7 +212,4 @@ def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> l
             turn = read_turn(given, f'{where}: turn {i} of "{name}"')
             is_answer = turn.role == "assistant" and name != "prompt"
             turns.append(turn._replace(scored=turn.scored and (is_answer or reading.scores_all)))
-            unread |= {key for key, x in given.items() if x not in (None, "", [], {})}
-    for name in unread - {"role", "content", "from", "value", "weight"}:
-        reading.notes.setdefault(name, f'the field "{name}" of a chat is not read, as in {where}')
     return turns[1:] if len(turns) > 1 and turns[0] == turns[1] else turns  # some give the system turn in both ways

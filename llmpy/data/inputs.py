@@ -164,7 +164,11 @@ def without_copies(
 def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inputs:
     def open_(paths: list[Path], are_shards: object, reading: Reading) -> tuple[list[Shard], Text | None]:
         if are_shards or not paths:
-            return [open_shard(path) for path in paths], None
+            shards = [open_shard(path) for path in paths]
+            if narrow := [x.path for x in shards if tokenizer.usable_size > 65536 and np.dtype(x.dtype).itemsize < 4]:
+                fix = f"make the shards again with python -m dev.prepare_data --tokenizer {tokenizer.name}"
+                raise UserError(f"{narrow[0]} has 16-bit ids, so it is not from {tokenizer}, which needs 32; {fix}")
+            return shards, None
         tokenizer.require_fit(V)
         text = tokenize_once(paths, tokenizer, reading)
         for note in text.notes:
@@ -194,7 +198,7 @@ def open_tokens(s: Settings, files: Files, tokenizer: Tokenizer, V: int) -> Inpu
 
         if part:
             path, copies = write_once(["validation", whole, trained, source], write)
-            train, val = [replace(whole, count=trained.stop)], [Shard(path, 0, path.stat().st_size // 2)]
+            train, val = [replace(whole, count=trained.stop)], [Shard.bare(path, source.dtype)]
     validation = Dataset(val, T, V)
     return Inputs(files, Dataset(train, T, V), validation if validation.rows else None, copies, text)
 
@@ -208,6 +212,8 @@ def open_conversations(s: Settings, files: Files, template: ChatTemplate, config
         return Inputs(files, None, val)
     if val is None:
         cut = train.rows - min(train.rows // 10, _MAX_HELD_CHATS)
+        while cut < train.rows and train.index[cut, 4]:  # the rows of one conversation stay together
+            cut += 1
         train, val = replace(train, index=train.index[:cut]), replace(train, index=train.index[cut:], first=cut)
     is_new = _times_in(iter(train.index[:, 3]), val.index[:, 3]) == 0 if val.rows else []
     kept = replace(val, index=val.index[is_new])

@@ -21,7 +21,9 @@ Wanted = list[list[str]]  # the sets of columns that may hold the text, best fir
 
 MAX_RECORD, MAX_CELL, BLOCK = 1 << 28, 1 << 24, 1 << 16  # characters
 PLAIN_TEXT = "plain text"
-BESIDE_TURNS = ["system", "system_prompt", "tools", "functions"]  # the other columns that belong to a chat
+NOT_READ = ["functions", "documents", "chat_template_kwargs"]  # other trainers give these to a chat template
+BESIDE_TURNS = ["system", "system_prompt", "tools", *NOT_READ]  # the other columns that belong to a chat
+_TOOLS = ("tools", "tool_calls")
 _KINDS = dict.fromkeys([".csv", ".tsv", ".tab"], "table") | dict.fromkeys([".jsonl", ".ndjson", ".json"], "JSON")
 _KINDS |= {".parquet": "Parquet"} | dict.fromkeys([".arrow", ".feather", ".ipc"], "Arrow")
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
@@ -200,12 +202,16 @@ def _batches(pyarrow: Any, raw: Any, kind: str, columns: list[str]) -> Iterator[
         yield from (batch.slice(first, 32) for first in range(0, len(batch), 32))
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """The datasets library stores an object whose keys vary in Arrow's JSON type, which pyarrow returns as a string."""
+def _decoded(value: Any, kind: Any, in_tool: bool = False) -> Any:
+    """The datasets library stores an object whose keys vary in Arrow's JSON type, which pyarrow returns as a string.
+
+    Other programs give each object the keys of all the others, with nulls. A template would write those of a tool.
+    """
     if isinstance(value, list):
-        return [_decoded(item, kind.value_type) for item in value]
+        return [_decoded(item, kind.value_type, in_tool) for item in value]
     if isinstance(value, dict):
-        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+        items = [(name, item) for name, item in value.items() if item is not None or not in_tool]
+        return {name: _decoded(x, kind.field(name).type, in_tool or name in _TOOLS) for name, x in items}
     return json.loads(value) if value and getattr(kind, "extension_name", "") == "arrow.json" else value
 
 

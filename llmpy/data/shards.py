@@ -16,9 +16,12 @@ from llmpy.hub import refuse_lfs_pointer
 from llmpy.tokenizer import MAX_VOCAB
 
 HEADER_BYTES = 1024  # llm.c's files begin with 256 little-endian int32
-SHARD_MAGIC = 20240520
-_OTHER_MAGICS = {20240801: "a Llama-3 shard of uint32 tokens", 20240326: "an llm.c model (which goes to --model)"}
+SHARD_KINDS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}  # the magic number and version for GPT-2, and for Llama 3
 _BLOCK, _READ_WHOLE = 1 << 16, 1 << 25  # tokens
+
+
+def id_dtype(V: int) -> str:
+    return "<u2" if V <= 65536 else "<u4"
 
 
 def header(*fields: int) -> bytes:
@@ -33,6 +36,11 @@ class Shard:
     offset: int
     count: int
     dtype: str = "<u2"
+
+    @staticmethod
+    def bare(path: Path, dtype: str) -> "Shard":
+        """A file that has no header."""
+        return Shard(path, 0, path.stat().st_size // np.dtype(dtype).itemsize, dtype)
 
     def read(self, start: int, count: int, V: int = MAX_VOCAB) -> np.ndarray:
         """Each number must be below V."""
@@ -52,6 +60,11 @@ class Shard:
         return (self.read(start, min(_BLOCK, part.stop - start)) for start in part[::_BLOCK])
 
 
+def _are_wider(halves: np.ndarray) -> bool:
+    """Whether these uint16 values are the halves of wider ids. The upper half of an id is at most 3."""
+    return not halves[1::2].any() or halves[1::2].max() <= 3 < 256 <= halves.max()
+
+
 def open_shard(path: Path) -> Shard:
     """An llm.c shard, a .npy file, or nanoGPT's bare uint16. No GPT-2 token id can be mistaken for a magic number."""
     refuse_lfs_pointer(path)
@@ -66,20 +79,20 @@ def open_shard(path: Path) -> Shard:
         if array.dtype.kind in "iu" and array.ndim == 1:
             return Shard(path, array.offset, len(array), array.dtype.str)
         what = f"an array of {array.dtype}, of shape {array.shape}"
-    elif magic == SHARD_MAGIC:
-        if version == 1 and size == HEADER_BYTES + 2 * count >= HEADER_BYTES:
-            return Shard(path, HEADER_BYTES, count)
+    elif dtype := next((x for x in SHARD_KINDS if SHARD_KINDS[x][0] == magic), None):
+        if version == SHARD_KINDS[dtype][1] and size - HEADER_BYTES == np.dtype(dtype).itemsize * count >= 0:
+            return Shard(path, HEADER_BYTES, count, dtype)
         what = f"truncated or damaged (it has {size} bytes, and promises {count} tokens in version {version})"
-    elif magic in _OTHER_MAGICS or size == 0:
-        what = _OTHER_MAGICS.get(magic, "empty")
+    elif magic == 20240326 or size == 0:
+        what = "an llm.c model (which goes to --model)" if size else "empty"
     elif start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08", b"PAR1", b"\xff\xfe", b"\xfe\xff")) or min(start) >= 9:
         what = "text or an archive"  # in real tokens, the high byte of any id below 2304 is a control character
-    elif size % 2 or (size >= 64 and not np.frombuffer(start, "<u2")[1::2].any()):
+    elif size % 2 or (size >= 64 and _are_wider(np.frombuffer(start, "<u2"))):
         what = "cut short, or made of zeros or of 32- or 64-bit integers"
     else:
-        return Shard(path, 0, size // 2)
+        return Shard.bare(path, "<u2")
     fix = "make shards with python -m dev.prepare_data, or give text to --input_text"
-    raise UserError(f"{path} is {what}, and not one row of uint16 token ids; {fix}")
+    raise UserError(f"{path} is {what}, and not a shard of token ids; {fix}")
 
 
 class Dataset:
@@ -97,7 +110,7 @@ class Dataset:
             digest.update(b"%d:" % shard.count)
             starts = range(0, shard.count, _BLOCK)
             for start in starts if self.tokens <= _READ_WHOLE else [*starts[:1], *starts[-1:]]:
-                digest.update(shard.read(start, min(_BLOCK, shard.count - start), V).astype("<u2").tobytes())
+                digest.update(shard.read(start, min(_BLOCK, shard.count - start), V).astype(id_dtype(V)).tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
     def batch(self, positions: Iterable[int]) -> Tensor:

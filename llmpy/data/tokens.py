@@ -14,8 +14,9 @@ from tqdm import tqdm
 from dist import UserError
 from llmpy.cache import write_once
 from llmpy.console import first_of, warn
-from llmpy.data.documents import Piece, Reading, read_conversation, read_pieces
-from llmpy.data.shards import Shard, row_at
+from llmpy.data.documents import Piece, Reading, read_conversation, read_pieces, read_tools
+from llmpy.data.records import NOT_READ
+from llmpy.data.shards import Shard, id_dtype, row_at
 from llmpy.tokenizer import BUILT_IN, END_OF_TEXT, MAX_VOCAB, ChatTemplate, Tokenizer
 
 # A tokenizer's memory grows with the text that it is given, so a long document is cut into parts.
@@ -88,7 +89,7 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer, reading: Reading) ->
                     fix = f"if it divides documents, add --separator '{END_OF_TEXT}'"
                     reading.notes["marker"] = f"the text holds {END_OF_TEXT}, which is read as ordinary text; {fix}"
             bar.update(len(found))
-            yield np.array(found, "<u2")
+            yield np.array(found, id_dtype(tokenizer.usable_size))
 
 
 def cache_key(files: list[Path], tokenizer: Tokenizer, reading: Reading) -> list[Any]:
@@ -123,12 +124,13 @@ def tokenize_once(files: list[Path], tokenizer: Tokenizer, reading: Reading) -> 
     path, facts = write_once(["text", *cache_key(files, tokenizer, reading)], write)
     if path.stat().st_size == 0:
         raise UserError(f"{files[0]} is empty, as is any other file; give a file with text in it")
-    return Text(Shard(path, 0, path.stat().st_size // 2), *facts)
+    return Text(Shard.bare(path, id_dtype(tokenizer.usable_size)), *facts)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Chats, with one conversation in each row of a batch. Two files are cached. The first has each conversation as uint32:
-# its length, its number of answers, and its ids with their flags. The second is an index of what fits in a sequence
+# Chats. A conversation is one row of a batch, or several if its template rewrites earlier turns. Two files are cached.
+# The first has each conversation as uint32: its numbers of rows and of answers, and then each row's length and its ids
+# with their flags. The second is an index of what fits in a sequence
 
 _SCORED, _ENDS_AN_ANSWER = MAX_VOCAB, 2 * MAX_VOCAB  # the flags, which are added to an id
 
@@ -138,7 +140,9 @@ class Conversations:
     """Gives batches, as a Dataset does."""
 
     ids: Path
-    index: np.ndarray  # memory-mapped. For each row: where its ids start, their number, how many are scored, a digest
+    # Memory-mapped. For each row: where its ids start, their number, how many are scored, a digest, and 1 if the row
+    # before it is of the same conversation
+    index: np.ndarray
     digest: str  # of the ids. Checkpoints store the fingerprint, so its parts must never change
     is_shortened: bool  # whether some conversation has lost its last exchanges
     first: int = 0  # how many rows of the whole index come before these
@@ -157,7 +161,7 @@ class Conversations:
         """The ids, and the mask of their targets. Attention is causal, so padding on the right changes nothing."""
         entries = self.entries(positions)
         rows = np.zeros((len(entries), length or entries[:, 1].max()), np.int64)
-        for row, (start, count, _, _) in zip(rows, entries):
+        for row, (start, count, *_) in zip(rows, entries):
             row[:count] = np.fromfile(self.ids, "<u4", count, offset=4 * start)
         return torch.from_numpy(rows % _SCORED), torch.from_numpy((rows[:, 1:] & _SCORED) > 0)
 
@@ -171,45 +175,55 @@ def _write_ids(out: IO[bytes], files: list[Path], reading: Reading, template: Ch
     digest, unanswered = hashlib.sha256(), 0
     for where, record in tqdm((x for path in files for x in reading.records(path)), "tokenizing", unit=" chats"):
         turns = read_conversation(record, where, reading)
-        ids, scored, ends = template.encode(turns, context + 1, where)
+        tools = read_tools(record.get("tools"), where) if template.reads("tools") else []
+        rows = template.encode(turns, context + 1, where, tools)
         answers = sum(turn.scored and turn.role == "assistant" for turn in turns)
         unanswered += answers == 0
-        if ends:
+        out.write(np.array([len(rows), answers], "<u4").data)
+        for ids, scored, ends in rows:
+            digest.update(np.array([len(ids), sum(scored), *(np.array(scored) * 65536 + ids)], "<u4").data)
             row = np.array(ids, "<u4") + np.array(scored, "<u4") * _SCORED
-            digest.update(np.array([len(ids), sum(scored)], "<u4").tobytes() + row.tobytes())
             row[np.array(ends) - 1] += _ENDS_AN_ANSWER
-            out.write(np.array([len(ids), answers], "<u4").tobytes() + row.tobytes())
+            out.write(np.array([len(ids)], "<u4").tobytes() + row.tobytes())
             if lost := template.tokenizer.lost_in("".join(turn.content for turn in turns), ids):
                 reading.notes.setdefault("lost", f"{where} {lost}")
+        given = [name for name in ("tools", *NOT_READ) if record.get(name)] + [x for turn in turns for x in turn.fields]
+        for name in [name for name in given if name in NOT_READ or not template.reads(name)]:
+            reading.notes.setdefault(name, f'the field "{name}" of a chat is not read by the template, as in {where}')
     return [digest.hexdigest(), reading.count, unanswered, reading.warnings()]
 
 
-def _write_index(out: IO[bytes], ids: Path, T: int) -> int:
-    """Returns how many conversations lose their last exchanges."""
-    shortened = 0
+def _write_index(out: IO[bytes], ids: Path, T: int) -> tuple[int, int]:
+    """Returns how many conversations have a row, and how many of those lose an answer."""
+    used = shortened = 0
     with open(ids, "rb") as file:
         while header := file.read(8):
-            start, (length, answers) = file.tell() // 4, np.frombuffer(header, "<u4").tolist()
-            row = np.frombuffer(file.read(4 * length), "<u4")[: T + 1]
-            if len(ends := np.flatnonzero(row >= _ENDS_AN_ANSWER)):
-                row, shortened = row[: ends[-1] + 1], shortened + (len(ends) < answers)
-                digest = int(hashlib.blake2b((row % _SCORED).data, digest_size=7).hexdigest(), 16)
-                out.write(np.array([start, len(row), np.count_nonzero(row & _SCORED), digest], "<i8").data)
-    return shortened
+            (n_rows, answers), kept = np.frombuffer(header, "<u4").tolist(), 0
+            for _ in range(n_rows):
+                length, start = int.from_bytes(file.read(4), "little"), file.tell() // 4
+                row = np.frombuffer(file.read(4 * length), "<u4")[: T + 1]
+                if len(ends := np.flatnonzero(row >= _ENDS_AN_ANSWER)):
+                    row = row[: ends[-1] + 1]
+                    digest = int(hashlib.blake2b((row % _SCORED).data, digest_size=7).hexdigest(), 16)
+                    entry = start, len(row), np.count_nonzero(row & _SCORED), digest, kept > 0
+                    out.write(np.array(entry, "<i8").data)
+                    kept += len(ends)
+            used, shortened = used + (kept > 0), shortened + (0 < kept < answers)
+    return used, shortened
 
 
 def tokenize_chats(files: list[Path], reading: Reading, template: ChatTemplate, context: int, T: int) -> Conversations:
     """Of each conversation, the whole exchanges that fit a sequence of T tokens."""
-    key = ["chats", template.source, template.named_tokens, context, *cache_key(files, template.tokenizer, reading)]
+    key = ["chat rows", template.source, template.named_tokens, context, *cache_key(files, template.tokenizer, reading)]
     ids, facts = write_once(key, lambda out: _write_ids(out, files, reading, template, context))
     digest, count, unanswered, notes = facts
-    index, shortened = write_once([*key, digest, T], lambda out: _write_index(out, ids, T))
-    rows, too_long = index.stat().st_size // 32, f"as too long for --sequence_length {T}, of at most {context}"
-    counts = {"left out, with no answer to score": unanswered, f"left out, {too_long}": count - unanswered - rows}
+    index, (used, shortened) = write_once([*key, digest, T], lambda out: _write_index(out, ids, T))
+    too_long = f"as too long for --sequence_length {T}, of at most {context}"
+    counts = {"left out, with no answer to score": unanswered, f"left out, {too_long}": count - unanswered - used}
     counts[f"cut after the last answer that fits, {too_long}"] = shortened
     problems = [f"{x}: {n:,} of the {count:,} conversations in {first_of(files)}" for x, n in counts.items() if n]
-    if rows == 0:
+    if used == 0:
         raise UserError(". ".join(problems) or f"{first_of(files)} is empty; give a file with conversations in it")
     for problem in notes + problems:
         warn(problem)
-    return Conversations(ids, np.memmap(index, "<i8", "r", shape=(rows, 4)), digest, shortened > 0)
+    return Conversations(ids, np.memmap(index, "<i8", "r").reshape(-1, 5), digest, shortened > 0)

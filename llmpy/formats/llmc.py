@@ -40,7 +40,7 @@ class Source(source.Source):
         with open(path, "rb") as file:
             magic, version, maxT, V, L, NH, C, Vp = np.frombuffer(file.read(32).ljust(32, b"\0"), "<i4").tolist()
         if magic != _MODEL:
-            raise UserError(f"{path} is not an llm.c model; for a Hugging Face model or a checkpoint, give its folder")
+            raise source.unreadable(path, "is a single file")
         if version not in _VERSIONS:
             raise UserError(f"{path} has version {version}; export it again as version 3 (fp32) or 5 (bf16)")
         self.config, self._dtype = Config(L, NH, C, V, maxT), _VERSIONS[version]

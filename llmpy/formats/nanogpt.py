@@ -21,8 +21,7 @@ class Source(source.Source):
         args = saved.get("model_args", fields)
         self._exact_gelu = fields is None or "bias" in fields  # only nanoGPT has that field
         if not (isinstance(args, dict) and isinstance(saved.get("model"), dict) and set(_SHAPE.values()) <= set(args)):
-            fix = "for a Hugging Face model, give its folder"
-            raise UserError(f"{path} is a PyTorch file, but not nanoGPT's ckpt.pt nor build-nanogpt's; {fix}")
+            raise source.unreadable(path, "is a PyTorch file with", args if isinstance(args, dict) else saved)
         if others := sorted(set(args) - {*_SHAPE.values(), "bias", "dropout"}):
             raise UserError(f"{path} is from a changed nanoGPT, with the setting {others[0]}; give a plain GPT-2")
         self.config = Config(**{ours: args[theirs] for ours, theirs in _SHAPE.items()})

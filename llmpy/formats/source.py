@@ -1,7 +1,9 @@
 """A stored model, whatever its format; and named tensors, read a few at a time from safetensors files and pickles."""
 
 import re
+import textwrap
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,24 @@ from torch import Tensor
 
 from dist import UserError
 from llmpy import flags, hub, tokenizer
+from llmpy.architectures import is_variant
 from llmpy.console import warn
 from train_gpt2 import Config, Fill
 
 # The causal mask and RoPE's speeds, which older code saved among the weights
 _CONSTANTS = re.compile(r"h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
+
+
+def unreadable(location: object, found: str, names: Iterable[object] = ()) -> UserError:
+    """The one message for a file or a folder that is not a model of a format that we read."""
+    found = textwrap.shorten(f"{found} {', '.join(map(str, names))}", 300)
+    return UserError(
+        f"--model {location} {found}, and llm.py cannot read that as a model. It reads:\n"
+        "  a Hugging Face folder or id that has config.json, and model.safetensors or pytorch_model.bin\n"
+        "  a run's folder, or one of its step_* folders\n"
+        "  a GPT-2 in one file, given by its own path: llm.c's .bin, nanoGPT's ckpt.pt, build-nanogpt's model_*.pt\n"
+        "Convert any other model to a Hugging Face folder, with its own project's exporter or with transformers"
+    )
 
 
 class PickledConfig:
@@ -48,6 +63,12 @@ def _open(path: Path) -> Any:
         raise UserError(f"{path} is not a valid safetensors file ({error}); copy or download it again") from error
 
 
+def _usual_name(key: str) -> str:
+    """torch.compile adds _orig_mod. A model that was saved without its head lacks "transformer." or "model."."""
+    key = re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", key)
+    return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+
+
 class Weights:
     """`inside` is the key of the weights in a pickle. `tied_to` names the embedding, if the head is that matrix too."""
 
@@ -55,7 +76,7 @@ class Weights:
         self._tied_to = tied_to
         self.paths, self._inside, self._pickles = paths, inside, dict[Path, dict[str, Any]]()
         self.places = {
-            re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", str(key)): (path, key)  # torch.compile adds _orig_mod
+            _usual_name(str(key)): (path, key)
             for path in paths
             for key in (self._pickle(path) if self._is_pickle(path) else _open(path).keys())
         }
@@ -107,6 +128,7 @@ class Source:
     stored: dict[str, Any] = {}  # its config.json, which names the edits that it was trained with
     settings: dict[str, Any] = {}  # the flags of the run that made it, if it is a checkpoint of ours
     dropout: float = 0  # the rate that its files ask for
+    sliding_window: Any = None  # how far back its files let a token attend
 
     def open_weights(self) -> Fill:
         raise NotImplementedError
@@ -119,7 +141,7 @@ class Source:
 def check_limits(config: Config, source: str) -> None:
     """Refuses a shape from a file that is impossible or too large, before anything is allocated for it."""
     for name, limit in flags.LIMITS.items():
-        value = getattr(config, name, 1)
+        value = getattr(config, name, 1) if name != "hs" or is_variant(config) else 1
         if not isinstance(value, int) or not 1 <= value <= limit:
             raise UserError(f"{source} gives {name} = {value!r}, outside 1 to {limit}; use a model of that range")
     if config.C % config.NH != 0:

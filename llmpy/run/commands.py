@@ -49,6 +49,8 @@ def export_named(asked: Settings) -> None:
 
 def write_export(model: Model, tokenizer: Tokenizer, window: int, folder: Path) -> None:
     """Every rank must call it. The files are written in a hidden folder, and are moved up when all are complete."""
+    if folder.suffix.lower() == ".gguf":
+        return formats.gguf_file.export(model, tokenizer, folder)
     config, edits, hidden = model.config, find_edits(model.config, model.k), folder / f".partial{secrets.token_hex(4)}"
     formats.check_savable(config)
     if not (vocabulary := tokenizer.files_to_store(config.V)):

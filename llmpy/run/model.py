@@ -81,11 +81,14 @@ def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -
         return Origin(config, tokenizer)
 
     file, saved, stored = source.stored.get("architecture_file"), source.stored.get("edits", {}), source.config
-    if file and not asked.architecture and (resumed or source.stored["model_type"] not in ("gpt2", "llama")):
+    if file and not asked.architecture and (resumed or source.stored["model_type"] not in architectures.SHIPPED):
         fix = f"give its path to --architecture. Its copy in {source.location}/source lacks the modules it imports"
         raise UserError(f"{source.location} needs {file}, and its code is never run unless you name it; {fix}")
     config = source.config = architectures.stored_config(stored, saved, asked.architecture, asked.config, bool(resumed))
     check_limits(config, "--config")
+    if (reach := source.sliding_window) is not None and not (isinstance(reach, int) and reach >= config.maxT):
+        fix = f"add --config maxT={reach}, as the window changes nothing in a context of that length"
+        raise UserError(f"--model {asked.model} has sliding_window = {reach!r}, which llm.py does not have; {fix}")
     is_final = bool(resumed or (source.settings and (asked.inference_only or asked.export)))
     has_other_code = architectures.compare_edits(config, source.stored, source.location, is_final)
     window = min(source.stored.get("trained_positions") or stored.maxT, config.maxT)

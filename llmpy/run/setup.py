@@ -42,7 +42,7 @@ def complete(asked: Settings, resumed: Checkpoint | None = None, world: int = 1)
         with suppress(UserError):  # a bad file is reported when the data is opened, and a plan needs no data
             files = _files(s)
             chats = data.holds_chats(files.train or files.val, reading)
-    if resumed and chats and s.loss_on == "all" and resumed.state["reading"] < READING:  # its rows were not chats
+    if resumed and chats and s.loss_on == "all" and resumed.state["reading"] < 4:  # its rows were not chats
         s = replace(s, **dict.fromkeys(["sequence_length", "total_batch_size", "epochs"]))  # type: ignore[arg-type]
     s = replace(s, chats=chats, loss_on=s.loss_on or ("answers" if chats else "all"))
     check_flags(s)
@@ -150,7 +150,7 @@ def _can_sample(s: Settings, origin: Origin) -> bool:
 # ---------------------------------------------------------------------------------------------------------------------
 # Resuming: the flags that are kept, the check that the data is the same, and what else has changed
 
-READING = 4  # the version of the rules that turn files into tokens. Raise it if an accepted file gets other tokens
+READING = 5  # the version of the rules that turn files into tokens. Raise it if an accepted file gets other tokens
 
 # --architecture is never inherited, because a checkpoint must not be able to choose code to run
 _INHERITED = {*flags_from("model", "beta2"), *flags_from("checkpoint_every", "tensorboard")} - {"architecture"}
@@ -193,7 +193,8 @@ def has_same_data(s: Settings, inputs: Inputs, tokenizer: Tokenizer, found: Chec
     is_unchanged = os.path.getmtime(latest) <= os.path.getmtime(found.path / "state.json")
     is_misread = not changed and ((has_records and reading < 3) or (may_differ and is_unchanged))
     has_the_same_name = Path(was).name == Path(path).absolute().name
-    if reading < READING and has_the_same_name and (is_misread or (s.chats and s.loss_on == "all")):
+    were_not_chats = s.chats and s.loss_on == "all" and reading < 4
+    if reading < (READING if s.chats else 4) and has_the_same_name and (is_misread or were_not_chats):
         result = "The run goes on with the right reading, so its losses cannot be compared with the earlier ones"
         warn(f"the release that saved {found.path} read these files by other rules. {result}")
         return False

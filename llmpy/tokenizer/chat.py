@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dist import UserError
 from llmpy.tokenizer import sandbox
@@ -19,12 +19,14 @@ _DEFAULT = """\
 _CUT = "\ufdd0"  # the text is cut there, and each piece is tokenized by itself
 _SLOT = "\ufdd1"  # stands for a turn's content, to show where a template puts it
 _FIX = f"give the model another template, in a file {CHAT_TEMPLATE}"
+Row = tuple[list[int], list[bool], list[int]]  # one sequence: its ids, which are scored, and where each answer ends
 
 
 class Turn(NamedTuple):
     role: str
     content: str
     scored: bool = False
+    fields: dict[str, Any] = {}  # the others that the template gets, such as tool_calls and reasoning_content
 
 
 def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) -> str:
@@ -45,6 +47,19 @@ def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) 
     )
 
 
+def own_template(tokenizer: Tokenizer) -> str:
+    """The template in the tokenizer's files, if there is one."""
+    own: Any = tokenizer.files.get(CHAT_TEMPLATE, b"").decode("utf-8-sig", "replace")
+    own = own or settings_in(tokenizer.files).get("chat_template")
+    if isinstance(own, list):
+        own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
+    return str(own or "")
+
+
+def _any_of(tokens: dict[str, int]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 class ChatTemplate:
     """Uses `source` if it is given, else the tokenizer's own template, and else the default."""
 
@@ -56,33 +71,48 @@ class ChatTemplate:
         eos = spelling.get(tokenizer.eot, "")
         self.named_tokens = {"bos_token": eos if tokenizer.name in BUILT_IN else bos, "eos_token": eos}
         self.named_tokens |= {name: x for name, x in settings.items() if name.endswith("_token") and type(x) is str}
-        own = tokenizer.files.get(CHAT_TEMPLATE, b"").decode("utf-8-sig", "replace") or settings.get("chat_template")
-        if isinstance(own, list):
-            own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
+        own = own_template(tokenizer)
         self.is_own = bool(own and not source)
         ours = "{{ " + json.dumps(bos) + " }}" + (source or _DEFAULT)  # spelt out, as other programs may not know them
-        self.source = str(own) if self.is_own else ours.replace("{{ eos_token }}", "{{ " + json.dumps(eos) + " }}")
+        self.source = own if self.is_own else ours.replace("{{ eos_token }}", "{{ " + json.dumps(eos) + " }}")
 
         added, special = tokenizer.added_tokens.items(), tokenizer.special_tokens
-        self.markers = {token: i for token, i in added if token.strip() and (token in special or token in self.source)}
-        self._marker = re.compile("|".join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or "(?!)")
+        known = {token: i for token, i in added if token.strip() and (token in special or token in self.source)}
+        self.markers = {token: i for token, i in known.items() if token in special}  # typed text cannot become these
+        self._marker = _any_of(self.markers)
         example = self._render([Turn("user", _SLOT), Turn("assistant", _SLOT)], "a question and its answer")
         after_answer = example.rpartition(_SLOT)[2]
-        stop = self._marker.search(after_answer)
-        if not stop or self.markers[stop[0]] not in self._ids("A" + after_answer):
+        stop = _any_of(known).search(after_answer)
+        if not stop or known[stop[0]] not in self._ids("A" + after_answer):
             fix = _FIX if self.is_own else "give --tokenizer one that has an end-of-text token"
             raise UserError(f"with {tokenizer}, no special token ends an answer, so it would never stop; {fix}")
-        self.stop, self.stop_id, self._kept_roles = stop[0], self.markers[stop[0]], set[tuple[str, ...]]()
+        self.stop, self.stop_id, self._kept_roles = stop[0], known[stop[0]], set[tuple[str, ...]]()
+        self.markers[self.stop] = self.stop_id
+        self._marker = _any_of(self.markers)
         self.end_ids = list(dict.fromkeys([self.stop_id, *tokenizer.end_ids]))  # the tokens at which an answer stops
 
-    def _render(self, turns: Sequence[Turn], where: str, asks: bool = False) -> str:
-        """A special token that a turn spells is cut after its first character, so that it becomes ordinary text."""
-        starts = f"(?={self._marker.pattern})(.)"
-        messages = [{"role": x.role, "content": re.sub(starts, rf"\1{_CUT}", x.content, flags=re.S)} for x in turns]
-        given = {"messages": messages, "add_generation_prompt": asks, "tools": None, "documents": None}
+    def reads(self, field: str) -> bool:
+        """Whether the template mentions this field of a turn or of a record."""
+        return bool(re.search(rf"\b{re.escape(field)}\b", self.source))
+
+    def _as_text(self, value: Any) -> Any:
+        """Each marker that is spelt in this JSON value is cut after its first character, to make it ordinary text."""
+        if isinstance(value, dict):
+            return {self._as_text(name): self._as_text(x) for name, x in value.items()}
+        if isinstance(value, list):
+            return [self._as_text(x) for x in value]
+        if isinstance(value, str) and self._marker.search(value):
+            return re.sub(f"(?={self._marker.pattern})(.)", rf"\1{_CUT}", value, flags=re.S)
+        return value
+
+    def _render(self, turns: Sequence[Turn], where: str, tools: Any = None, asks: bool = False) -> str:
+        messages = [{"role": x.role, "content": x.content, **x.fields} for x in turns]
+        given = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": asks}
+        if any("tool_calls" in x.fields for x in turns) and not self.reads("tool_calls"):
+            raise UserError(f'{where}: the chat template cannot write tool_calls; put them in "content", or {_FIX}')
         try:
-            return sandbox.render(self.source, self.named_tokens | given)
-        except ValueError as error:
+            return sandbox.render(self.source, self.named_tokens | self._as_text(given))
+        except (ValueError, RecursionError) as error:
             raise UserError(f"the chat template fails on {where}: {error}; correct that, or {_FIX}") from error
 
     def _ids(self, text: str) -> list[int]:
@@ -92,46 +122,74 @@ class ChatTemplate:
             ids += encode("\n" + piece)[len(encode("\n")) :]
         return ids
 
-    def _refuse_a_dropped_turn(self, turns: Sequence[Turn], where: str) -> None:
-        text = self._render([Turn(x.role, f"{x.content}{_SLOT}{i}{_SLOT}") for i, x in enumerate(turns)], where)
-        for i, turn in enumerate(turns):
-            if turn.content.strip() and f"{_SLOT}{i}{_SLOT}" not in text:
-                fix = f"move its text into another turn, or {_FIX}"
-                raise UserError(f'{where}: the chat template drops turn {i + 1}, whose role is "{turn.role}"; {fix}')
+    def _prompt(self, turns: Sequence[Turn], where: str, tools: Any) -> str:
+        """The text after which the model writes the next answer. It must have every turn."""
+        if not turns:  # before a greeting. Few templates can write a prompt for that
+            return self._render([Turn("assistant", _SLOT)], where, tools).partition(_SLOT)[0]
+        text, roles = self._render(turns, where, tools, asks=True), tuple(x.role for x in turns if x.content.strip())
+        if roles not in self._kept_roles or not all(x.content.strip() in text for x in turns):
+            numbered = [x._replace(content=f"{x.content}{_SLOT}{i}{_SLOT}") for i, x in enumerate(turns)]
+            marked = self._render(numbered, where, tools, asks=True)
+            for i, turn in enumerate(turns):
+                if turn.content.strip() and f"{_SLOT}{i}{_SLOT}" not in marked:
+                    fix = f"move its text into another turn, or {_FIX}"
+                    problem = f'the chat template drops turn {i + 1}, whose role is "{turn.role}"'
+                    raise UserError(f"{where}: {problem}; {fix}")
+            self._kept_roles.add(roles)
+        return text
 
-    def prompt(self, turns: Sequence[Turn]) -> list[int]:
+    def _answer(self, turns: Sequence[Turn], prompt: str, where: str, tools: Any) -> str:
+        """What the model should write after `prompt` for the last of these turns, up to the stop token."""
+        *earlier, last = turns
+        text = self._render(turns, where, tools)
+        if earlier and not text.startswith(prompt):  # an earlier turn is rewritten, so compare only what follows it
+            earlier[-1] = earlier[-1]._replace(content=earlier[-1].content + _SLOT)
+            prompt = self._render(earlier, where, tools, asks=True).rpartition(_SLOT)[2]
+            text = self._render([*earlier, last], where, tools).rpartition(_SLOT)[2]
+        answer, stop, _ = text.removeprefix(prompt).partition(self.stop)
+        if not (text.startswith(prompt) and stop):
+            problem = f"the chat template does not write turn {len(turns)} after its own prompt, with {self.stop} last"
+            raise UserError(f"{where}: {problem}, so the answer cannot be marked; leave the record out, or {_FIX}")
+        written = answer.replace(_CUT, "")
+        if not all(word in written for word in {*re.findall(r"\w+", last.content)}):  # tags may be spaced anew
+            fix = f"take that text out of the record, or {_FIX}"
+            raise UserError(f"{where}: the chat template drops text of turn {len(turns)}, which is an answer; {fix}")
+        return answer + stop
+
+    def prompt(self, turns: Sequence[Turn], tools: Any = None) -> list[int]:
         """The ids after which the model writes the next answer."""
-        self._refuse_a_dropped_turn([*turns, Turn("assistant", "")], "these messages")
-        return self._ids(self._render(turns, "these messages", asks=True)) or [self.stop_id]
+        return self._ids(self._prompt(turns, "these messages", tools)) or [self.stop_id]
 
-    def encode(self, turns: Sequence[Turn], limit: int, where: str) -> tuple[list[int], list[bool], list[int]]:
-        """The exchanges that fit in `limit` ids: their ids, which are scored, and where each scored answer ends."""
-        ids, scored, ends, done = list[int](), list[bool](), list[int](), 0
+    def encode(self, turns: Sequence[Turn], limit: int, where: str, tools: Any = None) -> list[Row]:
+        """Each answer that fits in `limit` ids, after the prompt that the model would get for it.
+
+        An answer lengthens the row before it if its prompt begins with that row. Otherwise it gets a new row.
+        """
+        rows, done = list[Row]([([], [], [])]), 0
         for i, turn in enumerate(turns):
             question_is_scored = i > done and all(x.scored for x in turns[done:i])
             if turn.role != "assistant" or not (turn.scored or question_is_scored):
                 continue
-            if sum(len(x.content) for x in turns[: i + 1]) > min(100 * limit, sandbox.MAX_TEXT // 2):
+            if sum(len(f"{x.content}{x.fields}") for x in turns[: i + 1]) > min(100 * limit, sandbox.MAX_TEXT // 2):
                 break
-            text = self._render(turns[: i + 1], where)
-            # Before a greeting there is no turn, and few templates can write a prompt for that
-            prompt = self._render(turns[:i] or [Turn("assistant", _SLOT)], where, asks=i > 0).partition(_SLOT)[0]
-            text = text[: text.find(self.stop, len(prompt)) + len(self.stop)]
-            if len(longer := self._ids(text)) > limit:
+            prompt = self._prompt(turns[:i], where, tools)
+            if len(asked := self._ids(prompt)) > limit:
                 break
-            roles = tuple(x.role for x in turns[: i + 1] if x.content.strip())
-            if roles not in self._kept_roles or not all(x.content.strip() in text for x in turns[: i + 1]):
-                self._refuse_a_dropped_turn(turns[: i + 1], where)
-                self._kept_roles.add(roles)
-            if not (text.startswith(prompt) and longer[-1:] == [self.stop_id] and longer[: len(ids)] == ids):
-                fix = f"so the answers cannot be marked; leave the record out, or {_FIX}"
-                raise UserError(f"{where}: the chat template changes a turn when another turn follows, {fix}")
-            start = max(len(os.path.commonprefix([self._ids(prompt), longer])), len(ids), 1)  # type: ignore[type-var]
-            scored += [question_is_scored] * (start - len(ids)) + [turn.scored] * (len(longer) - start)
-            ids, done = longer, i + 1
-            ends += [len(ids)] if turn.scored else []
-        end = max(ends, default=0)
-        return ids[:end], [False, *scored[1:]][:end], ends  # nothing predicts the first token
+            if len(ids := self._ids(prompt + self._answer(turns[: i + 1], prompt, where, tools))) > limit:
+                continue  # a later prompt may have a shorter form of this answer
+            if ids[-1] != self.stop_id:
+                raise UserError(f"{where}: {self.stop} is not one token after turn {i + 1}; leave the record out")
+            before = rows[-1][0]
+            if ids[: len(before)] == before:
+                _, scored, ends = rows.pop()
+            else:  # the earlier turns have been scored already. They end with as many stop tokens as they did before
+                stops = [at for at, token in enumerate(asked) if token == self.stop_id][: before.count(self.stop_id)]
+                scored, ends = [False] * (max(stops, default=-1) + 1), []
+            start = max(len(os.path.commonprefix([asked, ids])), len(scored), 1)  # type: ignore[type-var]
+            scored += [question_is_scored] * (start - len(scored)) + [turn.scored] * (len(ids) - start)
+            scored[0], done = False, i + 1  # nothing predicts the first token
+            rows.append((ids, scored, [*ends, len(ids)] if turn.scored else ends))
+        return [(ids[: ends[-1]], scored[: ends[-1]], ends) for ids, scored, ends in rows if ends]
 
     def store(self) -> None:
         """Adds the template and its stop token to the tokenizer's files, and so to every checkpoint and export."""

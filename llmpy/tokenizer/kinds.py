@@ -18,7 +18,7 @@ from train_gpt2 import GPT2_VOCAB
 
 BUILT_IN = ("gpt2", "bytes")
 BYTE_VOCAB = 257  # the 256 bytes, and end-of-text
-MAX_VOCAB = 65536  # token ids are stored as uint16
+MAX_VOCAB = 262144
 END_OF_TEXT = "<|endoftext|>"
 
 _GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -68,7 +68,7 @@ class Tokenizer:
         return [self._encoding.encode_ordinary(text) for text in texts]
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self.encode_all([text])[0], np.uint16)
+        return np.array(self.encode_all([text])[0], np.int64)
 
     def encode_with_markers(self, text: str) -> list[int]:
         """Like `encode`, but the spelling of a special token always means that token."""

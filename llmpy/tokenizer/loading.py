@@ -70,7 +70,7 @@ def _read(name: str, files: dict[str, bytes], config: dict[str, Any], V: int | N
 
     found = HFTokenizer(name, files, V)
     if (size := found.backend.get_vocab_size(with_added_tokens=V is None)) > (V or MAX_VOCAB):
-        room = f"the model has {V:,}" if V else f"at most {MAX_VOCAB:,} fit in a shard"
+        room = f"the model has {V:,}" if V else f"the limit is {MAX_VOCAB:,}"
         raise UserError(f"{found} has {size:,} tokens, and {room}; give --tokenizer another")
     if absent := [token for token in listed if token not in found.vocab]:
         raise UserError(f"the tokenizer.json of {name} lacks its added token {absent[0]}; save it with transformers")

@@ -32,7 +32,7 @@ def render(source: str, variables: dict[str, Any]) -> str:
     with _lock:
         worker, reply = _worker(os.getpid()), ""
         try:
-            print(json.dumps([source, variables]), file=worker.stdin, flush=True)
+            print(json.dumps([source, variables], default=str), file=worker.stdin, flush=True)
             reply = worker.stdout.readline()
         finally:
             if not reply:

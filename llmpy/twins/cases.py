@@ -13,7 +13,7 @@ from torch import Tensor
 import kernels
 from dist import fixed_order
 from kernels import Kernels
-from llmpy.architectures import functions_of, key_value_heads, llama
+from llmpy.architectures import functions_of, head_size, key_value_heads, llama, llama_variants, model_type
 from train_gpt2 import Config
 
 # Largest error allowed, as a share of the largest value in the tensor. TF32 products keep only 10 bits, like fp16.
@@ -29,6 +29,7 @@ _RESULTS = {
     "lookup": ("out", ""),
     "rmsnorm": ("out x rrms", "dx"),
     "rope": ("out", "dx"),
+    "scaled_rope": ("out", "dx"),
     "repeat_kv": ("qkv", "dq dk dv"),
     "grouped_attention": ("out lse", "dquery dkey dvalue"),
     "swiglu": ("out", "dgate dup"),
@@ -69,12 +70,13 @@ class Case:
     def _inputs(self, op: str, k: Kernels, again: bool) -> dict[str, Any]:
         """An op's arguments, by their names. The second case, `again`, takes the other path through a kernel."""
         config, N, C, random, gradient = self.config, self.N, self.config.C, self._random, self._gradient
-        hs, NKV, rows = C // config.NH, key_value_heads(config), min(config.V, N)  # so few rows that tokens repeat
+        hs, NKV, rows = head_size(config), key_value_heads(config), min(config.V, N)  # so few rows that tokens repeat
         given: dict[str, Any] = {"B": self.B, "NH": config.NH, "NKV": NKV, "hs": hs, "base": 500.0, "eps": 3e-5, "k": k}
         if op in ("encoder", "lookup"):
             given |= {"tokens": self._tokens(rows, self.B, self.T), "wte": random(rows, C), "dwte": gradient(rows, C)}
             return given | {"wpe": random(self.T + 1, C), "dwpe": gradient(self.T + 1, C)}
         if op in ("layernorm", "rmsnorm"):
+            C = hs if model_type(config) == "qwen3" and not again else C  # QK-norm has narrower rows
             given |= {"x": random(N, C) + 1, "w": random(C), "b": random(C), "dw": gradient(C), "db": gradient(C)}
             given["x"][0] *= 1e-3  # a row on which eps matters
             return given | {name: random(N, C) if again else None for name in ("branch", "dresidual")}
@@ -87,17 +89,18 @@ class Case:
             return {"x": 2 * random(N, 4 * C), "db": gradient(4 * C)}
         if op == "swiglu":
             return {name: 2 * random(N, vars(config)["F"]) for name in ("gate", "up")}
-        if op == "rope":
-            return given | {"x": random(N, NKV * hs if again else C), "start": 5 if again else 0}
+        if op in ("rope", "scaled_rope"):
+            given["scaling"] = () if again else (8.0, 1.0, 4.0, 20)
+            return given | {"x": random(N, (NKV if again else config.NH) * hs), "start": 5 if again else 0}
         if op == "attention":
-            return given | {"qkv": random(N, 3 * C)}
+            return given | {"qkv": random(N, 3 * config.NH * hs)}
         names = ("q", "k", "v") if op == "repeat_kv" else ("query", "key", "value")
         return given | {name: random(N, heads * hs) for name, heads in zip(names, (config.NH, NKV, NKV))}
 
     def _forward_and_backward(self, op: str, k: Kernels, given: dict[str, Any]) -> Results:
         results: Results = {}
         for function, names in zip((f"{op}_forward", f"{op}_backward"), map(str.split, _RESULTS[op])):
-            arguments = inspect.signature(getattr(kernels, function, None) or getattr(llama, function)).parameters
+            arguments = inspect.signature((vars(llama_variants) | vars(llama) | vars(kernels))[function]).parameters
             returned = getattr(k, function)(*(given[name] for name in arguments))
             found = dict(zip(names, returned, strict=True)) if len(names) > 1 else dict.fromkeys(names, returned)
             given = given | found | ({"dout": self._random(*found[names[0]].shape)} if "dout" not in given else {})

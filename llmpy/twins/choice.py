@@ -13,7 +13,7 @@ import torch
 import kernels
 from dist import Device, UserError
 from kernels import Kernels
-from llmpy.architectures import Edits, find_edits, functions_of, key_value_heads, op_of, with_config
+from llmpy.architectures import Edits, find_edits, functions_of, head_size, key_value_heads, op_of, with_config
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, Settings
 from llmpy.twins import fused
@@ -27,7 +27,7 @@ Functions = dict[str, Callable[..., Any]]
 
 def versions(op: str, config: Config, device: Device, s: Settings, edits: Edits) -> list[str]:
     """The versions of an op that are worth trying, best first."""
-    dtype, gpu, hs, T = getattr(torch, s.dtype), device.is_cuda, config.C // config.NH, s.sequence_length
+    dtype, gpu, hs, T = getattr(torch, s.dtype), device.is_cuda, head_size(config), s.sequence_length
     half, triton = dtype.itemsize == 2, device.triton and s.kernels != "fused" and dtype != torch.float64
     in_a_block = triton and not edits.to_block  # Triton checks no shapes, and an edited block may pass it any
     attention = attention_operators(device, dtype, hs, T, op != "attention" and key_value_heads(config) < config.NH)
@@ -37,13 +37,14 @@ def versions(op: str, config: Config, device: Device, s: Settings, edits: Edits)
         ("fused", ["gelu", "classifier", "adamw"], not gpu),  # on a CPU, these are faster than compiled code
         ("compiled", [op], s.compile and op not in _NOT_COMPILED),
         ("Triton", ["classifier", "adamw"], triton),
-        ("Triton", ["layernorm", "gelu", "rmsnorm", "rope", "swiglu"], in_a_block),
+        ("Triton", ["layernorm", "gelu", "rmsnorm", "rope", "scaled_rope", "swiglu"], in_a_block),
         ("Triton", ["matmul"], in_a_block and half),
         ("tiled", ["matmul"], not gpu and dtype == torch.bfloat16),
         ("fused", ["matmul"], half if gpu else not half),
         ("fused", ["head"], not gpu and not half),
         ("fused", ["encoder", "lookup"], gpu),  # a CPU always adds in a fixed order, and needs no twin for that
-        ("fused", ["layernorm", "gelu", "classifier", "norm", "adamw", "muon", "rmsnorm", "rope", "swiglu"], True),
+        ("fused", ["layernorm", "gelu", "classifier", "norm", "adamw", "muon"], True),
+        ("fused", ["rmsnorm", "rope", "scaled_rope", "swiglu"], True),
     ]
     found = [version for version, ops, suits in table if op in ops and suits]
     if s.kernels == "plain" or device.where.type == "mps" or op in edits.ops:

@@ -1,4 +1,4 @@
-"""Twins of kernels.py and llama.py that call PyTorch's fused operators directly, with no autograd around them.
+"""Twins of kernels.py and of Llama's ops that call PyTorch's fused operators directly, with no autograd around them.
 
 Each has the signature of the function of the same name there. A backward twin may overwrite its `dout`.
 """
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+Scaling = tuple[float, ...]  # of RoPE, as in llama_variants.py
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
 _BACKENDS_LOCK = threading.RLock()  # PyTorch has one choice of attention backends for all threads
@@ -247,16 +248,26 @@ def rmsnorm_backward(dout: Tensor, dresidual: Tensor | None, x: Tensor, rrms: Te
 
 
 @lru_cache(2)
-def cos_sin(start: int, T: int, hs: int, base: float, dtype: torch.dtype, where: torch.device) -> list[Tensor]:
+def cos_sin(
+    start: int, T: int, hs: int, base: float, scaling: Scaling, dtype: torch.dtype, where: torch.device
+) -> list[Tensor]:
     """Each is (T, 1, hs / 2). All the blocks use the same ones."""
     wide = torch.promote_types(dtype, torch.float32)
     i, t = (torch.arange(*ends, dtype=wide, device=where) for ends in ((0, hs // 2), (start, start + T)))
-    angle = t.view(T, 1, 1) * (1 / base ** (2 * i / hs))
+    speed = 1 / base ** (2 * i / hs)
+    angle = t.view(T, 1, 1) * (speed / slowdown(speed, scaling) if scaling else speed)
     return [angle.cos().to(dtype), angle.sin().to(dtype)]
 
 
-def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
-    cos, sin = cos_sin(start, len(x) // B, hs, base, x.dtype, x.device)
+def slowdown(speed: Tensor, scaling: Scaling) -> Tensor:
+    """What scaled RoPE divides each speed by."""
+    factor, low, high, context = scaling
+    kept = ((speed * context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    return 1 / (kept + (1 - kept) / factor)
+
+
+def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int, scaling: Scaling = ()) -> Tensor:
+    cos, sin = cos_sin(start, len(x) // B, hs, base, scaling, x.dtype, x.device)
     pairs = x.reshape(B, len(x) // B, -1, 2, hs // 2)
     out = (pairs * cos[:, None]).contiguous()
     out[:, :, :, 0].addcmul_(pairs[:, :, :, 1], sin, value=-direction)
@@ -270,6 +281,14 @@ def rope_forward(x: Tensor, B: int, hs: int, base: float, start: int = 0) -> Ten
 
 def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
     return _rotate(dout, B, hs, base, 0, -1)
+
+
+def scaled_rope_forward(x: Tensor, B: int, hs: int, base: float, scaling: Scaling, start: int = 0) -> Tensor:
+    return _rotate(x, B, hs, base, start, 1, scaling)
+
+
+def scaled_rope_backward(dout: Tensor, B: int, hs: int, base: float, scaling: Scaling) -> Tensor:
+    return _rotate(dout, B, hs, base, 0, -1, scaling)
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:

@@ -390,9 +390,9 @@ def _rope(
     tl.store(Out + at + HALF, a * sin + b * cos, mask=inside)
 
 
-def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int) -> Tensor:
+def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int, scaling: fused.Scaling = ()) -> Tensor:
     T, heads = len(x) // B, x.shape[1] // hs
-    cos, sin = fused.cos_sin(start, T, hs, base, torch.float32, x.device)
+    cos, sin = fused.cos_sin(start, T, hs, base, scaling, torch.float32, x.device)
     out, n_rows = x.new_empty(x.shape), len(x) * heads
     block = triton.next_power_of_2(hs // 2)
     rows = triton.cdiv(1024, block)  # so that a program rotates 1,024 pairs
@@ -407,3 +407,11 @@ def rope_forward(x: Tensor, B: int, hs: int, base: float, start: int = 0) -> Ten
 
 def rope_backward(dout: Tensor, B: int, hs: int, base: float) -> Tensor:
     return _rotate(dout, B, hs, base, 0, -1)
+
+
+def scaled_rope_forward(x: Tensor, B: int, hs: int, base: float, scaling: fused.Scaling, start: int = 0) -> Tensor:
+    return _rotate(x, B, hs, base, start, 1, scaling)  # only the tables differ
+
+
+def scaled_rope_backward(dout: Tensor, B: int, hs: int, base: float, scaling: fused.Scaling) -> Tensor:
+    return _rotate(dout, B, hs, base, 0, -1, scaling)

@@ -216,13 +216,13 @@ def test_config_can_change_trained_weights_maths_but_not_their_shape(llamas, tmp
 @pytest.mark.parametrize(
     "options, message",
     [
-        ("--architecture mamba", "give gpt2, llama or a file"),
+        ("--architecture mamba", "qwen2, qwen3 or a file"),
         ("--config NKV=1", "fields are L, NH, C, V, maxT"),
         ("--config maxT", "give NAME=VALUE"),
         ("--config maxT=9,maxT=10", "each name once"),
         ("--config maxT=1.5", "give one int"),
         ("--config maxT=2000000", "maxT = 2000000, outside 1 to"),
-        ("--config V=70000", "outside 1 to 65536"),
+        ("--config V=262145", "outside 1 to 262144"),
         ("--config L=3", "--n_layer cannot change"),
         ("--architecture llama --config NKV=3", "cannot share NKV=3"),
         ("--architecture llama --config tied=no", "give one bool"),

@@ -189,7 +189,7 @@ def test_parameters_and_flops_count_an_untied_head_once():
         ("attention_bias", True),
         ("mlp_bias", True),
         ("hidden_act", "gelu"),
-        ("head_dim", 16),
+        ("head_dim", "16"),
         ("rope_scaling", {"type": "linear", "factor": 2}),
         ("rope_parameters", {"rope_type": "llama3", "factor": 8}),
         ("rope_interleaved", True),
@@ -197,7 +197,7 @@ def test_parameters_and_flops_count_an_untied_head_once():
         ("sliding_window", 8),
         ("quantization_config", {"bits": 4}),
         ("rms_norm_eps", "small"),
-        ("model_type", "mistral"),
+        ("model_type", "gemma"),
     ],
 )
 def test_a_field_that_is_not_implemented_is_refused_by_name(field, value, llamas, tmp_path, capsys):

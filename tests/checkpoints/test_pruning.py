@@ -256,8 +256,8 @@ def test_a_checkpoint_that_cannot_be_deleted_does_not_end_the_run(tokens, tmp_pa
 
 def test_a_model_that_could_not_be_loaded_is_not_trained_or_saved(tmp_path, capsys):
     assert "at most 1,024" in refusal(f"{SMALL} --n_layer 1025 --num_iterations 1 --output_dir {tmp_path}", capsys)
-    with pytest.raises(llmpy.UserError, match="V = 70000"):
-        llmpy.save(train_gpt2.new_model(train_gpt2.Config(1, 1, 4, V=70000)), tmp_path / "wide")
+    with pytest.raises(llmpy.UserError, match="V = 270000"):
+        llmpy.save(train_gpt2.new_model(train_gpt2.Config(1, 1, 4, V=270000)), tmp_path / "wide")
 
 
 def test_a_restart_that_overlaps_the_last_save_goes_on_from_it(tokens, tmp_path, monkeypatch, capsys):

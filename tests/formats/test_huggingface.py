@@ -53,7 +53,7 @@ def test_fine_tuning_on_text_starts_where_transformers_is(tmp_path, capsys):
 @pytest.mark.parametrize(
     "config, message",
     [
-        ({"model_type": "qwen2"}, "model_type = 'qwen2'"),
+        ({"model_type": "qwen3_moe"}, "model_type = 'qwen3_moe'"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"n_layer": 10**9}, "outside 1 to 1024"),
         ({}, "has no tensor h.0."),

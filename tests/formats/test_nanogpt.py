@@ -81,7 +81,7 @@ def test_nanogpts_checkpoint(bias, tmp_path, capsys):
     for content, message in [
         (saved | {"model_args": args | {"use_rope": True}}, "a changed nanoGPT, with the setting use_rope"),
         (saved | {"config": Trap(tmp_path / "sprung")}, "would run code"),
-        (state, "not nanoGPT's ckpt.pt"),
+        (state, "cannot read that as a model"),
     ]:
         torch.save(content, path)
         assert message in refusal(f"--model {path} --inference_only 1", capsys) and not (tmp_path / "sprung").exists()
@@ -103,7 +103,7 @@ def test_build_nanogpts_checkpoint(tmp_path, capsys):
     for step in 5000, 19072:
         saved = {"model": state, "config": GPTConfig(), "step": step, "val_loss": 3.0}
         torch.save(saved, path := tmp_path / f"model_{step:05}.pt")
-    assert "the file of one checkpoint" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
+    assert "holds model_05000.pt, model_19072.pt" in refusal(f"--model {tmp_path} --inference_only 1", capsys)
     ids = list(TEXT.encode())
     rows = torch.tensor(ids).unfold(0, T + 1, T)[:2]
     expected = reference(rows[:, :-1], rows[:, 1:]).item()

@@ -84,7 +84,12 @@ def test_refusals(talker, capsys):
         run(f"--model {talker} --inference_only 1 --sample_tokens 1") == 0 and "use --chat 1" in capsys.readouterr().err
     )
     model = llmpy.load(talker, device="cpu")
-    for messages, message in ("a", "as a list"), ([], "as a list"), (CHATS[0], "nothing to"), ([{}], "message 1 is"):
+    for messages, message in (
+        ("a", "as a list"),
+        ([], "as a list"),
+        (CHATS[0], "nothing to"),
+        ([{}], "message 1 has no"),
+    ):
         with pytest.raises(llmpy.UserError, match=message):
             llmpy.chat(model, messages)
 

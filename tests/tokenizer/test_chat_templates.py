@@ -21,7 +21,7 @@ def own_template(folder):
 
 
 def scored_text(template, turns):
-    ids, scored, _ = template.encode(turns, 999, "here")
+    [(ids, scored, _)] = template.encode(turns, 999, "here")
     return template.tokenizer.decode(ids), template.tokenizer.decode([i for i, x in zip(ids, scored) if x])
 
 
@@ -29,7 +29,7 @@ def scored_text(template, turns):
 def test_ids_and_masks_are_transformers(name, chat_models):
     template, expected = own_template(chat_models / name), torch.load(chat_models / name / "answers.pt")
     for chat, their_ids, mask, prompt in zip(CHATS, expected["ids"], expected["mask"], expected["prompts"]):
-        ids, scored, _ = template.encode(turns_of(chat), 999, "here")
+        [(ids, scored, _)] = template.encode(turns_of(chat), 999, "here")
         assert (
             ids == their_ids[: len(ids)].tolist()
             and [i for i, x in enumerate(scored) if x] == mask.nonzero()[:, 0].tolist()
@@ -45,7 +45,7 @@ def test_typed_text_never_becomes_a_marker(name, chat_models):
 
     def structure(text):
         turns = [Turn("system", text), Turn("user", text), Turn("assistant", text, True)]
-        ids, scored, _ = template.encode(turns, 9999, "here")
+        [(ids, scored, _)] = template.encode(turns, 9999, "here")
         assert name == "llama" or template.tokenizer.decode(ids).count(text) == 3
         return [(i, x) for i, x in zip(ids, scored) if i in markers], [
             i for i in template.prompt(turns) if i in markers
@@ -67,7 +67,7 @@ def test_a_plain_template_leaves_a_space_to_the_answers_first_word(chat_models):
     for tokenizer, answer in (Tokenizer("bytes"), "Bär"), (load_tokenizer(str(chat_models / "gpt2_with_tags")), " Bär"):
         template = ChatTemplate(tokenizer, plain_template(tokenizer, '{{ "Q" }}\'\\', "\nA: ", "."))
         assert scored_text(template, turns) == ('{{ "Q" }}\'\\Der\nA: Bär.<|endoftext|>', f"{answer}.<|endoftext|>")
-        ids, scored, _ = template.encode(turns, 99, "here")
+        [(ids, scored, _)] = template.encode(turns, 99, "here")
         assert template.prompt(turns[:1]) == ids[: scored.index(True)]
 
 
@@ -76,7 +76,7 @@ def test_a_plain_template_leaves_a_space_to_the_answers_first_word(chat_models):
 def test_a_prompt_ends_with_the_tokens_that_training_had_there(between, gap):
     tokenizer, turns = Tokenizer("gpt2"), [Turn("user", "Why?"), Turn("assistant", "Because", True)]
     template = ChatTemplate(tokenizer, plain_template(tokenizer, "", between, ""))
-    ids, scored, _ = template.encode(turns, 99, "here")
+    [(ids, scored, _)] = template.encode(turns, 99, "here")
     assert ids == [*tokenizer.encode(f"Why?{between}Because"), tokenizer.eot]
     assert template.prompt(turns[:1]) == ids[: scored.index(True)]
     assert scored_text(template, turns)[1] == f"{gap}Because<|endoftext|>"
@@ -110,7 +110,11 @@ def test_a_tokenizer_that_adds_a_space(tmp_path):
         ("{% for %}", "the chat template fails"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token ends an answer"),
-        ("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token if not add_generation_prompt }}", "marked"),
+        (
+            "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ '>' * add_generation_prompt }}",
+            "marked",
+        ),
+        ("{% for m in messages %}{{ m.content.split()[-1] }}{{ eos_token }}{% endfor %}", "drops text of turn 4"),
         ("{% for m in messages %}{{ m.content if loop.last }}{{ eos_token }}{% endfor %}", "drops turn 1"),
         ("{% for m in messages %}{{ m.content }}{{ eos_token }}{{ loop.revindex }}{% endfor %}", "marked"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 seconds"),
