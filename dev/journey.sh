@@ -22,7 +22,7 @@ python train_gpt2.py --architecture llama --n_layer "${LAYERS:-4}" --n_embd "${W
 
 # 4. Chat tuning: the model learns to answer, and then to stop
 python train_gpt2.py --model "$out/pretrained" --input_text "$chats" \
-    --batch_size 16 --learning_rate 2e-3 --schedule linear --num_iterations "${CHAT_STEPS:-400}" --output_dir "$out/tuned"
+    --batch_size 16 --learning_rate 2e-3 --schedule linear --num_iterations "${CHAT_STEPS:-800}" --output_dir "$out/tuned"
 
 # 5. One file for llama.cpp, with the weights, the tokenizer and the chat template
 python train_gpt2.py --model "$out/tuned" --export "$out/model.gguf"

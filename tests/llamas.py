@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from tokenizers import pre_tokenizers
@@ -34,15 +35,28 @@ MODELS = {  # the fields of its config, its tokenizer, and that tokenizer's sett
     "one_group": ({"num_key_value_heads": 1}, published.byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
     "no_class": ({}, published.llama_like, {}),
 }
+_SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+VARIANTS = {  # with these numbers, scaled RoPE keeps one speed, mixes two and divides the others
+    "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **_SCALING}, "head_dim": 16},
+    "mistral": {"model_type": "mistral", "head_dim": 4, "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "rms_norm_eps": 1e-2},
+}
+MODELS |= {name: (fields, published.byte_level, {"eos_token": "<|endoftext|>"}) for name, fields in VARIANTS.items()}
 
 
 def in_float64(model):
     """transformers computes RMSNorm and RoPE's angles in float32, whatever the model's dtype."""
     config = model.config
     for module in model.double().modules():
-        if type(module).__name__ == "LlamaRMSNorm":
+        if type(module).__name__.endswith("RMSNorm"):
             module.forward = lambda x, w=module.weight: F.rms_norm(x, w.shape, w, config.rms_norm_eps)
-    speeds = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2).double() / config.head_dim)
+    rope, hs = config.rope_parameters, model.model.layers[0].self_attn.head_dim
+    speeds = rope["rope_theta"] ** -(torch.arange(0, hs, 2).double() / hs)
+    if rope["rope_type"] == "llama3":
+        factor, low, high, context = map(rope.get, _SCALING)
+        turns = speeds.numpy() * context / (2 * np.pi)
+        speeds = speeds * torch.from_numpy(np.interp(turns, [low, high], [1 / factor, 1]))
 
     def cos_and_sin(x, position_ids):
         angle = position_ids[..., None] * speeds.repeat(2)
@@ -75,7 +89,8 @@ def build(folder, fields, make_tokenizer, settings, transformers):
     tokenizer = make_tokenizer()
     shape = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 48}
     shape |= {"intermediate_size": 40, "max_position_embeddings": 64, "vocab_size": tokenizer.get_vocab_size()}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | fields, eos_token_id=None))
+    config = transformers.AutoConfig.for_model(**{"model_type": "llama"} | shape | fields, eos_token_id=None)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for p in model.parameters():
         p.data += 0.2 * torch.randn_like(p)
     model.save_pretrained(folder)

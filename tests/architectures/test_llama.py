@@ -33,7 +33,7 @@ from tests.helpers import (
     train,
     with_transformers,
 )
-from tests.llamas import BATCH, MODELS, TEXT, worst_error
+from tests.llamas import BATCH, MODELS, TEXT, VARIANTS, worst_error
 from train_gpt2 import Stored
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,7 +57,7 @@ def test_the_shipped_text_gets_its_twins():
 
 
 @pytest.mark.parametrize("options", ["--kernels plain", "--loss_chunk 7", *(f"--recompute {n}" for n in (1, 2, 3))])
-@pytest.mark.parametrize("name", ["tied", "untied", "ungrouped", "one_group"])
+@pytest.mark.parametrize("name", ["tied", "untied", "ungrouped", "one_group", *VARIANTS])
 def test_gradients_are_those_of_transformers_autograd(name, options, llamas):
     model, expected = loaded(llamas / name, options), answers(llamas / name)
     assert worst_error(model, expected["float64"]) < 1e-12 and worst_error(model, expected["as it is"]) < 1e-5
@@ -192,6 +192,7 @@ def test_parameters_and_flops_count_an_untied_head_once():
         ("head_dim", "16"),
         ("rope_scaling", {"type": "linear", "factor": 2}),
         ("rope_parameters", {"rope_type": "llama3", "factor": 8}),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}),
         ("rope_interleaved", True),
         ("partial_rotary_factor", 0.5),
         ("sliding_window", 8),
