@@ -19,7 +19,7 @@ from triton.compiler import ASTSource
 
 from dev import bench, triton_attention
 from kernels import Kernels
-from llmpy.architectures import family, functions_of, llama
+from llmpy.architectures import family, functions_of, is_variant, llama, llama_variants
 from llmpy.settings import PRESETS
 from llmpy.twins import fused, triton_kernels
 from llmpy.twins.cases import Case
@@ -37,6 +37,8 @@ def launches(config: Config, dtype: torch.dtype) -> Iterator[tuple[Any, dict[str
     case = Case(config, 2, 16, dtype, torch.device("meta"))
     is_llama = family(config) == "llama"
     modules: dict[str, Any] = dict.fromkeys(_LLAMA_OPS if is_llama else _GPT2_OPS, triton_kernels)
+    if is_variant(config):  # they bring biases to a Llama, and a large vocabulary
+        modules = dict.fromkeys(["rmsnorm", "scaled_rope", "matmul", "classifier"], triton_kernels)
     if dtype == torch.bfloat16 and not is_llama:  # attention's fp32 products are there to be exact, and not to be fast
         modules["attention"] = triton_attention
     for op, module in modules.items():
@@ -80,7 +82,8 @@ def main() -> int:
     seen, failures = set(), 0
     d12, d48 = Config(*PRESETS["d12"]), Config(*PRESETS["d48"])
     smollm2, wide_llama = bench.workload("smollm2:1x1", "meta").config, llama.Config(1, 32, 4096, NKV=8, F=14336)
-    shapes = [(config, torch.bfloat16) for config in (d12, d48, smollm2, wide_llama)]
+    qwen3 = llama_variants.Config(1, 16, 1024, 151669, NKV=8, model_type="qwen3", hs=128)
+    shapes = [(config, torch.bfloat16) for config in (d12, d48, smollm2, wide_llama, qwen3)]
     for config, dtype in [*shapes, (d48, torch.float32), (wide_llama, torch.float32)]:
         for kernel, args, constants in launches(config, dtype):
             options = {"num_warps": constants.pop("num_warps")}

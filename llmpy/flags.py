@@ -8,6 +8,7 @@ import os
 import re
 import reprlib
 import textwrap
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -177,6 +178,7 @@ class Settings:
 
     step: int = 0  # the steps that a resumed run has taken
     position: int = 0  # the rows of the training data that they used
+    today: str = field(default_factory=lambda: time.strftime("%Y-%m-%d"))  # a resumed run keeps its first day
     given: frozenset[str] = frozenset()  # the names of the flags that the user has set
     chats: bool = False  # whether each row is a conversation
     spread: bool = True  # whether a validation takes rows from all over its data, or the first rows

@@ -228,9 +228,7 @@ def find_edits(config: Config, k: kernels.Kernels | None = None) -> Edits:
 
     # Every other statement of the shipped files
     files = {Path(users_file(config)).name: files_of(config)[-1]["__source__"]} if users_file(config) else {}
-    mentioned = {path for found in functions.values() for path, _ in found}
-    in_use = stock_files(config) | {file: x for file, x in FILES.items() if x.__file__ in mentioned}
-    for file, module in [(file, vars(x)) for file, x in in_use.items()]:
+    for file, module in [(file, vars(x)) for file, x in (FILES if users_file(config) else stock_files(config)).items()]:
         known = statements(module["__source__"])
         assigned = {name: "assigned" for name in known if module.get(name) is not module["__defined__"].get(name)}
         if edited := {name: x.digest for name, x in known.items() if x.digest not in _STOCK[file]}:

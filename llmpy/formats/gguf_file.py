@@ -13,7 +13,7 @@ from torch import Tensor
 from dist import UserError
 from llmpy.architectures import find_edits, head_size, key_value_heads, model_type, tables
 from llmpy.formats.gguf_tokenizer import add_tokenizer
-from llmpy.formats.huggingface import finite, stored_name, sync, whole_chunk
+from llmpy.formats.huggingface import stored_name, sync, whole_chunk
 from llmpy.host_work import on_rank_0
 from llmpy.tokenizer import Tokenizer
 from llmpy.twins import fused
@@ -84,7 +84,7 @@ def export(model: Model, tokenizer: Tokenizer, path: Path) -> None:
 
     def write(l: int, tensors: dict[str, Tensor]) -> None:
         for name in tables(config)[l]:
-            out.write_tensor_data(_as_stored(config, name, finite(tensors[name])).float().numpy())
+            out.write_tensor_data(_as_stored(config, name, tensors[name]).float().numpy())
 
     def finish() -> None:
         out.close()

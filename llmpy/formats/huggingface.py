@@ -239,8 +239,10 @@ def whole_chunk(model: Model, l: int, kind: str) -> dict[str, Tensor]:
     chunk = model.store.fetch(l, "save" if model.store.training else "forward")
     flat = whole_buffer(model.ranks, chunk.layout, getattr(chunk, kind)) if model.store.training else chunk.weights
     assert flat is not None
-    found = chunk.layout.views(flat.cpu())
+    found, is_finite = chunk.layout.views(flat.cpu()), bool(flat.isfinite().all())
     model.store.release(l)
+    if kind == "master" and not is_finite:
+        raise UserError("the weights are not finite, so they are not written; train with a lower learning rate")
     return found
 
 
@@ -252,12 +254,6 @@ def check_savable(config: Config) -> None:
     for name in "wte", head_name(config):
         if (shape := tables(config)[-1].get(name, [config.V]))[0] not in (config.V, config.Vp):
             raise UserError(f"a checkpoint keeps V rows of {name}, which is {shape}; give other rows another name")
-
-
-def finite(weights: Tensor) -> Tensor:
-    if not weights.isfinite().all():
-        raise UserError("the weights are not finite, so they are not written; train with a lower learning rate")
-    return weights
 
 
 def _append(path: Path, pieces: Iterable[Any]) -> None:
@@ -277,10 +273,6 @@ def write_tensors(path: Path, model: Model, kinds: list[str], do: Callable[..., 
         has_no_matrices = kind == "v" and isinstance(layouts[l], MuonLayout)
         return {name: shape for name, shape in layouts[l].shapes.items() if len(shape) < 2 or not has_no_matrices}
 
-    def as_bytes(name: str, tensor: Tensor) -> memoryview:
-        tensor = finite(tensor) if kinds == ["master"] else tensor
-        return as_stored(config, name, tensor).float().contiguous().numpy().data
-
     index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end, buffers = 0, [(l, kind) for l in range(len(layouts)) for kind in kinds]
     for l, kind in buffers:
@@ -294,7 +286,7 @@ def write_tensors(path: Path, model: Model, kinds: list[str], do: Callable[..., 
     do(_append, path, [len(text).to_bytes(8, "little"), text])
     for l, kind in buffers:
         tensors = whole_chunk(model, l, kind)
-        do(_append, path, (as_bytes(name, tensors[name]) for name in held(l, kind)))
+        do(_append, path, (as_stored(config, x, tensors[x]).float().contiguous().numpy().data for x in held(l, kind)))
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:

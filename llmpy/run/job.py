@@ -238,5 +238,6 @@ class Job(train_gpt2.Run):
             self._folder.note_health(step, console.require_finite(self._loss_on_fixed_rows(), "the loss", step))
             state = {"position": self._position(step), "data": self._data.train.fingerprint, "machine": self._machine}
             state |= {"validation": self._validation, "spread": self.settings.spread, "reading": READING}
+            state["today"] = self.settings.today  # the date in a chat template, as in Llama 3.2's
             path = self._folder.save(model, self.settings, step, self.window, self._vocabulary, **state)
             self._log.say(f"saved {path}")

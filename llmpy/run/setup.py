@@ -60,7 +60,7 @@ def open_data(s: Settings, origin: Origin) -> tuple[Settings, Inputs]:
         # --text_template becomes a chat template too, so that the model is later asked in the form that it has learned
         *before, between, after = Reading(s).literals if s.text_template else ["", ""]
         source = plain_template(tokenizer, "".join(before[:1]), between, after) if s.text_template else ""
-        inputs = data.open_conversations(s, files, template := ChatTemplate(tokenizer, source), config)
+        inputs = data.open_conversations(s, files, template := ChatTemplate(tokenizer, source, s.today), config)
         lengths = [int(x.index[:, 1].max()) - 1 for x in (inputs.train, inputs.val) if isinstance(x, Conversations)]
         T = s.sequence_length or max(lengths, default=T)
         if not s.sequence_length and (s.total_batch_size or T) % T:  # a batch is usually a power of two
@@ -175,7 +175,7 @@ def inherited(asked: Settings, found: Checkpoint, world: int) -> Settings:
     s = replace(asked, **{name: saved[name] for name in kept}, step=state["step"], position=state["position"])
     rows = s.total_batch_size // (s.sequence_length * world)  # the global batch stays, whatever the number of ranks
     B = asked.batch_size or max(B for B in range(1, s.batch_size + 1) if rows % B == 0)
-    return replace(s, batch_size=B, spread=s.spread and state["spread"])
+    return replace(s, batch_size=B, spread=s.spread and state["spread"], today=state.get("today", s.today))
 
 
 def has_same_data(s: Settings, inputs: Inputs, tokenizer: Tokenizer, found: Checkpoint) -> bool:

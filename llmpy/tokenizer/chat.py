@@ -61,9 +61,9 @@ def _any_of(tokens: dict[str, int]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    """Uses `source` if it is given, else the tokenizer's own template, and else the default."""
+    """Uses `source` if it is given, else the tokenizer's own template, and else the default. `today` is its date."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str = "") -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str = "", today: str = "") -> None:
         tokenizer.require_fit()
         self.tokenizer, settings = tokenizer, settings_in(tokenizer.files)
         spelling = {i: token for token, i in tokenizer.added_tokens.items()} | {None: ""}
@@ -75,20 +75,20 @@ class ChatTemplate:
         self.is_own = bool(own and not source)
         ours = "{{ " + json.dumps(bos) + " }}" + (source or _DEFAULT)  # spelt out, as other programs may not know them
         self.source = own if self.is_own else ours.replace("{{ eos_token }}", "{{ " + json.dumps(eos) + " }}")
+        self.named_tokens["llmpy_today"] = today if self.reads("strftime_now") else ""
 
         added, special = tokenizer.added_tokens.items(), tokenizer.special_tokens
         known = {token: i for token, i in added if token.strip() and (token in special or token in self.source)}
-        self.markers = {token: i for token, i in known.items() if token in special}  # typed text cannot become these
-        self._marker = _any_of(self.markers)
+        self._marker = _any_of(known)
         example = self._render([Turn("user", _SLOT), Turn("assistant", _SLOT)], "a question and its answer")
         after_answer = example.rpartition(_SLOT)[2]
-        stop = _any_of(known).search(after_answer)
+        stop = self._marker.search(after_answer)
         if not stop or known[stop[0]] not in self._ids("A" + after_answer):
             fix = _FIX if self.is_own else "give --tokenizer one that has an end-of-text token"
             raise UserError(f"with {tokenizer}, no special token ends an answer, so it would never stop; {fix}")
         self.stop, self.stop_id, self._kept_roles = stop[0], known[stop[0]], set[tuple[str, ...]]()
-        self.markers[self.stop] = self.stop_id
-        self._marker = _any_of(self.markers)
+        self.markers = {token: i for token, i in known.items() if token in special or token == self.stop}
+        self._marker = _any_of(self.markers)  # typed text cannot become these. Any other added token is one token
         self.end_ids = list(dict.fromkeys([self.stop_id, *tokenizer.end_ids]))  # the tokens at which an answer stops
 
     def reads(self, field: str) -> bool:
@@ -132,9 +132,8 @@ class ChatTemplate:
             marked = self._render(numbered, where, tools, asks=True)
             for i, turn in enumerate(turns):
                 if turn.content.strip() and f"{_SLOT}{i}{_SLOT}" not in marked:
-                    fix = f"move its text into another turn, or {_FIX}"
                     problem = f'the chat template drops turn {i + 1}, whose role is "{turn.role}"'
-                    raise UserError(f"{where}: {problem}; {fix}")
+                    raise UserError(f"{where}: {problem}; move its text into another turn, or {_FIX}")
             self._kept_roles.add(roles)
         return text
 
@@ -150,10 +149,11 @@ class ChatTemplate:
         if not (text.startswith(prompt) and stop):
             problem = f"the chat template does not write turn {len(turns)} after its own prompt, with {self.stop} last"
             raise UserError(f"{where}: {problem}, so the answer cannot be marked; leave the record out, or {_FIX}")
-        written = answer.replace(_CUT, "")
-        if not all(word in written for word in {*re.findall(r"\w+", last.content)}):  # tags may be spaced anew
-            fix = f"take that text out of the record, or {_FIX}"
-            raise UserError(f"{where}: the chat template drops text of turn {len(turns)}, which is an answer; {fix}")
+        written, given = answer.replace(_CUT, "").strip(), last.content.strip()
+        has_its_words = given in written or all(word in written for word in {*re.findall(r"\w+", given)})
+        if not has_its_words or ("tool_calls" in last.fields and written == given):
+            problem = f"the chat template drops text or a tool call from the answer in turn {len(turns)}"
+            raise UserError(f"{where}: {problem}; leave the record out, or {_FIX}")
         return answer + stop
 
     def prompt(self, turns: Sequence[Turn], tools: Any = None) -> list[int]:

@@ -66,8 +66,8 @@ def _compiled(source: str) -> jinja2.Template:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     sandbox.add_extension("jinja2.ext.loopcontrols")
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-    sandbox.globals |= {"dict": lambda *given, **named: dict(*given, **named), "namespace": _Namespace}
+    sandbox.globals |= {"raise_exception": _raise, "namespace": _Namespace}
+    sandbox.globals["dict"] = lambda *given, **named: dict(*given, **named)
     source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)  # this tag marks an answer, and adds no text
     return sandbox.from_string(re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source))
 
@@ -80,7 +80,8 @@ if __name__ == "__main__":
         signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)  # of CPU time. The signal ends this process
         try:
             source, variables = json.loads(line)
-            text = _compiled(source).render(variables)
+            today = datetime.fromisoformat(variables["llmpy_today"]) if variables["llmpy_today"] else datetime.now()
+            text = _compiled(source).render(variables, strftime_now=today.strftime)
             reply = [text, ""] if len(text) <= MAX_TEXT else ["", f"it wrote more than {MAX_TEXT:,} characters"]
         except Exception as error:  # whatever a template can raise
             reply = ["", str(error)[:500] or type(error).__name__]

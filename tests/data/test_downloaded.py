@@ -7,7 +7,9 @@ import os
 import random
 import shutil
 import tarfile
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pyarrow
 import pyarrow.feather
@@ -233,3 +235,26 @@ def test_looking_for_a_git_lfs_pointer_does_not_empty_a_pipe():
         pipe.write(json_lines([{"ctx": "a", "endings": list("bcde"), "label": 0}]))
     with open(reading):
         assert run(f"{SMALL} --inference_only 1 --hellaswag /dev/fd/{reading}") == 0
+
+
+def test_a_part_of_fineweb_is_the_start_of_the_whole_and_downloads_only_its_files(tmp_path, monkeypatch):
+    names, fetched = [f"sample/10BT/{i:03}.parquet" for i in range(4)], []
+
+    def fetch(repo, name, kind):
+        fetched.append(name)
+        texts = [f"{name} {i} " * 40 for i in range(1500)]  # 1.6 million characters
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "file.parquet")
+        return tmp_path / "file.parquet"
+
+    def tokens(folder, options=""):
+        fetched.clear()
+        command = f"fineweb10B --tokenizer bytes --shard_tokens 1000000 --output_dir {tmp_path / folder} {options}"
+        assert prepare_data.main(command.split()) == 0
+        shards = sorted((tmp_path / folder).glob("*.bin"), key=lambda path: path.name[-10:])
+        return [np.fromfile(path, "<u2")[512:] for path in shards]
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", lambda *_, **__: [SimpleNamespace(path=x) for x in names])
+    monkeypatch.setattr(prepare_data.hub, "fetch", fetch)
+    part = tokens("part", "--max_tokens 1.5M")
+    assert [len(x) for x in part] == [150_000, 1_000_000, 350_000] and fetched == names[:2]
+    assert np.array_equal(np.concatenate(part), np.concatenate(tokens("whole"))[:1_500_000]) and fetched == names

@@ -114,7 +114,7 @@ def test_a_tokenizer_that_adds_a_space(tmp_path):
             "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ '>' * add_generation_prompt }}",
             "marked",
         ),
-        ("{% for m in messages %}{{ m.content.split()[-1] }}{{ eos_token }}{% endfor %}", "drops text of turn 4"),
+        ("{% for m in messages %}{{ m.content.split()[-1] }}{{ eos_token }}{% endfor %}", "from the answer in turn 4"),
         ("{% for m in messages %}{{ m.content if loop.last }}{{ eos_token }}{% endfor %}", "drops turn 1"),
         ("{% for m in messages %}{{ m.content }}{{ eos_token }}{{ loop.revindex }}{% endfor %}", "marked"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 seconds"),

@@ -77,13 +77,28 @@ def test_llamas_kernels_on_strided_inputs_far_from_zero(name, arguments):
 
 @pytest.mark.slow
 @interpreted
-@pytest.mark.parametrize("recompute", [0, 2])
-def test_a_llamas_gradient_and_greedy_tokens_are_those_of_transformers(recompute, gpu, llamas):
-    source, expected = huggingface.Source(str(llamas / "untied")), torch.load(llamas / "untied/answers.pt")
+@pytest.mark.parametrize("name, recompute", [("untied", 0), ("untied", 2), ("llama3", 0), ("qwen2", 1), ("qwen3", 2)])
+def test_a_llamas_gradient_and_greedy_tokens_are_those_of_transformers(name, recompute, gpu, llamas):
+    source, expected = huggingface.Source(str(llamas / name)), torch.load(llamas / name / "answers.pt")
     model = build(source.config, f"--recompute {recompute}", "float32", gpu, Stored(source.open_weights()))
-    assert {model.k.chosen[op] for op in TRITON_LLAMA_OPS} == {"Triton"}
+    ops = TRITON_LLAMA_OPS if name == "untied" else ["rmsnorm", "scaled_rope", "swiglu"]
+    assert {model.k.chosen[op] for op in ops} == {"Triton"}
     assert worst_error(model, expected["float64"]) < 1e-5
     assert inference.next_tokens(model, BATCH[0, :5].tolist(), 5, temperature=0) == expected["greedy"][:5]
+
+
+@interpreted
+@pytest.mark.parametrize("version", ["plain", "fused", "Triton"])
+@pytest.mark.parametrize("V", [slow(151936), 262144])
+def test_the_classifier_on_the_largest_vocabulary(version, V):
+    logits = 3 * torch.randn(2, V, generator=torch.Generator().manual_seed(0))
+    targets, wide = torch.tensor([V - 1, 70000]), logits.double()
+    logits[0, -1] = wide[0, -1] = 20
+    expected = torch.nn.functional.cross_entropy(wide.requires_grad_(), targets, reduction="none")
+    expected.sum().backward()
+    losses, hits = twins.functions("classifier", version)["classifier"](logits, targets, V)
+    assert losses.tolist() == pytest.approx(expected.tolist(), abs=1e-4) and hits.tolist() == [True, False]
+    assert (logits - wide.grad).abs().max() < 1e-4
 
 
 @interpreted
