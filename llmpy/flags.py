@@ -136,7 +136,7 @@ class Settings:
     timeout: float = _flag(_SECONDS, 300.0, "seconds that a rank waits for another rank before it ends the job")
 
     loss_chunk: int = _flag(_COUNT, None, "rows of logits at a time; 0 for all (default: 512, or 8192 on CUDA; "
-        "half of that above 65,536 tokens in the vocabulary, and a quarter above 131,072)")
+        "half of that for a vocabulary near 131,072, and a quarter near 262,144)")
     recompute: int = _flag([0, 1, 2, 3], None, "compute again instead of keeping: 1 GELU, 2 the LayerNorms too, 3 the "
         "block (default: 0; without CUDA, 2 once activations pass 1 GB)")
     zero_stage: int = _flag(_SWITCH, None, "1: shard the optimizer's state (default: 1 only with Muon on ranks)")

@@ -88,7 +88,7 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
     recipe(zero_stage=int(muon and world > 1))  # divides Muon's work among the ranks
     default(overlap=int(ours["overlap"] and not edits.to_backward_pass - {"embedding_backward"}))
     default(dtype="bfloat16" if device.capability >= (8, 0) and flags.spelt(ours["dtype"]) == "float32" else None)
-    halvings = max(math.ceil(math.log2(config.V)) - 16, 0)  # so that a large vocabulary needs no more room for logits
+    halvings = max(round(math.log2(config.V / 65536)), 0)  # so that a larger vocabulary needs little more room
     default(loss_chunk=math.ceil(ours["loss_chunk"] * (16 if device.is_cuda else 1) / 2**halvings))
     default(**vars(flags.from_keywords(**ours)))  # an edited default gets the checks of its flag
     if s.memory_budget and "batch_size" not in s.given:

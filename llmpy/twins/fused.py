@@ -88,7 +88,7 @@ def onednn_linear(x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
 
 
 def matmul_forward(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-    if suits_onednn(x, w, with_avx2=len(w) >= 2 * w.shape[1]):
+    if suits_onednn(x, w, with_avx2=len(w) >= 2 * w.shape[1] and len(x) < 512):
         return onednn_linear(x, w, b)
     return x @ w.T if b is None else torch.addmm(b, x, w.T)
 

@@ -87,7 +87,7 @@ def test_shards_of_16_bits_cannot_be_from_a_larger_vocabulary(words, tmp_path):
         opened(words, f"--input_bin {write_shard(tmp_path / 'a.bin', patterned(400))}")
 
 
-@pytest.mark.parametrize("size, rows", [(257, 512), (65536, 512), (128256, 256), (151936, 128), slow(V, 128)])
+@pytest.mark.parametrize("size, rows", [(257, 512), (65536, 512), (128256, 256), (151936, 256), slow(V, 128)])
 def test_the_loss_chunk_follows_the_vocabulary(size, rows, tmp_path):
     config = Config(1, 1, 8, size)
     assert settings_for(config).loss_chunk == rows and settings_for(config, "--loss_chunk 999").loss_chunk == 999
