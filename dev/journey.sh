@@ -1,14 +1,15 @@
 #!/bin/sh
 # From a text file to a model that chats in llama.cpp. Run it in the checkout: sh dev/journey.sh TEXT NEW_FOLDER
 # The last step needs: pip install gguf
-# To change a size, set it before the command, as in: STEPS=5000 WIDTH=256 sh dev/journey.sh my.txt runs/larger
+# To change a size or the chats, set the name in capitals before the command:
+#     STEPS=5000 WIDTH=256 CHATS=my.jsonl sh dev/journey.sh my.txt runs/larger
 set -eu
 [ $# -eq 2 ] || { echo "error: give a text file and a new folder: sh dev/journey.sh my.txt runs/journey" >&2; exit 1; }
 python -c "import gguf" 2>/dev/null || { echo "error: the export needs gguf; run pip install gguf" >&2; exit 1; }
 text=$1 out=$2
 mkdir -p "$out"
 
-# 1. Made-up chats about train tickets. Put your own chats in their place, with CHATS=my.jsonl
+# 1. Made-up chats about train tickets, unless you give your own
 chats=${CHATS:-$out/chats.jsonl}
 [ -n "${CHATS:-}" ] || python -m dev.make_chats "$chats" --count 3000
 
