@@ -17,7 +17,8 @@ import train_gpt2
 from dev.probe import Probe
 from dist import UserError
 from llmpy import flags
-from llmpy.architectures import family, fields_in, find_edits, is_variant, tables
+from llmpy.architectures import SHIPPED, family, fields_in, find_edits, is_variant, tables
+from llmpy.architectures.definitions import VARIANT_FIELDS
 from llmpy.architectures.edits import stock_fields
 from llmpy.architectures.loading import config_class, field_values
 from llmpy.run import find_model
@@ -54,8 +55,12 @@ def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
         yield Case(partial(_trained, asked), f"the weights of {asked.model}, real text")
         return
     cls = config_class(asked.architecture or "gpt2", fields_in(asked.config))
-    make = partial(_random, cls, field_values(cls, asked.config))
+    fields, is_a_file = field_values(cls, asked.config), asked.architecture not in SHIPPED
+    make = partial(_random, cls, fields)
     shapes = [(Config(own[0], own[1], own[2], V=37), 2, own[3], 100)] if own else SHAPES
+    if cls.__dataclass_fields__.keys() >= {*VARIANT_FIELDS} and is_a_file and "model_type" not in fields:
+        for kind in "qwen2", "qwen3":  # a copy of llama_variants.py has lines that only these run
+            yield Case(partial(_random, cls, fields | {"model_type": kind}, *shapes[0]))
     for i, shape in enumerate(shapes):
         yield Case(partial(make, *shape, other_fields=i % 2 == 0 and not own))
     NH, C = own[1:3] if own else (4, 32)

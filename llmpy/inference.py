@@ -129,9 +129,7 @@ class _Cache:
         return out[0].transpose(0, 1).reshape(T, -1).contiguous(), None
 
     def attention_forward(self, qkv: Tensor, B: int, NH: int) -> tuple[Tensor, None]:
-        q, k, v = qkv.view(len(qkv), 3, NH, -1).unbind(1)
-        group = NH // self._kv.shape[2]  # after repeat_kv, the heads of a group hold copies, and one is kept
-        return self._attend(q, k[:, ::group], v[:, ::group])
+        return self._attend(*qkv.view(len(qkv), 3, NH, -1).unbind(1))
 
     def grouped_attention_forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, None]:
         hs = self._kv.shape[-1]
@@ -139,11 +137,9 @@ class _Cache:
 
     def kernels(self, model: Model) -> Kernels:
         """The model's kernels, with those that must know of the earlier positions replaced."""
-        k = model.k.replace(attention_forward=self.attention_forward)
         if architectures.family(model.config) == "gpt2":
-            return k
-        if hasattr(k, "grouped_attention_forward"):
-            k = k.replace(grouped_attention_forward=self.grouped_attention_forward)
+            return model.k.replace(attention_forward=self.attention_forward)
+        k = model.k.replace(grouped_attention_forward=self.grouped_attention_forward)
         name = "scaled_rope_forward" if architectures.is_variant(model.config) else "rope_forward"
         rope = vars(k)[name]
         return k.replace(**{name: lambda *arguments: rope(*arguments, start=self.length)})

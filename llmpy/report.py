@@ -59,6 +59,8 @@ def _model_lines(s: Settings, model: Model) -> dict[str, str]:
         lines["speed"] = "this CPU has bf16 instructions, so --dtype bfloat16 should train a large model much faster"
     if edited := find_edits(config, model.k).parts:
         asked = {"trainer": Path(train_gpt2.__file__).name, "architecture": s.architecture, "config": s.config}
+        if is_variant(config) and s.architecture == "llama":  # alone, that name would check llama.py
+            asked["config"] = s.config or "model_type=llama"
         check = [f"--{name} {shlex.quote(x)}" for name, x in asked.items() if x not in ("train_gpt2.py", "gpt2", "")]
         command = " ".join(["python -m dev.gradcheck", *check])
         lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {command}"
@@ -82,8 +84,7 @@ def _data_lines(s: Settings, data: Inputs, tokenizer: Tokenizer, world: int) -> 
     """What was understood of the files."""
     lines, train, val, rows, T = {}, data.train, data.val, data.train or data.val, s.sequence_length
     if train:
-        is_split = isinstance(train, Conversations) and train.index[:, 4].any()
-        unit, n, taken = "rows" if is_split else "conversations" if s.chats else "tokens", s.micro_steps(world), 0
+        unit, n, taken = train.unit if isinstance(train, Conversations) else "tokens", s.micro_steps(world), 0
         trained, held = (0 if not x else x.rows if s.chats else x.tokens for x in (train, val))
         lines["data"] = f"{s.data_name}: {trained:,} {unit}, {held:,} for validation"
         if val and (taken := len(s.validation_rows(val.rows))) < val.rows:

@@ -164,16 +164,27 @@ def _text_of(content: Any) -> Any:
     return content
 
 
+def _with_arguments(calls: Any, key: str = "") -> Any:
+    """OpenAI writes a call's arguments as a string of JSON. Templates expect the object, as a server gives it."""
+    if key == "arguments":
+        with suppress(ValueError, TypeError, RecursionError):
+            return json.loads(calls)
+    elif isinstance(calls, dict):
+        return {name: _with_arguments(x, name) for name, x in calls.items()}
+    return [*map(_with_arguments, calls)] if isinstance(calls, list) else calls
+
+
 def read_turn(turn: Any, where: str) -> Turn:
     """It is marked as scored, unless it is empty or its weight is 0. Its other fields stay as they are."""
     turn = turn if isinstance(turn, dict) else {}
     role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
     fields = {name: x for name, x in turn.items() if name not in _READ_HERE and x not in (None, "", [], {})}
     if "tool_calls" in fields:
-        fields["tool_calls"], content = _parsed(fields["tool_calls"]), "" if content is None else content
+        fields["tool_calls"], content = _with_arguments(_parsed(fields["tool_calls"])), content or ""
+    if role == "tool" and isinstance(content, dict | list):
+        fields["content"], content = content, ""  # the template gets this result as it is
     if not (isinstance(role, str) and isinstance(content, str)):
-        fix = "correct it, or leave the record out"
-        raise UserError(f'{where} has no "role" with its text in "content" (its fields are {list(turn)}); {fix}')
+        raise UserError(f'{where} has no "role", or no text in "content" (its fields are {list(turn)}); correct it')
     if "function_call" in fields or not isinstance(fields.get("tool_calls", []), list):
         raise UserError(f'{where} has a call in a form that templates do not read; give a list in "tool_calls"')
     if role.lower() not in _ROLES:

@@ -151,6 +151,7 @@ class Conversations:
     def __post_init__(self) -> None:
         self.rows: int = len(self.index)
         self.tokens, self.n_targets = int(self.index[:, 1].sum()), int(self.index[:, 2].sum())
+        self.unit = "rows" if self.index[:, 4].any() else "conversations"
         name = f"{self.digest}:{self.first}:{self.rows}" + (":shortened" if self.is_shortened else "")
         self.fingerprint = hashlib.sha256(name.encode()).hexdigest()[:16]
 
@@ -187,7 +188,8 @@ def _write_ids(out: IO[bytes], files: list[Path], reading: Reading, template: Ch
             out.write(np.array([len(ids)], "<u4").tobytes() + row.tobytes())
             if lost := template.tokenizer.lost_in("".join(turn.content for turn in turns), ids):
                 reading.notes.setdefault("lost", f"{where} {lost}")
-        given = [name for name in ("tools", *NOT_READ) if record.get(name)] + [x for turn in turns for x in turn.fields]
+        given = [name for name in ("tools", *NOT_READ) if record.get(name)]
+        given += [name for turn in turns for name in turn.fields if name != "tool_call_id"]
         for name in [name for name in given if name in NOT_READ or not template.reads(name)]:
             reading.notes.setdefault(name, f'the field "{name}" of a chat is not read by the template, as in {where}')
     return [digest.hexdigest(), reading.count, unanswered, reading.warnings()]
@@ -218,9 +220,9 @@ def tokenize_chats(files: list[Path], reading: Reading, template: ChatTemplate, 
     ids, facts = write_once(key, lambda out: _write_ids(out, files, reading, template, context))
     digest, count, unanswered, notes = facts
     index, (used, shortened) = write_once([*key, digest, T], lambda out: _write_index(out, ids, T))
-    too_long = f"as too long for --sequence_length {T}, of at most {context}"
+    too_long = f"as too long for --sequence_length {T}, of at most {context} (the context, maxT)"
     counts = {"left out, with no answer to score": unanswered, f"left out, {too_long}": count - unanswered - used}
-    counts[f"cut after the last answer that fits, {too_long}"] = shortened
+    counts[f"cut to the answers that fit, {too_long}"] = shortened
     problems = [f"{x}: {n:,} of the {count:,} conversations in {first_of(files)}" for x, n in counts.items() if n]
     if used == 0:
         raise UserError(". ".join(problems) or f"{first_of(files)} is empty; give a file with conversations in it")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from dist import UserError
-from llmpy.tokenizer import ChatTemplate, HFTokenizer, Tokenizer, own_template
+from llmpy.tokenizer import ChatTemplate, HFTokenizer, Tokenizer
 
 # llama.cpp has a fixed set of rules that split a text before BPE. Here are their names, by the steps that a
 # tokenizer.json has, and by whether a whole word in the vocabulary skips the merges
@@ -48,8 +48,7 @@ def _describe_bpe(out: Any, tokenizer: Tokenizer, tokens: list[str]) -> bool:
     """Adds how a text becomes these tokens. Returns whether that is SentencePiece's way, as in Llama 2."""
     files = tokenizer.checkpoint_files()
     if "tokenizer.json" in files:
-        backend = tokenizer if isinstance(tokenizer, HFTokenizer) else HFTokenizer(tokenizer.name, files, None)
-        described = json.loads(backend.backend.to_str())
+        described = json.loads(HFTokenizer(tokenizer.name, files, None).backend.to_str())  # with every default
         bpe, steps = described["model"], (*_steps(described["normalizer"]), *_steps(described["pre_tokenizer"]))
     else:
         lines = files["merges.txt"].decode().splitlines()
@@ -84,8 +83,7 @@ def add_tokenizer(out: Any, tokenizer: Tokenizer, V: int, kinds: Any) -> None:
     out.add_token_types([kind_of.get(token, kinds.UNUSED) for token in tokens])
 
     ends = tokenizer.end_ids
-    if own_template(tokenizer):
-        template = ChatTemplate(tokenizer)
+    if ends and (template := ChatTemplate(tokenizer)).is_own:
         out.add_chat_template(template.source)
         ends = [*ends[:1], *template.end_ids] if template.reads("eos_token") else template.end_ids  # eos comes first
     ends = [token for token in dict.fromkeys(ends) if token not in tokenizer.prefix_ids or token == tokenizer.eot]

@@ -172,9 +172,9 @@ class Source(source.Source):
         folder = Path(name)
         self.location = f"openai-community/{name}" if hub.is_openais(name) else name
         choices = f"use {', '.join([*PRESETS, *hub.OPENAI_MODELS])}, a hub id such as distilbert/distilgpt2, or a path"
-        if not folder.is_dir() and re.fullmatch(r"d\d+", name):
-            fix = f"for that depth, use --model d6 --n_layer {name[1:]}. Otherwise {choices}"
-            raise UserError(f"--model {name}: there is no such preset; {fix}")
+        if not folder.is_dir() and (re.fullmatch(r"d\d+", name) or name in llama_variants.MODEL_TYPES):
+            flag = f"--n_layer {name[1:]}" if name[0] == "d" else f"--architecture {name}"
+            raise UserError(f"--model {name}: there is no such preset; use --model d6 {flag}. Otherwise {choices}")
         if not folder.is_dir() and (folder.is_symlink() or not hub.HUB_ID.fullmatch(name)):
             raise UserError(f"--model {name}: no such file or folder; {choices}")
         if any(folder.glob("adapter_model.*")):

@@ -116,7 +116,9 @@ def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) ->
     if is_unnamed and chosen.key not in (*BUILT_IN, "unknown"):
         warn(f"the shards do not say whose tokens they hold, and are assumed to be from {chosen}")
     if isinstance(shards, MissingTokenizer) and chosen.key != "unknown":
-        warn(f"{shards.reason}. The shards are assumed to be from {chosen}")
+        shards = _of_shards([asked.input_bin, asked.input_val_bin], None)  # it may only be too large for the model
+        if isinstance(shards, MissingTokenizer):
+            warn(f"{shards.reason}. The shards are assumed to be from {chosen}")
     if not shards or "unknown" in (chosen.key, shards.key) or chosen.key == shards.key:
         return chosen
     if chosen.key not in BUILT_IN and shards.vocab.items() <= chosen.vocab.items():  # it has only added tokens
@@ -124,8 +126,8 @@ def _choose_tokenizer(asked: Settings, source: Source | None, resuming: bool) ->
     problem = f"the shards were made with {shards}, and this run has {chosen}"
     if resuming:
         return MissingTokenizer(problem)
-    fix = f"make them again with python -m dev.prepare_data --tokenizer {chosen.name}, or give theirs to --tokenizer"
-    raise UserError(f"{problem}; {fix}")
+    fix = f"make them again with python -m dev.prepare_data --tokenizer {chosen.name}"
+    raise UserError(f"{problem}; {fix}" + ("" if source else ", or drop --tokenizer"))
 
 
 def _assumed_tokenizer(source: Source, name: str, shards: Tokenizer | None) -> Tokenizer:

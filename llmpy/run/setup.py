@@ -85,7 +85,7 @@ def check(s: Settings, origin: Origin, inputs: Inputs, ranks: Ranks) -> Settings
     """Returns the settings, without any validation or samples that the run cannot have. Every rank must call it."""
     train, val, files = inputs.train, inputs.val, inputs.files
     if train and train.rows < (wanted := s.total_batch_size // s.sequence_length):
-        rows = "conversations" if s.chats else f"sequences of {s.sequence_length}"
+        rows = train.unit if isinstance(train, Conversations) else f"sequences of {s.sequence_length}"
         fix = "give more data, or lower --batch_size, --sequence_length or --total_batch_size"
         raise UserError(f"{s.data_name} is too short: it has {train.rows} {rows}, and one batch takes {wanted}; {fix}")
     if train and s.output_dir:

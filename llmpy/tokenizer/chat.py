@@ -47,15 +47,6 @@ def plain_template(tokenizer: Tokenizer, before: str, between: str, after: str) 
     )
 
 
-def own_template(tokenizer: Tokenizer) -> str:
-    """The template in the tokenizer's files, if there is one."""
-    own: Any = tokenizer.files.get(CHAT_TEMPLATE, b"").decode("utf-8-sig", "replace")
-    own = own or settings_in(tokenizer.files).get("chat_template")
-    if isinstance(own, list):
-        own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
-    return str(own or "")
-
-
 def _any_of(tokens: dict[str, int]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
@@ -71,10 +62,12 @@ class ChatTemplate:
         eos = spelling.get(tokenizer.eot, "")
         self.named_tokens = {"bos_token": eos if tokenizer.name in BUILT_IN else bos, "eos_token": eos}
         self.named_tokens |= {name: x for name, x in settings.items() if name.endswith("_token") and type(x) is str}
-        own = own_template(tokenizer)
+        own = tokenizer.files.get(CHAT_TEMPLATE, b"").decode("utf-8-sig", "replace") or settings.get("chat_template")
+        if isinstance(own, list):
+            own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
         self.is_own = bool(own and not source)
         ours = "{{ " + json.dumps(bos) + " }}" + (source or _DEFAULT)  # spelt out, as other programs may not know them
-        self.source = own if self.is_own else ours.replace("{{ eos_token }}", "{{ " + json.dumps(eos) + " }}")
+        self.source = str(own) if self.is_own else ours.replace("{{ eos_token }}", "{{ " + json.dumps(eos) + " }}")
         self.named_tokens["llmpy_today"] = today if self.reads("strftime_now") else ""
 
         added, special = tokenizer.added_tokens.items(), tokenizer.special_tokens
@@ -133,7 +126,7 @@ class ChatTemplate:
             for i, turn in enumerate(turns):
                 if turn.content.strip() and f"{_SLOT}{i}{_SLOT}" not in marked:
                     problem = f'the chat template drops turn {i + 1}, whose role is "{turn.role}"'
-                    raise UserError(f"{where}: {problem}; move its text into another turn, or {_FIX}")
+                    raise UserError(f"{where}: {problem}; change its role, move its text to another turn, or {_FIX}")
             self._kept_roles.add(roles)
         return text
 
@@ -148,12 +141,12 @@ class ChatTemplate:
         answer, stop, _ = text.removeprefix(prompt).partition(self.stop)
         if not (text.startswith(prompt) and stop):
             problem = f"the chat template does not write turn {len(turns)} after its own prompt, with {self.stop} last"
-            raise UserError(f"{where}: {problem}, so the answer cannot be marked; leave the record out, or {_FIX}")
+            raise UserError(f"{where}: {problem}, so the answer cannot be marked; {_FIX}")
         written, given = answer.replace(_CUT, "").strip(), last.content.strip()
         has_its_words = given in written or all(word in written for word in {*re.findall(r"\w+", given)})
         if not has_its_words or ("tool_calls" in last.fields and written == given):
             problem = f"the chat template drops text or a tool call from the answer in turn {len(turns)}"
-            raise UserError(f"{where}: {problem}; leave the record out, or {_FIX}")
+            raise UserError(f"{where}: {problem}; take that part out, or {_FIX}")
         return answer + stop
 
     def prompt(self, turns: Sequence[Turn], tools: Any = None) -> list[int]:

@@ -187,6 +187,16 @@ def test_gradcheck_takes_them(name, capsys):
     assert "scaled_rope_backward" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "old, new", [("(dkey.view(-1, hs)", "(2 * dkey.view(-1, hs)"), slow("dw.vw, dvb", "dw.vw, None")]
+)
+def test_gradcheck_of_a_copy_reaches_the_lines_of_each_variant(old, new, tmp_path, capsys):
+    assert (
+        gradcheck.main(f"--architecture {written(tmp_path, replaced(SOURCE, old, new))} --shape 2 2 16 9".split()) == 1
+    )
+    assert "WRONG: block_backward" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3"])
 def test_on_a_stand_in_gpu(name, llamas):
     source = huggingface.Source(str(llamas / name))

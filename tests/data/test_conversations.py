@@ -125,9 +125,14 @@ def test_the_run_says_what_it_leaves_out(tmp_path, capsys):
     for _ in "tokenized", "from the cache":
         assert [row.count("b") for row in marked(opened(path, T=30).val)] == [1, 11]
         warnings = capsys.readouterr().err
-        assert "no answer to score: 2 of the 7" in warnings and "--sequence_length 30, of at most 128: 3 of" in warnings
+        assert (
+            "no answer to score: 2 of the 7" in warnings
+            and "--sequence_length 30, of at most 128 (the context, maxT): 3 of" in warnings
+        )
         assert 'the field "reasoning_content" of a chat is not read' in warnings
-    with pytest.raises(UserError, match="too long for --sequence_length 8, of at most 128: 5 of the 7"):
+    with pytest.raises(
+        UserError, match="too long for --sequence_length 8, of at most 128 .the context, maxT.: 5 of the 7"
+    ):
         opened(path, T=8)
 
 
@@ -135,7 +140,7 @@ def test_the_run_says_what_it_leaves_out(tmp_path, capsys):
 def test_a_long_conversation_keeps_the_whole_exchanges_that_fit(T, kept, tmp_path, capsys):
     """An exchange has 21 tokens, and the model's context is 128."""
     assert marked(opened(written(tmp_path, [[user("a"), assistant("b")] * 9] * 2), T=T).val) == [PAIR * kept] * 2
-    assert "cut after the last answer that fits" in capsys.readouterr().err
+    assert "cut to the answers that fit" in capsys.readouterr().err
 
 
 def test_rows_are_whole_and_each_comes_once_in_an_epoch(tmp_path):

@@ -48,7 +48,7 @@ def calling(name, **arguments):
     return assistant("", tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
 
 
-RESULT = {"role": "tool", "content": "12"}
+RESULT = {"role": "tool", "content": "12", "tool_call_id": "a"}
 THREE = [user("Wo?"), assistant("<think>\nDort.\n</think>\n\nIm Wald."), user("Wann?"), assistant("Jetzt.")]
 THREE += [user("Wer?"), assistant("Der Bär.", reasoning_content="Er läuft.")]
 RECORDS = [
@@ -115,9 +115,20 @@ def test_every_kind_of_file_gives_the_same_rows(folders, tmp_path):
     records = [{"tools": None} | record for record in RECORDS]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")  # fills in nulls
     (tmp_path / "a.csv").write_text(as_table([{k: x and json.dumps(x) for k, x in r.items()} for r in records]))
-    (tmp_path / "a.json").write_text(json.dumps(records).replace('"content": ""', '"content": null'))  # OpenAI's
+    openais = json.dumps(records).replace('"content": ""', '"content": null')
+    for arguments in {"ort": "Köln"}, {"bis": 9}:
+        assert json.dumps(arguments) in openais
+        openais = openais.replace(json.dumps(arguments), json.dumps(json.dumps(arguments)))
+    (tmp_path / "a.json").write_text(openais)
     for name in "a.parquet", "a.csv", "a.json":
         assert list(scored_parts(opened(folder, tmp_path / name).val)) == expected, name
+
+
+def test_a_tools_result_may_be_an_object(folders, tmp_path):
+    folder, messages = folders[0] / "keeps every turn", RECORDS[3]["messages"]
+    path = written(tmp_path, [[*messages[:2], RESULT | {"content": {"Uhr": 12}}, messages[3]]] * 2)
+    ids, _ = opened(folder, path).val.batch([0])
+    assert "<|go|>tool:{'Uhr': 12}<|end|>" in load_tokenizer(str(folder)).decode(ids[0])
 
 
 def test_with_loss_on_all_each_question_is_scored_once_too(folders, tmp_path):

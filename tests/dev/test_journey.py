@@ -9,10 +9,10 @@ import gguf
 import pytest
 
 import llmpy
-from dev import train_tokenizer
+from dev import prepare_data, train_tokenizer
 from llmpy.tokenizer import ChatTemplate, Turn, load_tokenizer
 from tests.chat_models import assistant, user
-from tests.helpers import BOOK, ROOT, as_table, json_lines, metrics, with_transformers
+from tests.helpers import BOOK, ROOT, SMALL, as_table, json_lines, metrics, refusal, train, with_transformers
 
 
 def trained(inputs, folder, options="--size 280"):
@@ -72,12 +72,34 @@ def test_refusals(options, message, tmp_path, monkeypatch, capsys):
     assert message in capsys.readouterr().err and not Path("t").exists()
 
 
+def test_shards_of_a_larger_tokenizer_are_refused_though_their_ids_fit(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(BOOK, "utf-8")
+    (tmp_path / "b.txt").write_text("xyz" * 999)
+    small, large = (trained(tmp_path / "a.txt", tmp_path / f"{n}", f"--size {n}").name for n in (280, 282))
+    train(f"{SMALL} --tokenizer {small} --input_text {tmp_path / 'a.txt'} --num_iterations 1", tmp_path / "run")
+    assert prepare_data.main(f"{tmp_path}/b.txt --tokenizer {large} --output_dir {tmp_path}/s".split()) == 0
+    assert "the shards were made with" in refusal(f"--model {tmp_path}/run --input_bin {tmp_path}/s", capsys)
+
+
+def journey(text, out, **settings):
+    env = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.run(["sh", "dev/journey.sh", text, out], cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_journey_refuses_bad_chats_before_it_pretrains(tmp_path):
+    (text := tmp_path / "a.txt").write_text(BOOK, "utf-8")
+    done = journey(text, tmp_path / "out", CHATS=str(text))
+    assert done.returncode == 1 and "chats and" in done.stderr and not (tmp_path / "out/pretrained").exists()
+    assert "delete it, or give another folder" in journey(text, tmp_path / "out").stderr
+
+
 @pytest.mark.slow
 def test_the_journey_ends_with_a_model_that_answers_and_stops(tmp_path):
     (tmp_path / "my book.txt").write_text(BOOK * 3, "utf-8")
     sizes = {"TOKENS": "500", "LAYERS": "1", "WIDTH": "32", "STEPS": "20", "CHAT_STEPS": "150"}
-    env, out = os.environ | sizes | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, tmp_path / "a b"
-    subprocess.run(["sh", "dev/journey.sh", tmp_path / "my book.txt", out], cwd=ROOT, env=env, check=True)
+    done = journey(tmp_path / "my book.txt", out := tmp_path / "a b", **sizes)
+    assert done.returncode == 0, done.stderr
     for run in "pretrained", "tuned":
         assert metrics(out / run, "val_loss")[-1] < 0.8 * metrics(out / run, "val_loss")[0]
     model = llmpy.load(out / "tuned", device="cpu")

@@ -26,6 +26,7 @@ def test_one_message_lists_what_was_found_and_what_is_read(name, content, in_the
 
 def test_a_name_that_is_no_preset_is_not_told_to_log_in(tmp_path, capsys):
     assert "use --model d6 --n_layer 4" in refusal("--model d4", capsys)
+    assert "use --model d6 --architecture qwen3" in refusal("--model qwen3", capsys)
     with fake_hub(tmp_path) as env:  # it answers 401 for "gated", as the hub does for a name that does not exist
         output = python("train_gpt2.py --model gated", status=1, HF_HOME=str(tmp_path / "hf"), **env)
     assert "it answers 401" in output and "use tiny, d6" in output and "log in" not in output

@@ -11,13 +11,14 @@ import train_gpt2
 from dev.contenders import text_like
 from kernels import Kernels
 from llmpy import inference
-from llmpy.architectures import llama
+from llmpy.architectures import llama, llama_variants
 from llmpy.twins.cases import TOLERANCE, Case, disagreement
 from tests.helpers import build, gradient_error, metrics, pair, python, random_batch, tensors, train
 from train_gpt2 import Config
 
 pytestmark = pytest.mark.gpu
 CONFIG = Config(2, 2, 128, 1000, 128)
+QWEN = llama_variants.Config(2, 4, 256, 151936, NKV=2, model_type="qwen3", hs=128, rope_scaling=(8, 1, 4, 64))
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +47,9 @@ def test_gradients(kernels, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), (None, 4e-2)])
-def test_llamas_gradients_are_the_cpus(dtype, tolerance):
-    config, options = llama.Config(2, 4, 256, 1000, NKV=2, tied=False), "--tensorcores 0 --sequence_length 128"
+@pytest.mark.parametrize("config", [llama.Config(2, 4, 256, 1000, NKV=2, tied=False), QWEN], ids=["llama", "qwen3"])
+def test_llamas_gradients_are_the_cpus(config, dtype, tolerance):
+    options = "--tensorcores 0 --sequence_length 128"
     models = build(config, options, dtype, dist.choose_device("cuda")), build(config, "--kernels plain")
     for T in 77, 128:  # where there is cuDNN, only the second goes to it
         for model in models:
@@ -67,8 +69,8 @@ def test_llamas_kv_cache_gives_the_cpus_logits(dtype, tolerance, monkeypatch):
     assert (found - expected).abs().max() < tolerance * expected.abs().max()
 
 
-def test_a_llama_step_never_syncs():
-    config = llama.Config(2, 4, 256, 1000, NKV=2)
+@pytest.mark.parametrize("config", [llama.Config(2, 4, 256, 1000, NKV=2), QWEN], ids=["llama", "qwen3"])
+def test_a_llama_step_never_syncs(config):
     model = build(config, "--sequence_length 128", device=dist.choose_device("cuda"))
     train_gpt2.train_step(model, [random_batch(config, 2, 128)], 1e-3)
     with syncs_forbidden():
