@@ -87,7 +87,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         (shard_header(-1), "truncated or damaged"),
         (data.header(20240520, 9, 0), "version 9"),
         (data.header(20240801, 7, 100) + bytes(200), "truncated or damaged"),
-        (np.arange(65000, 265000, 500, dtype="<u4").tobytes(), "32- or 64-bit integers"),
+        (np.arange(65000, 262144, 500, dtype="<u4").tobytes(), "32- or 64-bit integers"),
         (data.header(20240326, 3), "an llm.c model"),
         (TEXT.encode(), "is text"),
         ("déjà vu\r\n".encode("cp1252") * 100, "is text"),

@@ -30,7 +30,7 @@ def test_transformers_reads_back_the_same_loss(llamas, chat_models, tmp_path):
     theirs = with_transformers(
         tmp_path,
         "transformers.modeling_utils.is_accelerate_available = lambda: True  # it asks for that, but does not use it\n"
-        "more = {3: {'head_dim': 16}}  # it does not read a Qwen3's head size from the file\n"
+        "more = {3: {'head_dim': 16}, 4: {'n_positions': 256}}  # it does not read these two from the file\n"
         f"x, load = torch.tensor({BATCH.tolist()}), transformers.AutoModelForCausalLM.from_pretrained\n"
         "result = [load('.', gguf_file=f'{i}.gguf', **more.get(i, {}))(x, labels=x).loss.item() for i in range(5)]",
     )
