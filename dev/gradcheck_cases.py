@@ -17,7 +17,7 @@ import train_gpt2
 from dev.probe import Probe
 from dist import UserError
 from llmpy import flags
-from llmpy.architectures import SHIPPED, family, fields_in, find_edits, is_variant, tables
+from llmpy.architectures import BUILT_IN, family, fields_in, find_edits, is_variant, tables
 from llmpy.architectures.definitions import VARIANT_FIELDS
 from llmpy.architectures.edits import stock_fields
 from llmpy.architectures.loading import config_class, field_values
@@ -55,7 +55,7 @@ def cases(own: list[int] | None, given: dict[str, Any]) -> Iterator[Case]:
         yield Case(partial(_trained, asked), f"the weights of {asked.model}, real text")
         return
     cls = config_class(asked.architecture or "gpt2", fields_in(asked.config))
-    fields, is_a_file = field_values(cls, asked.config), asked.architecture not in SHIPPED
+    fields, is_a_file = field_values(cls, asked.config), asked.architecture not in BUILT_IN
     make = partial(_random, cls, fields)
     shapes = [(Config(own[0], own[1], own[2], V=37), 2, own[3], 100)] if own else SHAPES
     if cls.__dataclass_fields__.keys() >= {*VARIANT_FIELDS} and is_a_file and "model_type" not in fields:

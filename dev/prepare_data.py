@@ -225,7 +225,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--input_val_text", default="", help="for the validation shard, in place of INPUT's start")
     parser.add_argument("--shard_tokens", type=int, default=10**8, help="(default: %(default)s)")
     parser.add_argument("--val_tokens", type=int, help="(default: llm.c's for a named data set, else a tenth)")
-    parser.add_argument("--max_tokens", type=_count, help="take only so many of INPUT, such as 100M (default: all)")
+    parser.add_argument("--max_tokens", type=_count, help="the most tokens to read from INPUT, such as 100M")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--text_field", default="text", help="the field or column that holds a record's text")
     parser.add_argument("--text_template", default="", help="joins several fields, as in '{question}\\n{answer}'")

@@ -19,7 +19,7 @@ import torch
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy.architectures import SHIPPED, fields_in
+from llmpy.architectures import BUILT_IN, fields_in
 from llmpy.tokenizer import MAX_VOCAB
 from train_gpt2 import Model, Schedule
 
@@ -66,7 +66,7 @@ _SHARE = _checked(float, lambda x: 0 < x <= 1, "a number above 0, and at most 1"
 _BETA = _checked(float, lambda x: 0 <= x < 1, "a number from 0 to just below 1")
 _DEVICE = _checked(str, re.compile(r"(cpu|mps|cuda(:[1-9]?[0-9])?)?").fullmatch, "cpu, cuda, cuda:N or mps")
 _KERNELS = _checked(_PATH, lambda s: s in KERNEL_CHOICES or os.path.isfile(s), "auto, fused, plain or a file's path")
-_ARCHITECTURE = _checked(_PATH, lambda s: s in SHIPPED or os.path.isfile(s), f"{', '.join(SHIPPED)} or a file's path")
+_ARCHITECTURE = _checked(_PATH, lambda s: s in BUILT_IN or os.path.isfile(s), f"{', '.join(BUILT_IN)} or a file's path")
 _FIELDS = _checked(str, lambda s: not s or fields_in(s), "NAME=VALUE,NAME=VALUE, with each name once")
 _BYTES = _checked(_bytes, lambda n: n > 0, "a size with its unit, such as 8GB, 7.5GiB or 900MB")
 _WINDOW = _checked(_window, lambda steps: len(steps) > 0 and steps[0] > 0, "A:B with 1 <= A <= B, such as 10:12")
@@ -84,7 +84,7 @@ class Settings:
 
     model: str = _flag(_PATH, "tiny", "tiny, d6, d12, d24, d36, d48 (from scratch); gpt2, gpt2-medium, gpt2-large, "
         "gpt2-xl; a Hugging Face id or folder; a checkpoint or a run's folder; an llm.c .bin; nanoGPT's ckpt.pt")
-    architecture: str = _flag(_ARCHITECTURE, None, f"{', '.join(SHIPPED)}, or a file (default: --model's, or gpt2)")
+    architecture: str = _flag(_ARCHITECTURE, None, f"{', '.join(BUILT_IN)}, or a file (default: --model's, or gpt2)")
     config: str = _flag(_FIELDS, "", "sets fields of the architecture's Config, as in NKV=2,tied=0")
     n_layer: int = _flag(_whole(1, LIMITS["L"]), None, "blocks of a from-scratch model (default: the preset's)")
     n_head: int = _flag(_whole(1, LIMITS["NH"]), None, "heads of a from-scratch model (default: the preset's)")

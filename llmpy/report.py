@@ -1,6 +1,5 @@
 """What a run tells its user: the banner, the log, metrics.jsonl, TensorBoard, and the speed of each kernel."""
 
-import inspect
 import itertools
 import json
 import math
@@ -21,11 +20,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import flags, machine, run_folder
-from llmpy.architectures import find_edits, functions_of, is_variant, llama, llama_variants, op_of
+from llmpy import flags, machine, run_folder, twins
+from llmpy.architectures import find_edits, functions_of, is_variant, op_of
 from llmpy.console import first_of, printable, warn
 from llmpy.data import Conversations, Files, Inputs
 from llmpy.flags import Settings
@@ -312,7 +310,7 @@ _FORMULAS: dict[str, Callable[..., Work]] = {
 def least_work(name: str, *args: Any, **kwargs: Any) -> Work:
     """Of one call of a shipped kernel. No value is read, so this does not wait for the device."""
     if kwargs:  # puts them in order, and leaves out the keyword-only ones
-        args = inspect.signature((vars(llama_variants) | vars(llama) | vars(kernels))[name]).bind(*args, **kwargs).args
+        args = twins.signature_of(name).bind(*args, **kwargs).args
     return _FORMULAS[name](*args)
 
 

@@ -289,9 +289,26 @@ def bare_ranks(scenario, options):
     return [start(f"-m tests.rank_driver {scenario} {shlex.quote(options)}", RANK=str(r), **env) for r in range(2)]
 
 
+EIGHT_STEPS = "--num_iterations 8 --checkpoint_every 4 --batch_size 2 --total_batch_size 64 --learning_rate 0.01"
+
+
 def assert_same_run(folder, expected):
     for key in "loss", "accuracy", "grad_norm", "val_loss":
         assert metrics(folder, key) == pytest.approx(metrics(expected, key), abs=1e-4), (folder.name, key)
+
+
+def assert_one_curve(options, folder):
+    """Plain kernels, twins, a resume under offload and one on two ranks agree. Returns the plain run's losses."""
+    plain = train(f"{options} --kernels plain", folder / "plain")
+    train(options, folder / "whole")
+    cut_short(options, folder / "cut")
+    shutil.copytree(folder / "cut", folder / "two")
+    train("--device cpu --resume 1 --offload disk --recompute 3", folder / "cut")
+    job(2, "runs", f"--device cpu --resume 1 --zero_stage 1 --output_dir {folder / 'two'}")
+    assert_identical(folder / "cut", folder / "whole")
+    for name in "whole", "two":
+        assert_same_run(folder / name, folder / "plain")
+    return plain
 
 
 def sampled(options, capsys):

@@ -13,4 +13,4 @@ from llmpy.architectures.definitions import (
     with_config,
 )
 from llmpy.architectures.edits import Edits, compare_edits, find_edits, functions_of, op_of, seeded, stock_shapes
-from llmpy.architectures.loading import SHIPPED, fields_in, scratch_config, stored_config
+from llmpy.architectures.loading import BUILT_IN, fields_in, scratch_config, stored_config

@@ -219,16 +219,16 @@ def functions_in_use(config: Config) -> dict[str, Found]:
 
 def find_edits(config: Config, k: kernels.Kernels | None = None) -> Edits:
     """The edits to this model's code. `k` is the model's kernels, if it has been built."""
-    functions, parts = functions_in_use(config), dict[str, str]()
+    functions, stock, parts = functions_in_use(config), stock_files(config), dict[str, str]()
     for name, found in functions.items():
         digests = {x.digest for x in found.values()} or {name}
-        having = [file for file, module in stock_files(config).items() if name in vars(module)]
+        having = [file for file, module in stock.items() if name in vars(module)]
         if not digests <= _STOCK[having[-1] if having else "kernels.py"]:
             parts[name] = digest(sorted(digests.difference(*_STOCK.values())))  # an upgrade leaves this as it is
 
     # Every other statement of the shipped files
     files = {Path(users_file(config)).name: files_of(config)[-1]["__source__"]} if users_file(config) else {}
-    for file, module in [(file, vars(x)) for file, x in (FILES if users_file(config) else stock_files(config)).items()]:
+    for file, module in [(file, vars(x)) for file, x in (FILES if users_file(config) else stock).items()]:
         known = statements(module["__source__"])
         assigned = {name: "assigned" for name in known if module.get(name) is not module["__defined__"].get(name)}
         if edited := {name: x.digest for name, x in known.items() if x.digest not in _STOCK[file]}:

@@ -18,7 +18,7 @@ from llmpy.architectures.edits import FILES, Found, digest, follow, functions_in
 from llmpy.console import warn
 from train_gpt2 import Config
 
-SHIPPED = ("gpt2", *llama_variants.MODEL_TYPES)  # any other value of --architecture is a file
+BUILT_IN = ("gpt2", *llama_variants.MODEL_TYPES)  # any other value of --architecture is a file
 _AS_IMPORTED = {file: module.__source__ for file, module in FILES.items()}
 _COPIED_AT_IMPORT = ("WEIGHT_DECAY", "GRAD_CLIP", "BETA2", "GPT2_VOCAB", "join", "stop_requests", "fixed_order")
 _READERS: dict[str, Any] = {"int": int, "float": float, "str": lambda text: text.strip("'\"")}
@@ -38,7 +38,7 @@ def config_class(architecture: str, fields: Iterable[str] = ()) -> type[Config]:
                 raise UserError(f"{name} has been assigned, but the run would use the original; edit {file} instead")
     if architecture == "gpt2" or (architecture == "llama" and not set(fields) & set(VARIANT_FIELDS)):
         return Config if architecture == "gpt2" else llama.Config
-    if architecture in SHIPPED:
+    if architecture in BUILT_IN:
         default = [("model_type", str, dataclasses.field(default=architecture))]
         return dataclasses.make_dataclass("Config", default, bases=(llama_variants.Config,), frozen=True)
     module = _run(Path(architecture).absolute())
@@ -110,7 +110,7 @@ def stored_config(stored: Config, saved: dict[str, str], architecture: str, fiel
     kind = definitions.model_type(stored)
     cls = config_class(architecture or kind, [*stock_fields(stored), *fields_in(fields)])
     names, values = cls.__dataclass_fields__.keys(), {name: vars(stored)[name] for name in stock_fields(stored)}
-    if (names >= set(LLAMA_FIELDS)) != (kind != "gpt2") or (architecture in SHIPPED and architecture != kind):
+    if (names >= set(LLAMA_FIELDS)) != (kind != "gpt2") or (architecture in BUILT_IN and architecture != kind):
         fix = "drop that flag, or start from random weights with a preset such as --model d12"
         raise UserError(f"--model holds the weights of a {kind}, and {architecture} is not one; {fix}")
     if values.keys() - names:
@@ -118,8 +118,8 @@ def stored_config(stored: Config, saved: dict[str, str], architecture: str, fiel
         raise UserError(f"--model is a {kind} that needs llama_variants.py, and {architecture} is a plain Llama; {fix}")
     if names >= {*LLAMA_FIELDS, *VARIANT_FIELDS}:  # a plain Llama is a variant too
         values = dataclasses.asdict(llama_variants.Config(**values))
-    given = field_values(cls, fields)
-    fixed = values.keys() - ([] if kind == "gpt2" else ["rope_base", "rope_scaling", "eps", "maxT"])  # by the weights
+    given = field_values(cls, fields)  # it may not change a field that gives the weights their shapes
+    fixed = values.keys() - ([] if kind == "gpt2" else ["rope_base", "rope_scaling", "eps", "maxT"])
     for name in cls.__dataclass_fields__:
         with suppress(KeyError, ValueError, SyntaxError):  # a field that the stored model lacks keeps its default
             values[name] = ast.literal_eval(saved[f"Config.{name}"])

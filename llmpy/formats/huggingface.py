@@ -130,8 +130,8 @@ def _read_config(stored: dict[str, Any], name: str) -> Config:
     """`stored` is the config.json of the model `name`."""
     stored = {key: value for key, value in stored.items() if value is not None}
     kind = stored.get("edited_from", "gpt2") if stored.get("model_type", _EDITED) == _EDITED else stored["model_type"]
-    if kind not in architectures.SHIPPED:
-        raise UserError(f"--model {name} has model_type = {kind!r}; give one of {', '.join(architectures.SHIPPED)}")
+    if kind not in architectures.BUILT_IN:
+        raise UserError(f"--model {name} has model_type = {kind!r}; give one of {', '.join(architectures.BUILT_IN)}")
     base = "gpt2" if kind == "gpt2" else "llama"
     allowed: dict[str, Any] = _FIXED[base] | {"auto_map": [{}], "quantization_config": [{}]}
     allowed |= {"attention_bias": [False, True]} if kind == "qwen2" else {}  # it has its three biases in either case
@@ -239,9 +239,9 @@ def whole_chunk(model: Model, l: int, kind: str) -> dict[str, Tensor]:
     chunk = model.store.fetch(l, "save" if model.store.training else "forward")
     flat = whole_buffer(model.ranks, chunk.layout, getattr(chunk, kind)) if model.store.training else chunk.weights
     assert flat is not None
-    found, is_finite = chunk.layout.views(flat.cpu()), bool(flat.isfinite().all())
+    found = chunk.layout.views(flat.cpu())
     model.store.release(l)
-    if kind == "master" and not is_finite:
+    if kind == "master" and not all(x.isfinite().all() for x in found.values()):
         raise UserError("the weights are not finite, so they are not written; train with a lower learning rate")
     return found
 

@@ -81,7 +81,7 @@ def find_model(asked: Settings, resumed: checkpoints.Checkpoint | None = None) -
         return Origin(config, tokenizer)
 
     file, saved, stored = source.stored.get("architecture_file"), source.stored.get("edits", {}), source.config
-    if file and not asked.architecture and (resumed or source.stored["model_type"] not in architectures.SHIPPED):
+    if file and not asked.architecture and (resumed or source.stored["model_type"] not in architectures.BUILT_IN):
         fix = f"give its path to --architecture. Its copy in {source.location}/source lacks the modules it imports"
         raise UserError(f"{source.location} needs {file}, and its code is never run unless you name it; {fix}")
     config = source.config = architectures.stored_config(stored, saved, asked.architecture, asked.config, bool(resumed))

@@ -140,8 +140,8 @@ class ChatTemplate:
             text = self._render([*earlier, last], where, tools).rpartition(_SLOT)[2]
         answer, stop, _ = text.removeprefix(prompt).partition(self.stop)
         if not (text.startswith(prompt) and stop):
-            problem = f"the chat template does not write turn {len(turns)} after its own prompt, with {self.stop} last"
-            raise UserError(f"{where}: {problem}, so the answer cannot be marked; {_FIX}")
+            problem = f"the chat template does not write its own prompt, then the answer, and then {self.stop}"
+            raise UserError(f"{where}: {problem}. So the answer in turn {len(turns)} cannot be marked; {_FIX}")
         written, given = answer.replace(_CUT, "").strip(), last.content.strip()
         has_its_words = given in written or all(word in written for word in {*re.findall(r"\w+", given)})
         if not has_its_words or ("tool_calls" in last.fields and written == given):

@@ -40,6 +40,10 @@ _MAY_CHANGE = {"dout", "dw", "db", "dwte", "dwpe", "lse"}  # the arguments that 
 Results = dict[str, Tensor]
 
 
+def signature_of(kernel: str) -> inspect.Signature:
+    return inspect.signature((vars(llama_variants) | vars(llama) | vars(kernels))[kernel])
+
+
 class Case:
     """Inputs for each op at one size. `run` calls one op's functions from `k` on them."""
 
@@ -100,7 +104,7 @@ class Case:
     def _forward_and_backward(self, op: str, k: Kernels, given: dict[str, Any]) -> Results:
         results: Results = {}
         for function, names in zip((f"{op}_forward", f"{op}_backward"), map(str.split, _RESULTS[op])):
-            arguments = inspect.signature((vars(llama_variants) | vars(llama) | vars(kernels))[function]).parameters
+            arguments = signature_of(function).parameters
             returned = getattr(k, function)(*(given[name] for name in arguments))
             found = dict(zip(names, returned, strict=True)) if len(names) > 1 else dict.fromkeys(names, returned)
             given = given | found | ({"dout": self._random(*found[names[0]].shape)} if "dout" not in given else {})

@@ -18,11 +18,9 @@ from llmpy.twins import fused
 from tests import fake_cuda
 from tests.helpers import (
     CPU,
-    assert_identical,
-    assert_same_run,
+    EIGHT_STEPS,
+    assert_one_curve,
     build,
-    cut_short,
-    job,
     metrics,
     predicted_and_counted,
     random_batch,
@@ -112,19 +110,9 @@ def test_a_step_on_a_gpu_reads_nothing_back(options):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_every_layout_gives_one_curve(optimizer, tokens, tmp_path):
-    options = f"{tokens} {LLAMA} --optimizer {optimizer} --num_iterations 8 --checkpoint_every 4 --batch_size 2"
-    options += " --total_batch_size 64 --learning_rate 0.01"
-    train(f"{options} --kernels plain", tmp_path / "plain")
+    assert_one_curve(f"{tokens} {LLAMA} --optimizer {optimizer} {EIGHT_STEPS}", tmp_path)
     first, last = metrics(tmp_path / "plain", "val_loss")
     assert last < first
-    train(options, tmp_path / "whole")
-    cut_short(options, tmp_path / "cut")
-    shutil.copytree(tmp_path / "cut", tmp_path / "two")
-    train("--device cpu --resume 1 --offload disk --recompute 3", tmp_path / "cut")
-    job(2, "runs", f"--device cpu --resume 1 --zero_stage 1 --output_dir {tmp_path / 'two'}")
-    assert_identical(tmp_path / "cut", tmp_path / "whole")
-    for name in "whole", "two":
-        assert_same_run(tmp_path / name, tmp_path / "plain")
     assert json.loads((tmp_path / "two/step_000008/state.json").read_text())["version"] == 3
 
 

@@ -17,12 +17,10 @@ from tests import fake_cuda
 from tests.editing import LLAMA, checkout, edit_file, replaced, written
 from tests.helpers import (
     CPU,
+    EIGHT_STEPS,
     ROOT,
-    assert_identical,
-    assert_same_run,
+    assert_one_curve,
     build,
-    cut_short,
-    job,
     predicted_and_counted,
     python,
     random_batch,
@@ -218,17 +216,8 @@ def test_a_step_on_a_gpu_reads_nothing_back(kind, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("name, optimizer", [*zip(FROM_SCRATCH, ["adamw", "muon", "muon", "adamw"]), ("qwen3", "muon")])
 def test_every_layout_gives_one_curve(name, optimizer, tokens, tmp_path):
-    options = f"{tokens} {FROM_SCRATCH[name]} --optimizer {optimizer} --num_iterations 8 --checkpoint_every 4"
-    options += " --batch_size 2 --total_batch_size 64 --learning_rate 0.01"
-    plain = train(f"{options} --kernels plain", tmp_path / "plain")
-    train(options, tmp_path / "whole")
-    cut_short(options, tmp_path / "cut")
-    shutil.copytree(tmp_path / "cut", tmp_path / "two")
-    train("--device cpu --resume 1 --offload disk --recompute 3", tmp_path / "cut")
-    job(2, "runs", f"--device cpu --resume 1 --zero_stage 1 --output_dir {tmp_path / 'two'}")
-    assert_identical(tmp_path / "cut", tmp_path / "whole")
-    for other in "whole", "two":
-        assert_same_run(tmp_path / other, tmp_path / "plain")
+    options = f"{tokens} {FROM_SCRATCH[name]} --optimizer {optimizer} {EIGHT_STEPS}"
+    plain = assert_one_curve(options, tmp_path)
     assert train(f"{options} --dtype bfloat16", tmp_path / "bf16") == pytest.approx(plain, abs=0.02)
 
 
