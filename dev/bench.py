@@ -28,6 +28,7 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:2x1024": "1.2x the speed, in 0.85x the memory",
     },
 }
+_ONLY_BY_NAME = ["qwen2.5:1x1024"]  # it needs 24 GB of memory
 _GPU_CASES = ["d12:16x1024", "smollm2:16x1024"]
 # The shapes of SmolLM2-135M, Qwen2.5-0.5B and distilgpt2. As in the other cases, the weights are random.
 _QWEN = {"model_type": "qwen2", "V": 151936, "maxT": 32768, "NKV": 2, "F": 4864, "rope_base": 1e6, "eps": 1e-6}
@@ -87,7 +88,7 @@ def report(
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: those with a target for this device)")
+    parser.add_argument("--cases", nargs="+", help="MODEL:BxT (default: the usual ones for this device)")
     parser.add_argument("--only", nargs="+", help='such as llm.py "llm.py --loss_chunk 0" "autograd reuse"')
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -96,7 +97,7 @@ def main(argv: list[str] | None = None) -> int:
     device = dist.choose_device(args.device)
     dtype = args.dtype or default_dtype(device)
     targets, emulated = _CPU_TARGETS[dtype], is_emulated(device, dtype)
-    cases = args.cases or (_GPU_CASES if device.is_cuda else list(targets))
+    cases = args.cases or (_GPU_CASES if device.is_cuda else [case for case in targets if case not in _ONLY_BY_NAME])
     with machine.tensor_cores(device, 1):
         ceiling = machine.matmul_ceiling(device.where, getattr(torch, dtype), 2)
     print(f"{device.name}, {dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}", end="; ")

@@ -57,8 +57,8 @@ def _model_lines(s: Settings, model: Model) -> dict[str, str]:
         lines["speed"] = "this CPU has bf16 instructions, so --dtype bfloat16 should train a large model much faster"
     if edited := find_edits(config, model.k).parts:
         asked = {"trainer": Path(train_gpt2.__file__).name, "architecture": s.architecture, "config": s.config}
-        if is_variant(config) and s.architecture == "llama":  # alone, that name would check llama.py
-            asked["config"] = s.config or "model_type=llama"
+        if is_variant(config) and s.architecture == "llama" and "model_type" not in s.config:
+            asked["config"] = f"model_type=llama,{s.config}".rstrip(",")  # or the command would check llama.py
         check = [f"--{name} {shlex.quote(x)}" for name, x in asked.items() if x not in ("train_gpt2.py", "gpt2", "")]
         command = " ".join(["python -m dev.gradcheck", *check])
         lines["edited"] = f"{', '.join(edited)}: run as written. To check the gradients: {command}"

@@ -179,6 +179,13 @@ def test_an_edit_that_a_variant_does_not_run_is_named(tokens, tmp_path):
     assert "your edit to _rotate in llama.py does not run" in output
 
 
+def test_the_banners_check_of_an_edited_llama_3_reaches_the_edit(llamas, tmp_path):
+    edit_file(checkout(tmp_path) / "llmpy/architectures/llama_variants.py", "scaling, 0, -1)", "(), 0, -1)")
+    output = python(f"train_gpt2.py --model {llamas / 'llama3'} --config maxT=32 --inference_only 1", tmp_path)
+    command = output.split("To check the gradients: python ")[1].splitlines()[0]
+    assert "WRONG: scaled_rope_backward" in python(command, tmp_path, status=1)
+
+
 @pytest.mark.parametrize("name", ["qwen3", slow("qwen2"), slow("llama --config hs=6")])
 def test_gradcheck_takes_them(name, capsys):
     assert gradcheck.main(f"--architecture {name} --shape 2 2 16 9".split()) == 0
