@@ -216,6 +216,7 @@ class Architecture:
 # A first reading can skip `store.release`, `clock.mark`, the asserts, and the branches that lead to later sections.
 
 Batch = Tensor | tuple[Tensor, Tensor]  # token ids, (B, T + 1); or the ids and a mask, which masked_loss explains
+MASK_DTYPES = torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 @dataclass
@@ -256,7 +257,9 @@ def forward(model: Model, tokens: Tensor, saved: list[Tensors] | None = None, st
     return lnf
 
 
-def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None) -> Tensor:
+def chunked_loss(
+    model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = None, row_weights: Tensor | None = None
+) -> Tensor:
     """x: (N, C); targets: (B, T). Returns (2, N): each token's loss, and its hit: 1 if the model guessed it.
 
     The head turns x into logits. Given `dx`, this fills it with the gradient of x.
@@ -280,6 +283,8 @@ def chunked_loss(model: Model, x: Tensor, targets: Tensor, dx: Tensor | None = N
         losses[first:end], hits[first:end] = k.classifier(logits, targets[first:end], config.V)
         if dx is not None:
             dlogits = logits  # the classifier has written their gradient over them
+            if row_weights is not None:  # see masked_loss
+                dlogits *= row_weights[first:end, None]
             dw_head = config.arch.head_matrix(outer.dw)
             dx[first:end] = k.matmul_backward(dlogits, x[first:end], w_head, dw_head, None)
     return scores
@@ -346,8 +351,9 @@ def _tokens_and_targets(model: Model, batch: Batch) -> tuple[Tensor, Tensor, Ten
     if batch.is_cpu and (batch.min() < 0 or batch.max() >= V):  # checking a batch on a GPU would mean waiting for it
         wrong = batch.min() if batch.min() < 0 else batch.max()
         raise UserError(f"token id {wrong} is outside the vocabulary; give 0 to {V - 1}")
-    if mask is not None and not (mask.shape == batch[:, 1:].shape and mask.dtype == torch.bool and mask.is_cpu):
-        raise UserError(f"a mask is {mask.dtype} {tuple(mask.shape)} on {mask.device}; give bool (B, T) on the CPU")
+    if mask is not None and not (mask.shape == batch[:, 1:].shape and mask.dtype in MASK_DTYPES and mask.is_cpu):
+        found = f"{mask.dtype} {tuple(mask.shape)} on {mask.device}"
+        raise UserError(f"a mask is {found}; give bool or float (B, T) on the CPU")
     batch = model.store.device.upload(batch)
     return batch[:, :-1], batch[:, 1:], mask
 
@@ -421,7 +427,7 @@ def train_step(
 
 def count_targets(model: Model, batches: Sequence[Batch]) -> int | Tensor:
     """How many targets are scored in this step, on all ranks together. The summed loss is divided by this number."""
-    ours = sum(int(batch[1].sum()) if isinstance(batch, tuple) else batch[:, 1:].numel() for batch in batches)
+    ours = sum(int(x[1].count_nonzero()) if isinstance(x, tuple) else x[:, 1:].numel() for x in batches)
     if not any(isinstance(batch, tuple) for batch in batches):  # without masks, every rank scores as many
         return model.ranks.world * ours
     total = model.ranks.sum(torch.full((), ours, device=model.t.device))
@@ -791,17 +797,21 @@ def new_model(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# A mask on the targets, for --loss_on answers. The model reads a whole conversation, but learns only the answers
+# A mask on the targets, for --loss_on answers: the model reads a whole conversation, but learns only the answers.
+# A mask may also hold floats. Each target's loss is then multiplied by its float, its weight, as in DPO and GRPO
 
 
 def masked_loss(model: Model, x: Tensor, targets: Tensor, mask: Tensor, dx: Tensor | None = None) -> Tensor:
-    """chunked_loss for the targets where mask, (B, T), is true. Other rows skip the head: their loss and dx are 0."""
+    """chunked_loss for the targets where mask, (B, T), is not 0. Other rows skip the head: their loss and dx are 0."""
     rows = model.store.device.upload(mask.flatten().nonzero()[:, 0])  # found on the host, so nothing waits for a GPU
+    weights = model.store.device.upload(mask.detach()[mask != 0].to(model.store.wide))
     picked = x[rows]  # a copy. chunked_loss overwrites it with its gradient
     picked_targets = targets.reshape(1, -1)[:, rows]
     scores = x.new_zeros(2, len(x), dtype=model.store.wide)  # each row's loss and hit
     if len(rows) > 0:
-        scores[:, rows] = chunked_loss(model, picked, picked_targets, None if dx is None else picked)
+        row_weights = None if mask.dtype == torch.bool else weights  # multiplying by 1 would waste a pass
+        losses, hits = chunked_loss(model, picked, picked_targets, None if dx is None else picked, row_weights)
+        scores[:, rows] = torch.stack([weights * losses, hits])
     if dx is not None:
         dx.zero_()
         dx[rows] = picked
