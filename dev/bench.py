@@ -20,6 +20,7 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:4x64": "1.2x the speed",
         "d12:2x1024": "1.08x the speed, in 0.78x the memory",
         "smollm2:2x512": "1.1x transformers' speed, in 0.75x its memory",
+        "smollm2:2x512:lora16": "1.1x the speed of transformers with peft, in 0.7x its memory",
         "qwen2.5:1x1024": "transformers' speed, in 0.85x its memory",
         "distilgpt2:8x128:answers": "1.3x transformers' speed",
     },
@@ -28,7 +29,7 @@ _CPU_TARGETS = {  # the usual cases, and the lead that we aim at in each
         "d12:2x1024": "1.2x the speed, in 0.85x the memory",
     },
 }
-_ONLY_BY_NAME = ["qwen2.5:1x1024"]  # it needs 24 GB of memory
+_ONLY_BY_NAME = ["qwen2.5:1x1024", "smollm2:2x512:lora16"]  # one needs 24 GB of memory, and the other needs peft
 _GPU_CASES = ["d12:16x1024", "smollm2:16x1024"]
 # The shapes of SmolLM2-135M, Qwen2.5-0.5B and distilgpt2. As in the other cases, the weights are random.
 _QWEN = {"model_type": "qwen2", "V": 151936, "maxT": 32768, "NKV": 2, "F": 4864, "rope_base": 1e6, "eps": 1e-6}
@@ -40,14 +41,16 @@ _PUBLISHED: dict[str, tuple[tuple[int, int, int], dict[str, Any]]] = {
 
 
 def workload(case: str, device: str, dtype: str = "") -> Workload:
-    """From MODEL:BxT, or MODEL:BxTxMICRO_STEPS, and then :answers for a masked loss. A preset has GPT-2's tokens."""
+    """From MODEL:BxT or MODEL:BxTxMICRO_STEPS, then :answers for a mask, and :loraRANK. Presets have GPT-2's tokens."""
     models = {name: (shape, dict[str, Any]()) for name, shape in PRESETS.items()} | _PUBLISHED
-    match = re.fullmatch(rf"({'|'.join(map(re.escape, models))}):(\d+)x(\d+)(?:x(\d+))?(:answers)?", case)
+    names = "|".join(map(re.escape, models))
+    match = re.fullmatch(rf"({names}):(\d+)x(\d+)(?:x(\d+))?(:answers)?(?::lora(\d+))?", case)
     if not match:
         fix = f"write MODEL:BxT, such as d12:4x64 or distilgpt2:8x128:answers. MODEL is one of {', '.join(models)}"
         raise SystemExit(f"error: {case} is not a case; {fix}")
     shape, as_llama = models[match[1]]
-    return Workload(*shape, int(match[2]), int(match[3]), device, int(match[4] or 1), dtype, as_llama, bool(match[5]))
+    B, T, micro_steps, lora = int(match[2]), int(match[3]), int(match[4] or 1), int(match[6] or 0)
+    return Workload(*shape, B, T, device, micro_steps, dtype, as_llama, bool(match[5]), lora)
 
 
 def spread(values: list[float], digits: int = 2) -> str:
@@ -67,7 +70,7 @@ def report(
     print(f"| Trainer | Step, ms | Tokens/s | Time over {first}'s | Share of ceiling | Peak, GB |\n{'|---' * 6}|")
     for name, result in results.items():
         speed = work.tokens / median(result.seconds)
-        share = speed * machine.flops_per_token(work.config, work.T, 1 / 4 if work.answers else 1) / ceiling
+        share = speed * machine.flops_per_token(work.config, work.T, 1 / 4 if work.answers else 1, work.lora) / ceiling
         print(
             f"| {name} | {1000 * median(result.seconds):,.1f} | {speed:,.0f} | {spread(ratios(result, ours))} "
             f"| {share:.0%} | {result.peak_bytes / 1e9:.2f} |"
@@ -105,7 +108,7 @@ def main(argv: list[str] | None = None) -> int:
     complete = True
     for case, work in [(case, workload(case, args.device, dtype)) for case in cases]:
         print(f"\n{case}\n", flush=True)
-        rivals = ["transformers"] if work.as_llama or work.answers else RIVALS
+        rivals = ["transformers"] if work.as_llama or work.answers or work.lora else RIVALS
         if work.as_llama and device.is_cuda:
             rivals = [*rivals, "transformers compiled"]
         names = args.only or ["llm.py", *(name if device.is_cuda else f"{name} reuse" for name in rivals)]

@@ -3,6 +3,7 @@
 Separate processes keep memory and allocator settings apart; stepping them in turn gives them the same weather.
 """
 
+import importlib.util
 import json
 import math
 import re
@@ -70,6 +71,7 @@ class Workload:
     dtype: str = ""  # for llm.py and for the rivals' autocast. Empty means the device's default
     as_llama: dict[str, Any] = field(default_factory=dict)  # the other fields of a Llama's Config. Empty for GPT-2
     answers: bool = False  # padded conversations, in which a quarter of all the positions are scored
+    lora: int = 0  # the rank of every trainer's adapters; 0 trains all the weights
 
     @property
     def tokens(self) -> int:
@@ -94,7 +96,7 @@ def build(work: Workload, extra: list[str], ranks: dist.Ranks | None = None) -> 
     from llmpy.run import build_model  # here, so that what it imports does not count in a rival's memory
 
     ranks = ranks or dist.Ranks(dist.choose_device(work.device))
-    shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0"
+    shape = f"--model d12 --n_layer {work.L} --n_head {work.NH} --n_embd {work.C} --seed 0 --lora {work.lora}"
     dtype = ["--dtype", work.dtype] if work.dtype else []
     asked = flags.parse(f"{shape} --batch_size {work.B} --sequence_length {work.T}".split() + dtype + extra)
     settings = resolve(asked, work.config, ranks.device, ranks.world)
@@ -147,8 +149,8 @@ def autograd_step(model: Any, loss_of: Callable[..., Any], work: Workload, where
 def _autograd(work: Workload, extra: list[str]) -> Callable[[], object]:
     from dev.oracle import GPT2
 
-    if work.as_llama:
-        raise SystemExit('error: "autograd" is a GPT-2; the rival for a Llama is "transformers"')
+    if work.as_llama or work.lora:
+        raise SystemExit('error: "autograd" is a plain GPT-2; the rival for a Llama or for LoRA is "transformers"')
     model = GPT2(work.L, work.NH, work.C, work.config.Vp).to(work.device)
     return autograd_step(model, torch.compile(model) if "compiled" in extra else model, work, torch.device(work.device))
 
@@ -168,6 +170,12 @@ def _transformers(work: Workload, extra: list[str]) -> Callable[[], object]:
     options = json.loads(files["config.json"]) | {"use_cache": False}
     options |= {} if work.as_llama else {"activation_function": "gelu_pytorch_tanh"}  # the fused form
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options), attn_implementation="causal")
+    if work.lora:
+        if not importlib.util.find_spec("peft"):
+            raise SystemExit("error: the rival for LoRA is transformers with peft; run pip install peft")
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=work.lora, lora_alpha=work.lora, target_modules="all-linear"))
     model = model.to(work.device).train()
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

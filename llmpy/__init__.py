@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from llmpy.api import *
 
 __all__ = ["load", "train", "generate", "chat", "save", "export", "weight", "gradient", "activations"]
+__all__ += ["sample_answers", "encode_answer", "read_records", "Answer"]
 __all__ += ["import_transformers", "LanguageModel", "Stopped", "UserError"]
 PREFIX = "llmpy." if Path(__file__).with_name("kernels.py").exists() else ""  # the wheel has the four files in here
 

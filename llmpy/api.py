@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,17 +15,19 @@ import dist
 import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import checkpoints, data, formats, host_work, inference, machine, run
+from llmpy import checkpoints, data, formats, host_work, inference, lora, machine, run
+from llmpy.architectures import tables
 from llmpy.console import explained, warn
 from llmpy.flags import Settings, as_argv, flags_from, from_keywords
+from llmpy.inference import Answer
 from llmpy.settings import ANSWER_TOKENS, resolve
-from llmpy.tokenizer import MissingTokenizer, Tokenizer
+from llmpy.tokenizer import ChatTemplate, MissingTokenizer, Tokenizer, Turn
 from train_gpt2 import Model, Tensors
 
 # The flags that apply to a model, and not only to a run
 _FOR_A_MODEL = {*flags_from("model", "seed"), *flags_from("device", "flash"), *flags_from("offload", "offload_slots")}
 _FOR_A_MODEL |= {"tokenizer", "batch_size", "sequence_length", "compile", "loss_chunk", "recompute", "inference_only"}
-_FOR_A_MODEL |= {"optimizer", "muon_lr_factor"}
+_FOR_A_MODEL |= {"optimizer", "muon_lr_factor", "lora"}
 
 
 @dataclass
@@ -34,6 +37,10 @@ class LanguageModel(Model):
     settings: Settings = field(repr=False)  # the settings that it was made with
     window: int  # how many positions have been trained, and so how far back a sample looks
     tokenizer: Tokenizer = field(repr=False)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return inference.template_for_chat(self.tokenizer, self.config.V)
 
 
 class Stopped(KeyboardInterrupt):
@@ -129,28 +136,66 @@ def _sampling(model: Model, count: int, given: dict[str, Any]) -> tuple[Tokenize
     return known.tokenizer, how
 
 
-def generate(model: Model, prompt: str = "", count: int = 64, *, stop_at_end: bool = False, **how: Any) -> str:
-    """The prompt and `count` more tokens, as text. `how` has `window`, and flags such as `temperature`."""
-    if not isinstance(prompt, str):
-        raise UserError(f"the prompt is a {type(prompt).__name__}; give text")
+def generate(model: Model, prompt: Any = "", count: int = 64, *, stop_at_end: bool = False, **how: Any) -> Any:
+    """The prompt and `count` more tokens, as text; a list for a list. `how` has `window`, `temperature` and so on."""
+    prompts = prompt if isinstance(prompt, list | tuple) else [prompt]
+    if wrong := [x for x in prompts if not isinstance(x, str)]:
+        raise UserError(f"the prompt is a {type(wrong[0]).__name__}; give text, or a list of texts")
     tokenizer, how = _sampling(model, count, how)
-    inference.check_sampling(tokenizer, prompt, model.config.V, how["window"], stop_at_end)
+    for text in prompts:
+        inference.check_sampling(tokenizer, text, model.config.V, how["window"], stop_at_end)
     ends_it = tokenizer.end_ids.__contains__ if stop_at_end else None
-    return inference.continue_text(model, tokenizer, prompt, count, ends_it=ends_it, **how)
+    texts = inference.continue_texts(model, tokenizer, prompts, count, ends_it=ends_it, **how)
+    return texts if prompts is prompt else texts[0]
 
 
-def chat(model: Model, messages: list[Any], count: int = ANSWER_TOKENS, *, tools: Any = None, **how: Any) -> str:
-    """The next answer, of at most `count` tokens, to messages such as [{"role": "user", "content": "Hello"}]."""
-    tokenizer, how = _sampling(model, count, how)
+def _turns(messages: Any, ends_with_answer: bool) -> list[Turn]:
     if not (messages and isinstance(messages, list | tuple) and all(isinstance(x, dict) for x in messages)):
         raise UserError('give the messages as a list, such as [{"role": "user", "content": "Hello"}]')
     turns = [data.read_turn(message, f"message {i}") for i, message in enumerate(messages, 1)]
-    if turns[-1].role == "assistant":
-        raise UserError("the last message is the assistant's, so there is nothing to answer; add a user's message")
-    template = inference.template_for_chat(tokenizer, model.config.V)
-    if tools and not template.reads("tools"):
+    if (turns[-1].role == "assistant") != ends_with_answer:
+        fix = "end with the answer" if ends_with_answer else "there is nothing to answer, so add a user's message"
+        raise UserError(f"the last message is the {turns[-1].role}'s; {fix}")
+    return turns
+
+
+def _tools(tools: Any, template: ChatTemplate) -> list[Any]:
+    if (tools := data.read_tools(tools, "the chat")) and not template.reads("tools"):
         raise UserError("this model's chat template cannot write tools; describe them in a system message")
-    return inference.answer(model, template, turns, count, tools=data.read_tools(tools, "llmpy.chat"), **how)
+    return tools
+
+
+def chat(model: Model, messages: list[Any], count: int = ANSWER_TOKENS, *, tools: Any = None, **how: Any) -> Any:
+    """The next answer to messages such as [{"role": "user", "content": "Hello"}]; a list for a list of such chats."""
+    is_a_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    found = sample_answers(model, messages if is_a_batch else [messages], count, tools=tools, **how)
+    texts = inference.texts_of(found, count)
+    return texts if is_a_batch else texts[0]
+
+
+def sample_answers(model: Model, chats: list[Any], count: int, *, tools: Any = None, **how: Any) -> list[Answer]:
+    """Like `chat` on a list of chats, but each answer comes with its token ids, so that it can be trained on."""
+    _, how = _sampling(model, count, how)
+    turns, template = [_turns(messages, False) for messages in chats], _described(model).template
+    return inference.answers(model, template, turns, count, _tools(tools, template), **how)
+
+
+def encode_answer(model: Model, messages: list[Any], *, tools: Any = None) -> Answer | None:
+    """The last message, as the Answer that the model would have written. None if the chat exceeds the context."""
+    *earlier, last = (turn._replace(scored=False) for turn in _turns(messages, True))
+    turns, template = [*earlier, last._replace(scored=True)], _described(model).template
+    for ids, scored, _ in template.encode(turns, model.config.maxT + 1, "these messages", _tools(tools, template)):
+        return Answer(ids[: scored.index(True)], ids[scored.index(True) :], last.content)
+    return None
+
+
+@explained()
+def read_records(path: str | os.PathLike[str], fields: list[str], encoding: str = "utf-8") -> list[tuple[str, Any]]:
+    """The records of a file, as dicts, each after its place in the file. Only these `fields` are sure to be read."""
+    found = list(data.read_records(Path(path).expanduser(), encoding, [[name] for name in fields]))
+    if wrong := [where for where, record in found if not isinstance(record, dict)]:
+        raise UserError(f"{wrong[0]} is not a record; give objects that have fields such as {', '.join(fields)}")
+    return [(where, {name: data.parsed(x) for name, x in record.items()}) for where, record in found]
 
 
 def import_transformers() -> ModuleType:
@@ -171,7 +216,7 @@ def import_transformers() -> ModuleType:
 
 
 def _chunk_of(model: Model, name: str, block: int | None) -> int:
-    in_a_block, outer = model.store.layouts[0].shapes, model.store.layouts[-1].shapes
+    in_a_block, outer = tables(model.config)[0] | model.store.layouts[0].shapes, tables(model.config)[-1]
     if name in outer and block is None:
         return model.config.outer
     if name not in in_a_block or block is None or not 0 <= block < model.config.L:
@@ -183,7 +228,10 @@ def _chunk_of(model: Model, name: str, block: int | None) -> int:
 def weight(model: Model, name: str, block: int | None = None) -> Tensor:
     """A copy of a parameter as the forward pass uses it, by its name in train_gpt2.parameter_shapes."""
     l = _chunk_of(model, name, block)
-    found = getattr(model.store.fetch(l, "forward").w, name).clone()
+    found: Any = getattr(model.store.fetch(l, "forward").w, name.partition(".")[0])
+    if isinstance(found, lora.Adapted):
+        found = getattr(found, name.partition(".")[2]) if "." in name else found.merged()
+    found = found.clone()
     model.store.release(l)
     return found
 
@@ -191,6 +239,8 @@ def weight(model: Model, name: str, block: int | None = None) -> Tensor:
 def gradient(model: Model, name: str, block: int | None = None) -> Tensor:
     """A copy of the last step's gradient of the summed loss, before clipping. Under ZeRO, every rank must call this."""
     l, never_trained = _chunk_of(model, name, block), model.store.fetch(model.config.outer, "reduce").grad is None
+    if name not in model.store.layouts[l].shapes:
+        raise UserError(f"{name} is frozen, and has no gradient; name an adapter, such as attprojw.down or attprojw.up")
     if never_trained or (chunk := model.store.fetch(l, "reduce")).grad is None:
         raise UserError("there is no gradient yet; call train_gpt2.train_step first")
     whole = formats.whole_buffer(model.ranks, chunk.layout, chunk.grad[chunk.layout.shard])

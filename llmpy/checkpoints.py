@@ -44,6 +44,8 @@ _GOOD, _BLOWN_UP = 0.2, 0.5
 
 def _version(settings: dict[str, Any]) -> int:
     """The oldest format whose readers would resume this run rightly."""
+    if settings["lora"]:
+        return 4
     if settings["architecture"] not in (None, "gpt2") or settings["config"] or settings["loss_on"] == "answers":
         return 3
     return 2 if settings["optimizer"] == "muon" or settings["schedule"] == "linear" else 1
@@ -110,13 +112,17 @@ class Checkpoint(huggingface.Source):
             warn(f"{path} is from after its run blew up; the last good checkpoint was of step {health['last_good']}")
 
     def with_moments(self) -> Stored:
-        m, v = (huggingface.reader([self.path / _OPTIMIZER], self.config, prefix) for prefix in ("m.", "v."))
+        m, v, unmerged = (huggingface.reader([self.path / _OPTIMIZER], self.config, x) for x in ("m.", "v.", "lora."))
+        weights = self.open_weights()
+
+        def master(l: int, tensors: dict[str, Tensor]) -> None:
+            (unmerged if self.settings["lora"] and l < self.config.L else weights)(l, tensors)
 
         def v_beside_muon(l: int, tensors: dict[str, Tensor]) -> None:
             v(l, {name: x for name, x in tensors.items() if l == self.config.outer or x.dim() < 2})
 
         has_muon = self.settings["optimizer"] == "muon"
-        return Stored(self.open_weights(), m, v_beside_muon if has_muon else v, self.state["updates"])
+        return Stored(master, m, v_beside_muon if has_muon else v, self.state["updates"])
 
 
 def model_of_run(folder: Path) -> Checkpoint:
@@ -287,7 +293,7 @@ class Folder(ExitStack):
         try:
             do(hidden.mkdir)
             write_tensors(hidden / _WEIGHTS, model, ["master"], do)
-            write_tensors(hidden / _OPTIMIZER, model, ["m", "v"], do)
+            write_tensors(hidden / _OPTIMIZER, model, ["m", "v", "lora"] if s.lora else ["m", "v"], do)
             do(commit)
         finally:
             if model.ranks.rank == 0:

@@ -113,6 +113,7 @@ class Settings:
     epochs: float | None = _flag(_ABOVE_ZERO, None, "passes over the training data, in place of --num_iterations")
 
     optimizer: str = _flag(["adamw", "muon"], None, "Muon updates the blocks' matrices, and AdamW the rest")
+    lora: int = _flag(_whole(0, 1024), 0, "train only an update of this rank to the blocks' matrices; 0 trains all")
     schedule: Literal["cosine", "linear"] = _flag(["cosine", "linear"], None, "how the learning rate falls after the "
         "warm-up. linear is flat, then a straight line down (default: cosine; linear with Muon)")
     cooldown_frac: float = _flag(_SHARE, None, "the share of the steps in which --schedule linear falls")

@@ -1,11 +1,13 @@
 """Using a model without changing it: scoring, sampling and chat. All run the trainer's own forward pass."""
 
 import codecs
+import itertools
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from tqdm import tqdm
 
 import train_gpt2
 from dist import Ranks, UserError
-from kernels import Kernels
 from llmpy import architectures, console, twins
 from llmpy.console import warn
 from llmpy.data import Dataset, Rows, read_records
+from llmpy.kv_cache import KVCache
 from llmpy.tokenizer import ChatTemplate, Tokenizer, Turn
 from train_gpt2 import Config, Model
 
@@ -101,48 +103,22 @@ def read_hellaswag(path: Path, encoding: str, tokenizer: Tokenizer, config: Conf
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Sampling. The KV cache is one more twin of attention, which remembers keys and values. It is right only if every other
-# op treats each token by itself, or is told the position, as RoPE is. So an edited model samples without the cache.
+# Sampling, of several texts at a time. An edited model samples without the KV cache, which may be wrong for it
 
 
-class _Cache:
-    """The keys and values of the first `length` positions, for every block."""
+@dataclass
+class Request:
+    """One text to write."""
 
-    def __init__(self, model: Model, window: int) -> None:
-        config, store = model.config, model.store
-        shape = config.L, 2, architectures.key_value_heads(config), window, architectures.head_size(config)
-        self._kv = torch.empty(shape, dtype=store.dtype, device=store.device.where)
-        self._block = 0
-        self.length = 0
+    prompt: list[int]
+    count: int  # the most tokens to add
+    seed: int = 0
+    ends_it: Callable[[int], bool] | None = None  # whether to stop at a token, which is then left out
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, None]:
-        """q: (T, NH, hs); k, v: (T, NKV, hs). Each block calls it in turn: with a prompt, and then with one token."""
-        T, end = len(q), self.length + len(q)
-        keys, values = self._kv[self._block, :, None, :, :end]  # each is (1, NKV, end, hs)
-        keys[0, :, self.length :] = k.transpose(0, 1)
-        values[0, :, self.length :] = v.transpose(0, 1)
-        attend = torch.nn.functional.scaled_dot_product_attention
-        out = attend(q.transpose(0, 1)[None], keys, values, is_causal=T > 1, enable_gqa=k.shape != q.shape)
-        self._block = (self._block + 1) % len(self._kv)
-        if self._block == 0:
-            self.length = end
-        return out[0].transpose(0, 1).reshape(T, -1).contiguous(), None
 
-    def attention_forward(self, qkv: Tensor, B: int, NH: int) -> tuple[Tensor, None]:
-        return self._attend(*qkv.view(len(qkv), 3, NH, -1).unbind(1))
-
-    def grouped_attention_forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, None]:
-        hs = self._kv.shape[-1]
-        return self._attend(*(x.unflatten(1, (-1, hs)) for x in (query, key, value)))
-
-    def kernels(self, model: Model) -> Kernels:
-        """The model's kernels, with those that must know of the earlier positions replaced."""
-        if architectures.family(model.config) == "gpt2":
-            return model.k.replace(attention_forward=self.attention_forward)
-        k = model.k.replace(grouped_attention_forward=self.grouped_attention_forward)
-        name = "scaled_rope_forward" if architectures.is_variant(model.config) else "rope_forward"
-        rope = vars(k)[name]
-        return k.replace(**{name: lambda *arguments: rope(*arguments, start=self.length)})
+def row_seed(seed: int, i: int) -> int:
+    """The seed of the i-th of several texts. They lie far apart, so that nearby seeds share no text."""
+    return (seed + i * 0x9E3779B1) % 2**32
 
 
 @dataclass
@@ -151,11 +127,9 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
-    seed: int = 0
     window: int | None = None  # how many earlier tokens the model sees
     vocab: int | None = None  # each token is below this
     pause: Pause = lambda: None
-    ends_it: Callable[[int], bool] | None = None  # whether to stop at a token, which is then left out
 
     def pick(self, logits: Tensor, earlier: list[int], generator: torch.Generator) -> int:
         if not logits.isfinite().all():
@@ -173,49 +147,59 @@ class Sampling:
         return int(torch.multinomial(probs, 1, generator=generator))
 
 
-def _last_logits(model: Model, tokens: list[int], start: int) -> Tensor:
+def _last_logits(model: Model, rows: list[list[int]], start: int = 0) -> Tensor:
     """Calls chunked_loss, whose head may have been edited, and captures the logits that it gives the classifier."""
     taken = []
 
     def take(logits: Tensor, *_: object) -> tuple[int, int]:
-        taken.append(logits[0].clone())
+        taken.append(logits.to("cpu", copy=True))
         return 0, 0
 
-    row = torch.tensor([tokens], device=model.store.device.where)
-    x = train_gpt2.forward(model, row, start=start) if start else train_gpt2.forward(model, row)
-    train_gpt2.chunked_loss(replace(model, k=model.k.replace(classifier=take)), x[-1:], row[:, -1:])
-    return taken[0]
+    tokens = torch.tensor(rows, device=model.store.device.where)
+    x = train_gpt2.forward(model, tokens, start=start) if start else train_gpt2.forward(model, tokens)
+    train_gpt2.chunked_loss(replace(model, k=model.k.replace(classifier=take)), x[-len(rows) :], tokens[:, -1:])
+    return torch.cat(taken)
 
 
-def next_tokens(model: Model, prompt: list[int], count: int, **how: Any) -> list[int]:
-    """Samples `count` tokens after `prompt`. `how` has any of the fields of Sampling."""
+def _next_logits(model: Model, cache: KVCache | None, windows: dict[int, list[int]]) -> Tensor:
+    """The logits after the tokens that each of these rows sees."""
+    if not cache:
+        return torch.cat([_last_logits(model, [tokens]) for tokens in windows.values()])
+    cache.read({row: tuple(x[:-1]) for row, x in windows.items() if cache.lengths[row] != len(x) - 1})
+    model, start = cache.step(list(windows))
+    return _last_logits(model, [tokens[-1:] for tokens in windows.values()], start)
+
+
+def sample(model: Model, requests: Sequence[Request], **how: Any) -> list[list[int]]:
+    """The new tokens of each text, as it would be written alone. `how` has any of the fields of Sampling."""
     s, edits = Sampling(**how), architectures.find_edits(model.config, model.k)
     window, edited = s.window or model.config.maxT, bool(edits.to_forward_pass)
     if "classifier" in edits.parts:
         warn("a sample does not use the edited classifier; to change the logits, edit chunked_loss")
-    model, cache = replace(model), None
-    chosen = getattr(model.k, "chosen", {})
-    if not edited and chosen.get("attention", chosen.get("grouped_attention", "plain")) != "plain":
-        cache = _Cache(model, min(window, len(prompt) + count))
-        model.k = cache.kernels(model)
-    # Positions are absolute, so the cache restarts whenever the window slides. To do that rarely, slide by a quarter.
+    chosen, cache = getattr(model.k, "chosen", {}), None
+    if requests and not edited and chosen.get("attention", chosen.get("grouped_attention", "plain")) != "plain":
+        cache = KVCache(model, len(requests), min(window, max(len(x.prompt) + x.count for x in requests)))
+    # Positions are absolute, so a row's cache restarts when its window slides. To do that rarely, slide by a quarter.
     kept = window if edited else window - window // 4
-    generator = torch.Generator().manual_seed(s.seed)
-    tokens, first = list(prompt), max(len(prompt) - window, 0)  # the window is tokens[first:]
-    for _ in range(count):
+    generators = [torch.Generator().manual_seed(x.seed) for x in requests]
+    texts = [list(x.prompt) for x in requests]
+    windows = {row: x.prompt[-window:] for row, x in enumerate(requests) if x.count}  # of the rows that have not ended
+    while windows:
         s.pause()
-        if len(tokens) - first > window:
-            first = len(tokens) - kept
-            if cache:
-                cache.length = 0
-        known = cache.length if cache else 0
         with twins.without_cudnn():
-            logits = _last_logits(model, tokens[first + known :], known)
-        token = s.pick(logits[: s.vocab or model.config.V].cpu().double(), tokens, generator)
-        if s.ends_it and s.ends_it(token):
-            break
-        tokens.append(token)
-    return tokens[len(prompt) :]
+            all_logits = _next_logits(model, cache, windows)
+        for row, logits in zip(list(windows), all_logits):
+            request, seen = requests[row], windows.pop(row)
+            token = s.pick(logits[: s.vocab or model.config.V].double(), texts[row], generators[row])
+            if not (request.ends_it and request.ends_it(token)):
+                texts[row].append(token)
+                if len(texts[row]) < len(request.prompt) + request.count:
+                    windows[row] = texts[row][-(len(seen) + 1 if len(seen) < window else kept) :]
+    return [text[len(x.prompt) :] for text, x in zip(texts, requests)]
+
+
+def next_tokens(model: Model, prompt: list[int], count: int, seed: int = 0, **how: Any) -> list[int]:
+    return sample(model, [Request(prompt, count, seed)], **how)[0]
 
 
 def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_at_end: bool) -> None:
@@ -230,14 +214,19 @@ def check_sampling(tokenizer: Tokenizer, prompt: str, V: int, window: int, stop_
         warn(f"the prompt {lost}")
 
 
-def continue_text(model: Model, tokenizer: Tokenizer, prompt: str | list[int], count: int, **how: Any) -> str:
-    """The prompt, and what the model writes after it. Every rank does the same work, so none is left waiting."""
-    vocab = min(model.config.V, tokenizer.size)
-    ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-    start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in ids]
-    new = next_tokens(model, start, count, vocab=vocab, **how)
-    text = whole_characters(tokenizer, start + new)  # decoded alone, `new` could lose a space
-    return prompt + text[len(tokenizer.decode(start)) :] if isinstance(prompt, str) else text
+def continue_texts(
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[Any], count: int, seed: int, ends_it: Any, **how: Any
+) -> list[str]:
+    """Each prompt, a text or ids, with what the model writes after it. Every rank does the same, so none waits."""
+    vocab, requests, texts = min(model.config.V, tokenizer.size), list[Request](), []
+    for i, prompt in enumerate(prompts):
+        ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        start = [min(token, vocab - 1) if token == tokenizer.eot else token for token in ids]
+        requests.append(Request(start, count, row_seed(seed, i), ends_it))
+    for prompt, x, new in zip(prompts, requests, sample(model, requests, vocab=vocab, **how)):
+        text = whole_characters(tokenizer, x.prompt + new)  # decoded alone, `new` could lose a space
+        texts.append(prompt + text[len(tokenizer.decode(x.prompt)) :] if isinstance(prompt, str) else text)
+    return texts
 
 
 def whole_characters(tokenizer: Tokenizer, tokens: list[int]) -> str:
@@ -258,35 +247,60 @@ def template_for_chat(tokenizer: Tokenizer, V: int) -> ChatTemplate:
     return template
 
 
-def answer(
-    model: Model, template: ChatTemplate, turns: list[Turn], count: int, show: Any = None, tools: Any = None, **how: Any
-) -> str:
-    """The next answer, of at most `count` tokens. `show` receives each new piece of its text."""
-    tokenizer, window, tokens, text = template.tokenizer, how["window"], list[int](), ""
+@dataclass
+class Answer:
+    prompt: list[int]  # the ids that come before it
+    tokens: list[int]  # its own ids. The last is a stop token, unless the answer is cut off
+    text: str = ""
+    is_cut_off: bool = False
+
+
+def _write(answer: Answer, template: ChatTemplate, show: Any, token: int) -> bool:
+    """Adds a token to the answer. Returns whether the answer has ended."""
+    answer.tokens.append(token)
+    if token in template.end_ids or console.stdout_pipe_is_closed():
+        answer.is_cut_off = False
+        return True
+    visible = [x for x in answer.tokens if x not in template.markers.values()]
+    before, answer.text = answer.text, whole_characters(template.tokenizer, visible)
+    if show:
+        show(answer.text[len(before) :])
+    return False
+
+
+def _requests(answer: Answer, template: ChatTemplate, turns: list[Turn], tools: Any, count: int, window: int) -> Any:
+    """Yields a Request for each part of an answer. When the window is full, the oldest question and answer leave."""
     system = turns[:1] if turns[0].role == "system" else []
     starts = [len(system)] + [i for i, turn in enumerate(turns) if turn.role == "user" and i > len(system)]
-    if (length := len(template.prompt(system + turns[starts[-1] :], tools))) > window:
-        warn(f"the model sees only the last {window} of the {length} tokens of this question")
+    for start in itertools.takewhile(lambda _: answer.is_cut_off, starts):
+        prompt, left = template.prompt(system + turns[start:], tools), count - len(answer.tokens)
+        if start == starts[-1] and len(prompt) > window:
+            warn(f"the model sees only the last {window} of the {len(prompt)} tokens of this question")
+        room = left if start == starts[-1] else min(left, window + 1 - len(prompt) - len(answer.tokens))
+        if room > 0:
+            answer.prompt = prompt
+            yield Request(prompt + answer.tokens, room)
 
-    def take(token: int) -> bool:
-        nonlocal text
-        if token in template.end_ids or console.stdout_pipe_is_closed():
-            return True
-        tokens.append(token)
-        before, text = text, whole_characters(tokenizer, [x for x in tokens if x not in template.markers.values()])
-        if show:
-            show(text[len(before) :])
-        return False
 
-    how["seed"] = (how["seed"] + len(turns) - 1) % 2**32  # new random numbers for each turn
-    how |= {"vocab": min(model.config.V, tokenizer.size), "ends_it": take}
-    for start in starts:  # each time that the window is full, the oldest question is dropped with its answer
-        prompt, left = template.prompt(system + turns[start:], tools) + tokens, count - len(tokens)
-        room = left if start == starts[-1] else min(left, window + 1 - len(prompt))
-        if room > 0 and len(next_tokens(model, prompt, room, **how)) < room:
-            return text
-    warn(f"the answer is cut off after {count} tokens; for more, raise --sample_tokens, or `count` in Python")
-    return text
+def answers(
+    model: Model, template: ChatTemplate, chats: list[list[Turn]], count: int, tools: Any, seed: int, **how: Any
+) -> list[Answer]:
+    """The next answer in each chat, of at most `count` tokens. `show`, in `how`, receives each new piece of text."""
+    found, show = [Answer([], [], is_cut_off=True) for _ in chats], how.pop("show", None)
+    writers = [partial(_write, answer, template, show) for answer in found]
+    parts = [_requests(answer, template, turns, tools, count, how["window"]) for answer, turns in zip(found, chats)]
+    seeds = [row_seed(seed + len(turns) - 1, i) for i, turns in enumerate(chats)]  # new random numbers for each turn
+    while asked := {i: part for i, x in enumerate(parts) if (part := next(x, None))}:
+        requests = [replace(x, seed=seeds[i], ends_it=writers[i]) for i, x in asked.items()]
+        sample(model, requests, vocab=min(model.config.V, template.tokenizer.size), **how)
+    return found
+
+
+def texts_of(found: list[Answer], count: int) -> list[str]:
+    if cut := sum(answer.is_cut_off for answer in found):
+        which = "the answer is" if len(found) == 1 else f"{cut} of the {len(found)} answers are"
+        warn(f"{which} cut off after {count} tokens; for more, raise --sample_tokens, or `count` in Python")
+    return [answer.text for answer in found]
 
 
 def converse(model: Model, template: ChatTemplate, system: str, count: int, **how: Any) -> None:
@@ -307,5 +321,6 @@ def converse(model: Model, template: ChatTemplate, system: str, count: int, **ho
             break
         if question := line.lstrip("\ufeff").strip():
             turns.append(Turn("user", question))
-            turns.append(Turn("assistant", answer(model, template, turns, count, show, **how)))
+            found = answers(model, template, [turns], count, None, show=show, **how)
+            turns.append(Turn("assistant", texts_of(found, count)[0]))
             print()

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from dist import Device
+from llmpy import lora
 from llmpy.architectures import head_name, head_size, tables
 from llmpy.flags import Settings
 from llmpy.twins import fused
@@ -85,12 +86,13 @@ def count_parameters(config: Config) -> int:
     return sum(math.prod((config.V, *shape[1:]) if name in padded else shape) for name, shape in shapes)
 
 
-def flops_per_token(config: Config, T: int, scored: float = 1) -> int:
-    """6 for each parameter, plus 6·L·C·T for attention, as llm.c counts. A fraction `scored` goes through the head."""
+def flops_per_token(config: Config, T: int, scored: float = 1, lora_rank: int = 0) -> int:
+    """6 for each parameter, or 4 if it is frozen, plus 6·L·C·T for attention. A fraction `scored` reaches the head."""
     only_looked_up = 0 if head_name(config) == "wte" else config.V * config.C  # wte, if the head does not use it
     skipped = round((1 - scored) * config.V * config.C)
     attention = config.L * config.NH * head_size(config) * T  # NH * hs is usually C
-    return 6 * (count_parameters(config) - only_looked_up - skipped + attention)
+    multiplied = count_parameters(config) - only_looked_up - skipped
+    return (4 if lora_rank else 6) * multiplied + 6 * (lora.count_trained(config, lora_rank) + attention)
 
 
 def muon_flops(config: Config, layouts: list[Layout]) -> int:

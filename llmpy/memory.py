@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import train_gpt2
 from dist import Device, Ranks, UserError
-from llmpy import architectures, inference, machine, offload, twins
+from llmpy import architectures, inference, lora, machine, offload, twins
 from llmpy.console import warn
 from llmpy.flags import KERNEL_CHOICES, Settings
 from profile_utils import Clock
@@ -109,6 +109,8 @@ class MemoryPredictor:
     _traces: dict[object, Tracker] = field(default_factory=dict)
 
     def layouts(self, s: Settings) -> list[Layout]:
+        if s.lora:
+            return lora.chunk_layouts(self.config, _FirstRank(self.world, s), s.lora)
         return train_gpt2.chunk_layouts(self.config, _FirstRank(self.world, s), s.optimizer)
 
     def _trace(self, s: Settings, config: Config) -> Tracker:
@@ -126,7 +128,10 @@ class MemoryPredictor:
         batch = torch.zeros((), dtype=torch.int64).expand(s.batch_size, s.sequence_length + 1)
         try:
             how: dict[str, Any] = {"dtype": getattr(torch, s.dtype), "optimizer": s.optimizer, "stored": Stored(None)}
-            model = train_gpt2.new_model(config, 0, ranks, loss_chunk=s.loss_chunk, recompute=s.recompute, k=k, **how)
+            if k and s.lora:
+                how["store"] = lora.LoraStore(config, ranks, how["dtype"], k, s.lora, 0)
+            how["k"] = lora.with_adapters(k) if "store" in how else k
+            model = train_gpt2.new_model(config, 0, ranks, loss_chunk=s.loss_chunk, recompute=s.recompute, **how)
             for l in range(config.L + 1):
                 model.store.fetch(l, "backward")
             model.clock, vars(model.store)["zero_gradients"] = tracker, lambda: None  # gradients are counted apart
@@ -161,7 +166,8 @@ class MemoryPredictor:
         config, L, e, training = self.config, self.config.L, getattr(torch, s.dtype).itemsize, not s.inference_only
         *blocks, outer = [Counter(offload.buffer_bytes(layout, e, training)) for layout in self.layouts(s)]
         slots, micro_steps = s.slots(L), s.micro_steps(self.world)
-        held = sum([blocks[0]] * slots or blocks, outer)
+        held, whole = sum([blocks[0]] * slots or blocks, outer), self.layouts(replace(s, lora=0))
+        held["weights"] += e * sum(layout.size for layout in whole) if s.lora else 0  # the frozen weights
         state = [held["weights"], held["master"], held["m"] + held["v"]]
         logits = min(s.loss_chunk or math.inf, s.batch_size * s.sequence_length) * config.Vp * e
         timeline = []
@@ -183,7 +189,7 @@ class MemoryPredictor:
         # Round figures on the safe side. docs/18-memory.md explains each. CUDA's have not been measured
         allowance = 1e9 + 0.5e9 * (self.world > 1) + 0.05 * most
         if not self.device.is_cuda:
-            allowance = 0.9e9 + 0.15 * most + logits + 4 * outer["weights"] / e
+            allowance = 0.9e9 + 0.15 * most + logits + 4 * whole[-1].size
             allowance += 1e6 * len(s.profile_steps or []) * micro_steps * (L + 1) + 1e8 * bool(s.compile or s.hellaswag)
         offloaded = sum(block.total() for block in blocks) if slots else 0
         return Prediction(timeline, most - tensors + int(allowance), offloaded, self.moved(s))
@@ -208,7 +214,8 @@ class MemoryPredictor:
 
     def seconds(self, s: Settings) -> float:
         """For a step on the nominal machine."""
-        config, rate, (*blocks, outer) = self.config, _GPU if self.device.is_cuda else _CPU, self.layouts(s)
+        config, rate = self.config, _GPU if self.device.is_cuda else _CPU
+        *blocks, outer = self.layouts(replace(s, lora=0))  # the candidates have the same order with adapters
         L, C, T, e = config.L, config.C, s.sequence_length, getattr(torch, s.dtype).itemsize
         tokens, micro_steps = s.total_batch_size // self.world, s.micro_steps(self.world)
         in_blocks, tiles = sum(x.size for x in blocks), math.ceil(s.batch_size * T / (s.loss_chunk or 2**40))
@@ -249,7 +256,7 @@ def candidates(s: Settings, predict: MemoryPredictor) -> Iterator[Settings]:
         "zero_stage": [0, 1] if predict.world > 1 else [0],
         "offload": {"cpu": ["none", "disk"], "mps": ["none"]}.get(predict.device.name, ["none", "cpu", "disk"]),
     }
-    options |= {name: [getattr(s, name)] for name in options if name in s.given}
+    options |= {name: [getattr(s, name)] for name in options if name in s.given or (name == "offload" and s.lora)}
     trials = [replace(s, **dict(zip(options, values))) for values in itertools.product(*options.values())]
     if (least := predict(trials[-1]).needed) > budget:
         hint = f"the least that would is {math.ceil(least / 1e6)}MB, with {describe(trials[-1])}"

@@ -22,12 +22,13 @@ from torch import Tensor
 
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import flags, machine, run_folder, twins
+from llmpy import flags, lora, machine, run_folder, twins
 from llmpy.architectures import find_edits, functions_of, is_variant, op_of
 from llmpy.console import first_of, printable, warn
 from llmpy.data import Conversations, Files, Inputs
 from llmpy.flags import Settings
 from llmpy.memory import Prediction, size
+from llmpy.settings import PRESETS
 from llmpy.tokenizer import HFTokenizer, Tokenizer
 from profile_utils import Record
 from train_gpt2 import Config, Model
@@ -69,6 +70,11 @@ def _model_lines(s: Settings, model: Model) -> dict[str, str]:
         warn(f"your edit to {replaced[0]} does not run, as this model has the block of llama_variants.py; edit that")
     if "classifier" in edited:
         warn("every loss, in validation too, is the edited classifier's, so it cannot be compared with another run's")
+    if s.lora:
+        lines["lora"] = f"adapters of rank {s.lora} have {lora.count_trained(config, s.lora):,} parameters; "
+        lines["lora"] += f"the model's own are frozen, in {s.dtype}"
+        if s.model in PRESETS:
+            warn(f"--lora freezes the random weights of {s.model}; give --model a trained model")
     if s.num_iterations and s.optimizer == "muon":
         lines["muon"] = f"updates the blocks' matrices, at a peak rate of {s.muon_lr_factor * s.learning_rate:.3g}; "
         lines["muon"] += f"AdamW updates the rest at {s.learning_rate:.3g}, which is the lr that each step shows"
@@ -201,7 +207,7 @@ class RunLog(ExitStack):
 
     def step_done(self, r: Record, tokens: int, scored: int) -> None:
         """`tokens` leaves out any padding, and `scored` of them went through the head."""
-        flops = tokens * machine.flops_per_token(self._config, self._s.sequence_length, scored / tokens)
+        flops = tokens * machine.flops_per_token(self._config, self._s.sequence_length, scored / tokens, self._s.lora)
         steps, skipped, speed = self._s.num_iterations, not math.isfinite(r.grad_norm), 1000 * tokens / r.ms
         mfu = 1000 * flops / r.ms / self._ranks.world / self.peak_flops[0] if self.peak_flops[0] else None
         numbers = {"loss": r.loss, "accuracy": r.accuracy, "grad_norm": r.grad_norm, "lr": r.lr, "ms": r.ms}
@@ -318,6 +324,7 @@ class KernelTimes:
     def __init__(self, model: Model, limits: Limits | None) -> None:
         """Without `limits`, the table has only the times."""
         self._device, self._limits, self._edited = model.ranks.device, limits, find_edits(model.config).ops
+        self._edited |= lora.OPS if isinstance(model.store, lora.LoraStore) else set()
         self.calls: list[tuple[str, Any, Any, Work | None]] = []  # each with its first event and its last
         self.step_ms: list[float] = []  # the time of each step that was profiled
 
@@ -352,7 +359,7 @@ class KernelTimes:
             line = f"  {name:27}{total / n:9.2f} ms {total / whole:6.1%}"
             line += f" {len(works) / n:4.0f} calls" if works else ""
             if None in works:
-                line += "   edited, so its bytes and FLOPs are not known"
+                line += "   changed, so its bytes and FLOPs are not known"
             elif works and self._limits:
                 work, seconds = Work(*map(sum, zip(*works))), max(total / 1000, 1e-9)
                 line += f" {work.nbytes / seconds / 1e9:7,.1f} GB/s {work.flops / seconds / 1e9:9,.1f} GFLOP/s"

@@ -25,6 +25,7 @@ _RIVALS = [("epochs", "num_iterations"), ("epochs", "overfit_single_batch"), ("w
 _RIVALS += [("input_text", "input_bin"), ("input_val_text", "input_val_bin")]
 _RIVALS += [("chat", name) for name in ("input_text", "input_val_text", "input_bin", "input_val_bin", "hellaswag")]
 _RIVALS += [("chat", name) for name in ("text_template", "num_iterations", "epochs", "num_samples", "sample_every")]
+_WITH_LORA = {"optimizer": "adamw", "offload": "none", "write_tensors": 0}  # the only values that it takes
 _NOT_FOR_CHATS = ["input_bin", "input_val_bin", "separator", "end_of_text", "write_tensors"]
 
 
@@ -63,7 +64,7 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
     if s.inference_only:
         scoring = s.hellaswag or s.input_val_bin or s.input_val_text or s.input_bin or s.input_text
         default(sample_every=int(not s.chat and bool(s.prompt or s.num_samples > 1 or not scoring)))
-        s.num_iterations = 0
+        s.num_iterations = s.lora = 0  # a checkpoint's weights are merged already
     elif s.epochs and rows:
         rows_left = round(s.epochs * rows, 6) - s.position  # as a float, 1.1 * 100 is above 110
         s.num_iterations = s.step + max(math.ceil(rows_left * T / s.total_batch_size), 0)
@@ -80,7 +81,7 @@ def resolve(asked: Settings, config: Config, device: Device, world: int, rows: i
         recipe(learning_rate=(_RATES_WITH_MUON if muon else _LEARNING_RATES)[s.model], weight_decay=0.1)
         recipe(warmup_iters=min(s.num_iterations // 10, 700))
     else:  # trained embeddings want AdamW's rate low, but Muon's need not be
-        recipe(learning_rate=1e-4)
+        recipe(learning_rate=1e-3 if s.lora else 1e-4)
         default(muon_lr_factor=ours["muon_lr_factor"] * 50 / 8)
 
     saved_bytes = 4 * 16 * config.C * config.L * s.batch_size * T
@@ -133,6 +134,9 @@ def _check(s: Settings, config: Config, device: Device, world: int) -> None:
     for name, flag, needed in ("muon_lr_factor", "optimizer", "muon"), ("cooldown_frac", "schedule", "linear"):
         if name in s.given and getattr(s, flag) != needed:
             raise UserError(f"--{name} does nothing without --{flag} {needed}; add that, or drop the flag")
+    for name, only in _WITH_LORA.items():
+        if s.lora and getattr(s, name) != only:
+            raise UserError(f"--lora does not work with --{name} {getattr(s, name)}; drop one of the two")
     if s.profile_steps and s.profile_steps[0] > s.num_iterations:
         raise UserError(f"--profile_steps begins after the last of {s.num_iterations} steps; raise --num_iterations")
     if s.chat and world > 1:

@@ -146,7 +146,7 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
             yield from _split(["".join(x + y for x, y in zip(reading.literals, [*values, ""]))], reading.separator)
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """A table's cell holds a list as JSON, or as Python or numpy print it. Each item may be JSON too. No code runs."""
     if isinstance(value, str) and re.match(r"\s*\[\s*'?\{", value):
         with suppress(ValueError, RecursionError):
@@ -180,7 +180,7 @@ def read_turn(turn: Any, where: str) -> Turn:
     role, content = turn.get("role") or turn.get("from"), _text_of(turn.get("content" if turn.get("role") else "value"))
     fields = {name: x for name, x in turn.items() if name not in _READ_HERE and x not in (None, "", [], {})}
     if "tool_calls" in fields:
-        fields["tool_calls"], content = _with_arguments(_parsed(fields["tool_calls"])), content or ""
+        fields["tool_calls"], content = _with_arguments(parsed(fields["tool_calls"])), content or ""
     if role == "tool" and isinstance(content, dict | list):
         fields["content"], content = content, ""  # the template gets this result as it is
     if not (isinstance(role, str) and isinstance(content, str)):
@@ -196,7 +196,7 @@ def read_turn(turn: Any, where: str) -> Turn:
 
 def read_tools(tools: Any, where: str) -> list[Any]:
     """The descriptions of the functions that an answer may call."""
-    tools = [] if tools in (None, "", "[]") else _parsed(tools)
+    tools = [] if tools in (None, "", "[]") else parsed(tools)
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise UserError(f'{where} has {str(tools)[:40]!r} in "tools"; give a list with a JSON schema for each function')
     return tools
@@ -209,14 +209,14 @@ def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> l
         return [Turn("user", question), Turn("assistant", answer, bool(answer.strip()))]
     turns = []
     for system in filter(None, map(record.get, ("system", "system_prompt"))):
-        text = _text_of(_parsed(system))
+        text = _text_of(parsed(system))
         turn = read_turn({"role": "system", "content": text if isinstance(text, str) else system}, f"{where}: system")
         turns = [turn._replace(scored=reading.scores_all)]
     for name in reading.fields_in(record):
         value = _value_at(record, name)
         if name in _PAIR and isinstance(value, str) and not _is_turns(value):
             value = [{"role": "user" if name == "prompt" else "assistant", "content": value}]
-        if not isinstance(value := _parsed(value), list | None):
+        if not isinstance(value := parsed(value), list | None):
             fix = "in a run on chats, each record needs a whole list of turns, or a prompt and a completion in quotes"
             raise UserError(f'{where} has no list of turns in "{name}", but {str(value)[:40]!r}; {fix}')
         for i, given in enumerate(value or [], 1):

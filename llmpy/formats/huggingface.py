@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dist import Ranks, UserError
-from llmpy import architectures, hub, tokenizer
+from llmpy import architectures, hub, lora, tokenizer
 from llmpy.architectures import Edits, family, head_name, is_variant, llama, llama_variants, model_type, tables
 from llmpy.console import warn
 from llmpy.formats import source
@@ -235,11 +235,16 @@ def whole_buffer(ranks: Ranks, layout: Layout, shard: Tensor) -> Tensor:
 
 
 def whole_chunk(model: Model, l: int, kind: str) -> dict[str, Tensor]:
-    """Chunk l's "master", "m" or "v" by name, on the CPU, and valid until the next fetch. Every rank must call this."""
-    chunk = model.store.fetch(l, "save" if model.store.training else "forward")
-    flat = whole_buffer(model.ranks, chunk.layout, getattr(chunk, kind)) if model.store.training else chunk.weights
+    """Chunk l's "master", "m" or "v" by name, on the CPU, and valid until the next fetch. Every rank must call this.
+
+    With --lora, "master" is the merged weights, and "lora" is the frozen weights and the adapters.
+    """
+    chunk, buffer = model.store.fetch(l, "save" if model.store.training else "forward"), kind.replace("lora", "master")
+    flat = whole_buffer(model.ranks, chunk.layout, getattr(chunk, buffer)) if model.store.training else chunk.weights
     assert flat is not None
     found = chunk.layout.views(flat.cpu())
+    if isinstance(chunk, lora.AdaptedChunk) and buffer == "master":
+        found = chunk.merged(found) if kind == "master" else found | chunk.merged({})
     model.store.release(l)
     if kind == "master" and not all(x.isfinite().all() for x in found.values()):
         raise UserError("the weights are not finite, so they are not written; train with a lower learning rate")
@@ -267,9 +272,12 @@ def write_tensors(path: Path, model: Model, kinds: list[str], do: Callable[..., 
     Every rank must call this. `do` runs the work on files, on rank 0.
     """
     config, layouts = model.config, model.store.layouts
-    prefixes = {"master": "transformer." if family(config) == "gpt2" else "", "m": "m.", "v": "v."}
+    prefixes = {"master": "transformer." if family(config) == "gpt2" else "", "m": "m.", "v": "v.", "lora": "lora."}
+    whole = [Layout(table).shapes for table in tables(config)]
 
     def held(l: int, kind: str) -> dict[str, tuple[int, ...]]:
+        if kind in ("master", "lora"):
+            return whole[l] if kind == "master" else whole[l] | layouts[l].shapes if l < config.L else {}
         has_no_matrices = kind == "v" and isinstance(layouts[l], MuonLayout)
         return {name: shape for name, shape in layouts[l].shapes.items() if len(shape) < 2 or not has_no_matrices}
 

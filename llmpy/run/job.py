@@ -220,8 +220,8 @@ class Job(train_gpt2.Run):
         how["ends_it"] = lambda token: end_ids and self._ranks.collect(token in end_ids)[0]  # all stop together
         with self._seeded():
             for i in range(s.num_samples):
-                how["seed"] = (s.seed + i * 0x9E3779B1) % 2**32  # far apart, so that nearby seeds share no sample
-                text = inference.continue_text(model, tokenizer, question or s.prompt, s.sample_tokens, **how)
+                how["seed"] = inference.row_seed(s.seed, i)
+                [text] = inference.continue_texts(model, tokenizer, [question or s.prompt], s.sample_tokens, **how)
                 self._log.say(f"--- sample ---\n{console.printable(text)}\n--------------", is_result=True)
 
     def _loss_on_fixed_rows(self) -> float:

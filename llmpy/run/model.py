@@ -11,7 +11,7 @@ from torch import Tensor
 import train_gpt2
 from dist import Ranks, UserError
 from kernels import Kernels
-from llmpy import architectures, checkpoints, data, hub, machine, run_folder, twins
+from llmpy import architectures, checkpoints, data, hub, lora, machine, run_folder, twins
 from llmpy.console import warn
 from llmpy.flags import Settings
 from llmpy.formats import Source, check_limits, huggingface, llmc, nanogpt
@@ -157,8 +157,12 @@ def new_store(config: Config, ranks: Ranks, s: Settings, k: Kernels | None) -> S
     """None, like `k`, if new_model has been edited. Then it makes its own store."""
     if s.offload != "none" and (k is None or "Store in train_gpt2.py" in architectures.find_edits(config).parts):
         raise UserError("--offload has a store of its own, which would ignore your edit to Store or new_model; drop it")
+    if s.lora and (k is None or vars(k)["chosen"].get("matmul") not in twins.OUR_MATMULS):
+        raise UserError("--lora has its own store and matmul, so it would skip your new_model or matmul; drop it")
     if k is None:
         return None
+    if s.lora:
+        return lora.LoraStore(config, ranks, getattr(torch, s.dtype), k, s.lora, s.seed)
     how = train_gpt2.chunk_layouts(config, ranks, s.optimizer), ranks.device, getattr(torch, s.dtype), k
     return Store(*how, not s.inference_only) if s.offload == "none" else OffloadedStore(*how, not s.inference_only, s)
 
@@ -179,14 +183,28 @@ def apply_settings(model: Model, s: Settings) -> None:
     if s.recompute and edits.to_block and not s.inference_only and not _recomputes_rightly(model):
         fix = "make restore_activations repeat the calls of block_forward, or use --recompute 0"
         raise UserError(f"with your edits, --recompute {s.recompute} changes the gradient; {fix}")
+    if s.lora:
+        model.k = lora.with_adapters(model.k)
+        if edits.parts:
+            _check_edits_with_lora(model)
+
+
+def _check_edits_with_lora(model: Model) -> None:
+    try:
+        with architectures.seeded(model.t.device):
+            train_gpt2.forward_backward(model, torch.zeros(1, 2, dtype=torch.int64))
+    except (AttributeError, TypeError) as error:
+        fix = "give each matrix whole to k.matmul_forward, and its gradient to k.matmul_backward; or drop --lora"
+        raise UserError(f"--lora cannot follow how your edits use a matrix ({error}); {fix}") from error
+    model.store.zero_gradients()
 
 
 def _recomputes_rightly(model: Model) -> bool:
     """Whether block 0 gets back the activations that it drops, with random weights, so that none is 0 or 1."""
     arch, k, NH = model.config.arch, model.k, model.config.NH
     with architectures.seeded(model.t.device), suppress(AttributeError):  # the block lacks one that is dropped
-        w = Tensors(**{name: torch.randn_like(x) / 4 for name, x in vars(model.store.fetch(0, "forward").w).items()})
-        model.store.release(0)
+        table = architectures.tables(model.config)[0]
+        w = Tensors(**{name: torch.randn(x).to(model.t.device, model.store.dtype) / 4 for name, x in table.items()})
         x, branch = torch.randn(2, min(8, model.config.maxT), model.config.C).to(model.t.device, model.store.dtype)
         _, s = arch.block_forward(k, x, branch, w, 1, NH)
         saved = {name: x for name, x in vars(s).items() if isinstance(x, Tensor)}

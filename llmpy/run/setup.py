@@ -156,7 +156,7 @@ READING = 5  # the version of the rules that turn files into tokens. Raise it if
 _INHERITED = {*flags_from("model", "beta2"), *flags_from("checkpoint_every", "tensorboard")} - {"architecture"}
 _INHERITED |= {"val_loss_every", "val_max_steps", "hellaswag", "sample_every"}
 _FIXED = ["model", *flags_from("n_layer", "seed"), *flags_from("tokenizer", "overfit_single_batch")]
-_FIXED += ["sequence_length", "loss_on", "optimizer"]
+_FIXED += ["sequence_length", "loss_on", "optimizer", "lora"]
 # Giving one flag of such a pair replaces the other
 _PAIRS = [{"input_bin", "input_text"}, {"input_val_bin", "input_val_text"}, {"text_field", "text_template"}]
 _PAIRS += [{"num_iterations", "epochs"}]

@@ -101,6 +101,10 @@ def matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Tensor |
         _aten.addmm.dtype_out(dw, dout.T, x, dw.dtype, out=dw)
     else:
         dw.addmm_(dout.T, x)
+    return input_gradient(dout, w)
+
+
+def input_gradient(dout: Tensor, w: Tensor) -> Tensor:
     return onednn_linear(dout, w.T) if suits_onednn(dout, w) else dout @ w
 
 
@@ -268,7 +272,11 @@ def slowdown(speed: Tensor, scaling: Scaling) -> Tensor:
 
 def _rotate(x: Tensor, B: int, hs: int, base: float, start: int, direction: int, scaling: Scaling = ()) -> Tensor:
     cos, sin = cos_sin(start, len(x) // B, hs, base, scaling, x.dtype, x.device)
-    pairs = x.reshape(B, len(x) // B, -1, 2, hs // 2)
+    return rotate_by(x, B, cos, sin, direction)
+
+
+def rotate_by(x: Tensor, B: int, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    pairs = x.reshape(B, len(x) // B, -1, 2, cos.shape[2])
     out = (pairs * cos[:, None]).contiguous()
     out[:, :, :, 0].addcmul_(pairs[:, :, :, 1], sin, value=-direction)
     out[:, :, :, 1].addcmul_(pairs[:, :, :, 0], sin, value=direction)

@@ -201,12 +201,12 @@ def test_a_chat_from_python_gets_the_tools_and_shows_the_reasoning(folders, monk
     (root, expected), name, prompts = folders, "keeps the last reasoning", []
     model = llmpy.load("tiny", tokenizer=root / name, sequence_length=512, device="cpu", n_layer=1)
 
-    def says(model, prompt, count, ends_it, **how):
-        prompts.append(prompt)
+    def says(model, requests, **how):
+        prompts.append(requests[0].prompt)
         tokens = model.tokenizer.encode("<think>Ja</think>Gut.<|end|>Mehr").tolist()
-        return list(itertools.takewhile(lambda token: not ends_it(token), tokens))
+        return [list(itertools.takewhile(lambda token: not requests[0].ends_it(token), tokens))]
 
-    monkeypatch.setattr(inference, "next_tokens", says)
+    monkeypatch.setattr(inference, "sample", says)
     assert llmpy.chat(model, RECORDS[3]["messages"][:3], tools=RECORDS[3]["tools"]) == "<think>Ja</think>Gut."
     assert prompts == [expected[name][6][0]]
     with pytest.raises(UserError, match="cannot write tools"):

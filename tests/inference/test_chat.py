@@ -9,7 +9,7 @@ import torch
 
 import llmpy
 from llmpy import inference
-from llmpy.tokenizer import ChatTemplate, Tokenizer, Turn
+from llmpy.tokenizer import Tokenizer, Turn
 from tests.chat_models import MODELS, assistant, user
 from tests.helpers import build, json_lines, refusal, run, sampled, train, with_transformers
 from train_gpt2 import Config
@@ -46,17 +46,18 @@ def test_a_conversation_from_a_pipe(talker, monkeypatch, capsys):
 def test_an_answer_is_shown_as_it_is_written(talker):
     model, pieces = llmpy.load(talker, device="cpu"), []
     how = {"window": model.window, "temperature": 0, "seed": 0}
-    assert inference.answer(model, ChatTemplate(model.tokenizer), [Turn("user", "a")], 9, pieces.append, **how) == "aé"
-    assert pieces == ["a", "", "é"]
+    [answer] = inference.answers(model, model.template, [[Turn("user", "a")]], 9, None, show=pieces.append, **how)
+    assert answer.text == "aé" and pieces == ["a", "", "é"]
 
 
 def test_the_oldest_turns_leave_only_when_the_window_is_full(monkeypatch, capsys):
     seen = []
 
-    def last_logits(model, tokens, start):
+    def last_logits(model, rows):
+        [tokens] = rows
         seen.append(Tokenizer("bytes").decode(tokens).replace("<|endoftext|>", "|").replace(":\n", ":"))
         assert len(tokens) <= 60
-        return torch.eye(257)[ord("x")]
+        return torch.eye(257)[None, ord("x")]
 
     monkeypatch.setattr(inference, "_last_logits", last_logits)
     model = build(Config(1, 1, 8, 257, 60), "--kernels plain")

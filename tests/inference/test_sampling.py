@@ -157,8 +157,8 @@ def test_a_sample_ends_with_a_whole_character(name, monkeypatch):
     tokenizer = byte_fallback() if name == "fallback" else Tokenizer(name)
     tokens = tokenizer.encode("é 東京の駅 🙂a").tolist()
     model = SimpleNamespace(config=SimpleNamespace(V=tokenizer.size))
-    monkeypatch.setattr(inference, "next_tokens", lambda model, prompt, count, **_: tokens[:count])
+    monkeypatch.setattr(inference, "sample", lambda model, requests, **_: [tokens[: requests[0].count]])
     for count in range(len(tokens) + 1):
         expected = b"".join(map(tokenizer.token_bytes, tokens[:count])).decode(errors="ignore")
-        assert inference.continue_text(model, tokenizer, "a", count) == "a" + expected
+        assert inference.continue_texts(model, tokenizer, ["a"], count, 0, None) == ["a" + expected]
     assert expected == "é 東京の駅 🙂a"
