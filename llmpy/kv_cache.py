@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as attend
 
 import train_gpt2
 from llmpy import architectures
@@ -80,11 +79,12 @@ class KVCache:
         q, k, v = (x.view(n, T, -1, hs) for x in (query, key, value))
         keys[self._rows[:, None], :, self._positions] = k
         values[self._rows[:, None], :, self._positions] = v
+        attend = torch.nn.functional.scaled_dot_product_attention
         if T > 1:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             out = attend(q, k, v, is_causal=True, enable_gqa=k.shape != q.shape).transpose(1, 2)
         else:  # all B rows attend, since picking some would copy the cache. A group of heads takes the place of T
             queries = q.new_zeros(B, NKV, q.shape[2] // NKV, hs)
             queries[self._rows] = q.view(n, NKV, -1, hs)
-            out = attend(queries, keys, values, self._seen)[self._rows]
+            out = attend(queries, keys, values, attn_mask=self._seen)[self._rows]
         return out.reshape(n * T, -1), None

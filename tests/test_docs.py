@@ -19,6 +19,7 @@ from tests.helpers import ROOT
 OTHER_TOOLS = {"help", "standalone", "nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "nodes"}
 OTHER_TOOLS |= {"node-rank", "master-addr", "master-port", "ntasks-per-node", "gpus-per-node", "requeue", "nvtx", "set"}
 OTHER_TOOLS |= {"capture-range", "capture-range-end", "profile-from-start", "target-processes", "logdir", "index-url"}
+ALL_TOOLS = [path for folder in ("dev", "lessons", "recipes") for path in ROOT.glob(f"{folder}/*.py")]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 each_chapter = pytest.mark.parametrize("page", CHAPTERS, ids=lambda page: page.name)
 
@@ -27,10 +28,10 @@ each_chapter = pytest.mark.parametrize("page", CHAPTERS, ids=lambda page: page.n
 def test_flags_exist(page):
     for line in read(page).replace("\\\n", " ").splitlines():
         known = {*flags.DEFAULTS, *OTHER_TOOLS}
-        named = re.findall(r"-m ((?:dev|lessons)\.\w+)", line)
+        named = re.findall(r"-m ((?:dev|lessons|recipes)\.\w+)", line)
         tools = [pathlib.Path(importlib.util.find_spec(name).origin) for name in named]  # a command is held to its own
         tools = [tool.with_name("__main__.py") if tool.stem == "__init__" else tool for tool in tools]
-        for tool in [*(tools or [*ROOT.glob("dev/*.py"), *ROOT.glob("lessons/*.py")]), ROOT / "lessons/plain.py"]:
+        for tool in [*(tools or ALL_TOOLS), ROOT / "lessons/plain.py"]:
             known |= set(re.findall(r'"--(\w+)"', read(tool) + read(ROOT / "dev/lab.py") * ("dev.lab" in read(tool))))
         known |= {"toy"} if "gpu-check" in line else set()
         assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", line)) <= known, line
@@ -39,10 +40,12 @@ def test_flags_exist(page):
 @each_page
 def test_names_exist(page):
     text = read(page)
-    for name in re.findall(r"`((?:train_gpt2|kernels|dist|profile_utils|llmpy|lessons|dev|tests)(?:\.\w+)+)`", text):
+    for name in re.findall(
+        r"`((?:train_gpt2|kernels|dist|profile_utils|llmpy|lessons|recipes|dev|tests)(?:\.\w+)+)`", text
+    ):
         if not name.endswith((".py", ".c", ".cu")):
             pkgutil.resolve_name(name)
-    for path in re.findall(r"\b(?:llmpy|lessons|dev|tests)/[\w/]+\.py", text):
+    for path in re.findall(r"\b(?:llmpy|lessons|recipes|dev|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists(), path
     for path, selection in re.findall(r"pytest (tests/[\w/]+\.py) -k (\w+)", text):
         assert re.search(rf"def test\w*{selection}", read(ROOT / path)), selection
@@ -88,7 +91,11 @@ def test_examples_print_what_is_shown_when_pasted(page, capsys, monkeypatch):
 
 @each_chapter
 def test_bare_names_in_the_prose_are_in_the_source(page):
-    files = [path for pattern in ("*", "lessons/*", "llmpy/**/*", "dev/**/*") for path in ROOT.glob(f"{pattern}.py")]
+    files = [
+        path
+        for pattern in ("*", "lessons/*", "recipes/*", "llmpy/**/*", "dev/**/*")
+        for path in ROOT.glob(f"{pattern}.py")
+    ]
     known = set(re.findall(r"\w+", "".join(map(read, [*files, *ROOT.glob("dev/patches/*"), ROOT / "docs/answers.md"]))))
     prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
     assert [name for name in re.findall(r"`([a-z_]\w\w+)`", prose) if name not in known] == []

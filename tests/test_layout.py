@@ -12,6 +12,7 @@ MAP = re.search(r"```text\n(.*?)```", (ROOT / "docs/contributing.md").read_text(
 LAYERS = [name for row in re.findall(r"^  (\S.*?)  ", MAP, re.M) for name in re.findall(r"(\w+)(?:\.py|/)", row)]
 APPLICATION = sorted(ROOT.glob("llmpy/**/*.py"))
 SOURCE = [*ROOT.glob("*.py"), *APPLICATION, *ROOT.glob("dev/**/*.py"), *ROOT.glob("lessons/*.py")]
+SOURCE += ROOT.glob("recipes/*.py")
 
 
 def tree(path):

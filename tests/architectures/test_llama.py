@@ -80,7 +80,7 @@ def test_the_cache_sees_one_token_at_a_time_and_holds_only_the_shared_heads(llam
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
     sliding = inference.next_tokens(model, [4, 5, 6], 30, seed=1, window=8)
-    assert shapes[:4] == [(6, 3, 2, 3)] * 2 + [(6, 1, 2, 4)] * 2
+    assert shapes[:4] == [(6, 2, 2, 2)] * 2 + [(2, 3, 2, 3)] * 2, "one token's 6 heads go as 2 groups of 3"
     assert sliding == inference.next_tokens(loaded(llamas / "tied", "--kernels plain"), [4, 5, 6], 30, seed=1, window=8)
 
 

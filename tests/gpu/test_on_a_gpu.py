@@ -60,13 +60,28 @@ def test_llamas_gradients_are_the_cpus(config, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
-def test_llamas_kv_cache_gives_the_cpus_logits(dtype, tolerance, monkeypatch):
+@pytest.mark.parametrize("rows", [[1], [1, 2, 4]])
+def test_llamas_kv_cache_gives_the_cpus_logits(rows, dtype, tolerance, monkeypatch):
     config, logits = llama.Config(2, 4, 256, 1000, NKV=2), []
-    monkeypatch.setattr(inference.Sampling, "pick", lambda _self, row, *_: logits.append(row) or len(logits) % 20)
+    monkeypatch.setattr(inference.Sampling, "pick", lambda _self, row, text, _: logits.append(row) or len(text))
     for model in build(config, "--tensorcores 0", dtype, dist.choose_device("cuda")), build(config, "--kernels plain"):
-        inference.next_tokens(model, [4, 5, 6], 20)
+        inference.sample(model, [inference.Request([4, 5, 6] * n, 20 // n) for n in rows])
     found, expected = torch.stack(logits).chunk(2)
     assert (found - expected).abs().max() < tolerance * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), (None, 4e-2)])
+def test_lora_with_weights_on_the_targets_has_the_cpus_gradients_and_never_syncs(dtype, tolerance):
+    config, weights = llama.Config(2, 4, 256, 1000, NKV=2), torch.linspace(-1, 2, 231).view(3, 77)
+    models = build(config, "--lora 8 --tensorcores 0", dtype, dist.choose_device("cuda")), build(config, "--lora 8")
+    for model in models:
+        train_gpt2.train_step(model, [random_batch(config, 3, 77)], 0.0)
+        for l in range(config.L):
+            model.store.fetch(l, "forward").weights.add_(1 / 64)  # while `up` is zero, `down` has no gradient
+        with syncs_forbidden():
+            train_gpt2.train_step(model, [(random_batch(config, 3, 77), weights)], 0.0)
+    found, expected = (torch.cat([x.flatten() for x in tensors(model, "grad").values()]) for model in models)
+    assert (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("config", [llama.Config(2, 4, 256, 1000, NKV=2), QWEN], ids=["llama", "qwen3"])

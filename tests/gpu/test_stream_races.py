@@ -14,6 +14,7 @@ from train_gpt2 import Config
 
 CASES = [(options, B) for options in ("", "--zero_stage 1") for B in (SPLIT, WHOLE)]
 CASES += [("--overlap 0", SPLIT), ("--overlap 0 --zero_stage 1", SPLIT)]
+CASES += [("--lora 4", WHOLE), ("--lora 4 --zero_stage 1", SPLIT)]
 CASES += [
     (f"--offload {tier} --offload_dir {tempfile.gettempdir()} {options}", SPLIT)
     for tier in ("cpu", "disk")

@@ -72,7 +72,8 @@ def test_the_oldest_turns_leave_only_when_the_window_is_full(monkeypatch, capsys
 
 def test_the_prompt_is_the_system_message(talker, monkeypatch, capsys):
     asked = []
-    monkeypatch.setattr(inference, "answer", lambda model, template, turns, *_, **__: asked.append(list(turns)) or "b")
+    found = [inference.Answer([], [], "b")]
+    monkeypatch.setattr(inference, "answers", lambda model, _, chats, *a, **how: asked.append(list(*chats)) or found)
     converse(f"--model {talker} --prompt s", b"a\nc\n", monkeypatch, capsys)
     assert asked[1] == [Turn("system", "s"), Turn("user", "a"), Turn("assistant", "b"), Turn("user", "c")]
 
