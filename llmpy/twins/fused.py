@@ -74,7 +74,7 @@ def suits_onednn(x: Tensor, w: Tensor, with_avx2: bool = False) -> bool:
     On AMD's cores oneDNN beats MKL, PyTorch's usual library: with AVX-512 on any large matrix, and with AVX2 only where
     the caller says so. On Intel's cores, MKL is about as fast forward, and faster backward.
     """
-    if not (x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and w.numel() >= 1 << 19):
+    if not (x.is_cpu and x.dtype == torch.float32 and (len(x) >= 32 or with_avx2) and w.numel() >= 1 << 19):
         return False
     if "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
         return False
@@ -88,7 +88,7 @@ def onednn_linear(x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
 
 
 def matmul_forward(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-    if suits_onednn(x, w, with_avx2=len(w) >= 2 * w.shape[1] and len(x) < 512):
+    if suits_onednn(x, w, with_avx2=len(x) < (512 if len(w) >= 2 * w.shape[1] else 32)):
         return onednn_linear(x, w, b)
     return x @ w.T if b is None else torch.addmm(b, x, w.T)
 
@@ -120,7 +120,7 @@ def tiled_matmul_backward(dout: Tensor, x: Tensor, w: Tensor, dw: Tensor, db: Te
 
 def head(x: Tensor, wte: Tensor, logits: Tensor) -> None:
     """For a CPU, in tiles: its usual matmul slows down on a very wide result, and oneDNN's cannot fill a buffer."""
-    if suits_onednn(x, wte):
+    if suits_onednn(x, wte, with_avx2=len(x) < 32):
         columns = max(256, (1 << 20) // len(x))  # about 4 MB at a time
         for rows_of_wte, out in zip(wte.split(columns), logits.split(columns, 1)):
             out.copy_(onednn_linear(x, rows_of_wte))
