@@ -195,7 +195,7 @@ def read_records(path: str | os.PathLike[str], fields: list[str], encoding: str 
     found = list(data.read_records(Path(path).expanduser(), encoding, [[name] for name in fields]))
     if wrong := [where for where, record in found if not isinstance(record, dict)]:
         raise UserError(f"{wrong[0]} is not a record; give objects that have fields such as {', '.join(fields)}")
-    return [(where, {name: data.parsed(x) for name, x in record.items()}) for where, record in found]
+    return [(where, {k: data.parsed(x) if data.is_turns(x) else x for k, x in row.items()}) for where, row in found]
 
 
 def import_transformers() -> ModuleType:

@@ -2,11 +2,11 @@
 
     python -m recipes.dpo --model HuggingFaceTB/SmolLM2-135M-Instruct --input_text rooms.jsonl --lora 16
 
-Each record has a "chosen" and a "rejected" answer to one prompt. A step makes the first more likely, and the second
-less likely. It runs in one process.
+Each record has a "chosen" and a "rejected" answer to one prompt. The model learns to prefer the chosen one.
 """
 
 import argparse
+import itertools
 import random
 import re
 import time
@@ -26,21 +26,18 @@ Pair = tuple[Answer, Answer]  # the chosen answer, and the rejected one
 
 
 def as_messages(value: Any, role: str) -> list[Any]:
-    """A field holds messages, or one message, or the text of one, or a dialogue of Human: and Assistant: lines."""
+    """A field holds a list of messages, or the text of one, or a dialogue of Human: and Assistant: turns."""
     if isinstance(value, str) and re.match(r"\s*Human:", value):
-        turns = re.split(r"(?:^|\n\n)(?:Human|Assistant):", value.strip().removesuffix("\n\nAssistant:"))[1:]
-        return [{"role": "assistant" if i % 2 else "user", "content": x.strip()} for i, x in enumerate(turns)]
-    if isinstance(value, list):
-        return value
-    return [value if isinstance(value, dict) else {"role": role, "content": value}]
+        parts = re.split(r"(?:^|\n\n)(Human|Assistant):", value.strip().removesuffix("\n\nAssistant:"))
+        return [{"role": who.lower(), "content": text.strip()} for who, text in zip(parts[1::2], parts[2::2])]
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
 def chat_in(record: dict[str, Any], name: str, where: str) -> list[Any]:
     """The messages that end with this answer. The prompt has a field of its own, or each answer repeats it."""
     asked, messages = record.get("prompt") or record.get("question"), as_messages(record.get(name), "assistant")
     if record.get(name) is None or not (asked or len(messages) > 1):
-        fix = 'give "prompt", "chosen" and "rejected", or a whole chat in each of the last two'
-        raise UserError(f"{where} has the fields {list(record)}; {fix}")
+        raise UserError(f'{where} has the fields {list(record)}; give "prompt", "chosen" and "rejected"')
     prompt = as_messages(asked, "user") if asked and (isinstance(asked, list) or len(messages) == 1) else []
     system = as_messages(record["system"], "system") if record.get("system") else []
     for start in prompt, system:
@@ -48,16 +45,10 @@ def chat_in(record: dict[str, Any], name: str, where: str) -> list[Any]:
     return messages
 
 
-def read_pairs(path: str) -> list[Any]:
-    """For each record: its place in the file, its two chats, and the tools that they may call."""
-    found = llmpy.read_records(path, ["chosen", "rejected", "prompt", "question"])
-    return [(where, [chat_in(x, name, where) for name in ("chosen", "rejected")], x.get("tools")) for where, x in found]
-
-
 def encode(model: LanguageModel, records: list[Any], limit: int) -> list[Pair]:
     """The first `limit` pairs that can be used."""
     pairs, left_out = list[Pair](), []
-    for where, chats, tools in records:
+    for where, chats, tools in itertools.takewhile(lambda _: len(pairs) < limit, records):
         try:
             chosen, rejected = (llmpy.encode_answer(model, messages, tools=tools) for messages in chats)
         except UserError as error:
@@ -66,8 +57,6 @@ def encode(model: LanguageModel, records: list[Any], limit: int) -> list[Pair]:
             pairs.append((chosen, rejected))
         else:
             left_out.append(where)
-        if len(pairs) == limit:
-            break
     if left_out:
         reason = "they exceed the model's context, or do not differ in just their last message"
         print(f"{len(left_out)} records are left out, such as {left_out[0]}: {reason}")
@@ -129,25 +118,22 @@ def main(argv: list[str] | None = None) -> None:
 
     # Read the records, and hold out some prompts with all their pairs. Every seed holds out the same ones
     by_prompt: dict[str, list[Any]] = {}
-    for where, chats, tools in read_pairs(args.input_text):
-        by_prompt.setdefault(str(chats[0][:-1]), []).append((where, chats, tools))
+    for where, record in llmpy.read_records(args.input_text, ["chosen", "rejected", "prompt", "question"]):
+        chats = [chat_in(record, name, where) for name in ("chosen", "rejected")]
+        by_prompt.setdefault(str(chats[0][:-1]), []).append((where, chats, record.get("tools")))
     groups, n = random.Random(0).sample(list(by_prompt.values()), len(by_prompt)), min(len(by_prompt) // 10, HELD_OUT)
     held_out, train = ([record for group in part for record in group] for part in (groups[:n], groups[n:]))
     random.Random(args.seed).shuffle(train)
 
     model = llmpy.load(args.model, lora=args.lora, seed=args.seed, recompute=2)
-    held_out, train = (
-        encode(model, held_out, len(held_out)),
-        encode(model, train, args.num_iterations * args.batch_size),
-    )
+    held_out = encode(model, held_out, len(held_out))
+    train = encode(model, train, args.num_iterations * args.batch_size)
     if not train:
         raise UserError(f"{args.input_text} has no pair to train on; give records with two different answers")
     model.template.store()  # so that the saved model is asked in the form that it has learned
-    model.window = min(
-        max(model.window, *(len(x.prompt + x.tokens) for pair in train for x in pair)), model.config.maxT
-    )
+    model.window = max(model.window, *(len(x.prompt + x.tokens) - 1 for pair in train for x in pair))
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"{len(train)} pairs to train on, and {len(held_out)} held out. The first prompt and its chosen answer:")
+    print(f"{len(train)} pairs to train on, and {len(held_out)} held out. The first prompt and chosen answer:")
     print(*(repr(model.tokenizer.decode(ids)) for ids in (train[0][0].prompt, train[0][0].tokens)))
     report("before", model, held_out)
 

@@ -3,7 +3,7 @@
     python -m recipes.grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --input_text rooms.jsonl --lora 16
 
 Each record has a "prompt" or a "question", and an "answer". The model answers each prompt several times, and learns
-from the answers' rewards. For your own task, replace `reward`. It runs in one process.
+from the answers' rewards. For your own task, replace `reward`.
 """
 
 import argparse
@@ -47,6 +47,8 @@ def read_tasks(model: LanguageModel, path: str, sample_tokens: int) -> list[Task
             raise UserError(
                 f'{where} has the fields {list(record)}; give a "prompt", and one text or number as "answer"'
             )
+        if record.get("tools"):
+            raise UserError(f'{where} has "tools", and this recipe runs none; describe them in the prompt')
         messages = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
         messages = [{"role": "system", "content": record["system"]}, *messages] if record.get("system") else messages
         try:

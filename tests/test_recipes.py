@@ -97,7 +97,6 @@ PUBLISHED = [
     {"prompt": QUESTION, "chosen": GOOD, "rejected": BAD},
     {"system": "", "question": QUESTION, "chosen": GOOD, "rejected": BAD},
     {"prompt": [user(QUESTION)], "chosen": [assistant(GOOD)], "rejected": [assistant(BAD)]},
-    {"prompt": [user(QUESTION)], "chosen": assistant(GOOD), "rejected": assistant(BAD)},
     {"chosen": [user(QUESTION), assistant(GOOD)], "rejected": [user(QUESTION), assistant(BAD)]},
     {"prompt": QUESTION, "chosen": [user(QUESTION), assistant(GOOD)], "rejected": [user(QUESTION), assistant(BAD)]},
     {name: f"\n\nHuman: {QUESTION}\n\nAssistant: {x}" for name, x in (("chosen", GOOD), ("rejected", BAD))},
@@ -125,9 +124,17 @@ def test_each_published_form_gives_the_same_pair(record, tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines([record]))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
     (tmp_path / "a.csv").write_text(as_table([record]), encoding="utf-8-sig", newline="")
-    for path in tmp_path.iterdir() if not isinstance(record["chosen"], dict) else [tmp_path / "a.jsonl"]:
-        [(_, chats, _)] = dpo.read_pairs(path)
-        assert chats == [[user(QUESTION), assistant(GOOD)], [user(QUESTION), assistant(BAD)]], path
+    model = llmpy.load("tiny", **SMALL)
+    expected = tuple(llmpy.encode_answer(model, [user(QUESTION), assistant(x)]) for x in (GOOD, BAD))
+    for path in tmp_path.iterdir():
+        [(where, found)] = llmpy.read_records(path, list(record))
+        chats = [dpo.chat_in(found, name, where) for name in ("chosen", "rejected")]
+        assert dpo.encode(model, [(where, chats, None)], 1) == [expected], path
+
+
+def test_an_answer_that_is_json_stays_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record := {"prompt": "a", "answer": '[{"city": "Rome"}]'}))
+    assert [found for _, found in llmpy.read_records(tmp_path / "a.jsonl", ["answer"])] == [record]
 
 
 def test_only_the_last_answer_is_scored_and_it_has_the_ids_that_the_model_would_write(start):
@@ -187,6 +194,7 @@ def test_no_prompt_is_on_both_sides_and_unusable_pairs_are_counted(start, tmp_pa
         (dpo, "", "--beta 0", "above 0"),
         (grpo, '{"prompt": "a"}', "", "line 1 has the fields"),
         (grpo, '{"prompt": "a", "answer": 0}', "--sample_tokens 1024", "exceed the context"),
+        (grpo, '{"prompt": "a", "answer": 0, "tools": [{}]}', "", "runs none"),
         (grpo, "", "", "is empty"),
         (grpo, "", "--group 1", "--group 2 or more"),
     ],

@@ -102,7 +102,7 @@ class Reading:
         raise UserError(f'{where} has a {type(value).__name__} in "{name}", and not text. {fix}')
 
 
-def _is_turns(value: Any) -> bool:
+def is_turns(value: Any) -> bool:
     return bool(_CHAT_IN_A_STRING.match(value)) if isinstance(value, str) else isinstance(value, list)
 
 
@@ -111,7 +111,7 @@ def holds_chats(files: list[Path], reading: Reading) -> bool:
     if not files or reading.names or kind_of(files[0], reading.encoding, reading.wanted) == PLAIN_TEXT:
         return False
     found = ((names, record) for _, record in reading.records(files[0]) if (names := reading.fields_in(record)))
-    return next((names == _PAIR or _is_turns(_value_at(record, names[0])) for names, record in found), False)
+    return next((names == _PAIR or is_turns(_value_at(record, names[0])) for names, record in found), False)
 
 
 def _split(blocks: Iterable[str], separator: str) -> Iterator[Piece]:
@@ -139,7 +139,7 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
         return
     for where, record in reading.records(path):
         names = reading.names or reading.fields_in(record)
-        if names in _CHATS and not reading.names and (names == _PAIR or _is_turns(record[names[0]])):
+        if names in _CHATS and not reading.names and (names == _PAIR or is_turns(record[names[0]])):
             raise UserError(f"{where} is a chat, and the first record is a text; give one kind of data at a time")
         values = [reading.text_of(record, name, where) for name in names]
         if any(values):
@@ -214,7 +214,7 @@ def read_conversation(record: dict[str, Any], where: str, reading: Reading) -> l
         turns = [turn._replace(scored=reading.scores_all)]
     for name in reading.fields_in(record):
         value = _value_at(record, name)
-        if name in _PAIR and isinstance(value, str) and not _is_turns(value):
+        if name in _PAIR and isinstance(value, str) and not is_turns(value):
             value = [{"role": "user" if name == "prompt" else "assistant", "content": value}]
         if not isinstance(value := parsed(value), list | None):
             fix = "in a run on chats, each record needs a whole list of turns, or a prompt and a completion in quotes"
