@@ -343,7 +343,7 @@ def token_losses(model: Model, batch: Batch) -> Tensor:
 
 def _tokens_and_targets(model: Model, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns two (B, T) views of the batch on the device, and any mask. Each token's target is the next token."""
-    batch, mask = batch if isinstance(batch, tuple) else (batch, None)
+    batch, mask = (batch, None) if isinstance(batch, Tensor) else batch
     V, maxT = model.config.V, model.config.maxT
     if batch.dim() != 2 or not 2 <= batch.shape[1] <= maxT + 1 or batch.dtype not in (torch.int64, torch.int32):
         found = f"{batch.dtype} {tuple(batch.shape)}"
@@ -353,7 +353,7 @@ def _tokens_and_targets(model: Model, batch: Batch) -> tuple[Tensor, Tensor, Ten
         raise UserError(f"token id {wrong} is outside the vocabulary; give 0 to {V - 1}")
     if mask is not None and not (mask.shape == batch[:, 1:].shape and mask.dtype in MASK_DTYPES and mask.is_cpu):
         found = f"{mask.dtype} {tuple(mask.shape)} on {mask.device}"
-        raise UserError(f"a mask is {found}; give bool or float (B, T) on the CPU")
+        raise UserError(f"a mask is {found}; give a bool or float tensor, (B, T), on the CPU")
     batch = model.store.device.upload(batch)
     return batch[:, :-1], batch[:, 1:], mask
 
@@ -427,8 +427,8 @@ def train_step(
 
 def count_targets(model: Model, batches: Sequence[Batch]) -> int | Tensor:
     """How many targets are scored in this step, on all ranks together. The summed loss is divided by this number."""
-    ours = sum(int(x[1].count_nonzero()) if isinstance(x, tuple) else x[:, 1:].numel() for x in batches)
-    if not any(isinstance(batch, tuple) for batch in batches):  # without masks, every rank scores as many
+    ours = sum(x[:, 1:].numel() if isinstance(x, Tensor) else int(x[1].count_nonzero()) for x in batches)
+    if all(isinstance(batch, Tensor) for batch in batches):  # without masks, every rank scores as many
         return model.ranks.world * ours
     total = model.ranks.sum(torch.full((), ours, device=model.t.device))
     return total.clamp(min=1)  # if nothing is scored, the loss is 0 and not 0 / 0

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,8 +16,7 @@ import dist
 import kernels
 import train_gpt2
 from dist import Ranks, UserError
-from llmpy import checkpoints, data, formats, host_work, inference, lora, machine, run
-from llmpy.architectures import tables
+from llmpy import architectures, checkpoints, data, formats, host_work, inference, lora, machine, run
 from llmpy.console import explained, warn
 from llmpy.flags import Settings, as_argv, flags_from, from_keywords
 from llmpy.inference import Answer
@@ -110,7 +110,7 @@ def save(model: Model, folder: str | os.PathLike[str]) -> Path:
     s = replace(known.settings, output_dir=os.path.join(".", path))
     with checkpoints.Folder(s, model.ranks, by_default=False) as output:
         output.claim()
-        return output.save(model, s, int(model.t), known.window, vocabulary, position=0, data="your own batches")
+        return output.save(model, s, int(model.t), known.window, vocabulary, position=0, data=checkpoints.OWN_BATCHES)
 
 
 def export(model: Model | str | os.PathLike[str], folder: str | os.PathLike[str], **flags: object) -> Path:
@@ -189,10 +189,11 @@ def encode_answer(model: Model, messages: list[Any], *, tools: Any = None) -> An
     return None
 
 
-@explained()
 def read_records(path: str | os.PathLike[str], fields: list[str], encoding: str = "utf-8") -> list[tuple[str, Any]]:
-    """The records of a file, as dicts, each after its place in the file. Only these `fields` are sure to be read."""
-    found = list(data.read_records(Path(path).expanduser(), encoding, [[name] for name in fields]))
+    """The records of a file, as dicts, each after its place in the file. A table's header has one of the `fields`."""
+    if not Path(path).expanduser().is_file():
+        raise UserError(f"{path} is not a file; give the path of one file of records")
+    found = list(data.read_records(Path(path).expanduser(), encoding, [[name] for name in fields], every=True))
     if wrong := [where for where, record in found if not isinstance(record, dict)]:
         raise UserError(f"{wrong[0]} is not a record; give objects that have fields such as {', '.join(fields)}")
     return [(where, {k: data.parsed(x) if data.is_turns(x) else x for k, x in row.items()}) for where, row in found]
@@ -216,7 +217,8 @@ def import_transformers() -> ModuleType:
 
 
 def _chunk_of(model: Model, name: str, block: int | None) -> int:
-    in_a_block, outer = tables(model.config)[0] | model.store.layouts[0].shapes, tables(model.config)[-1]
+    tables = architectures.tables(model.config)
+    in_a_block, outer = tables[0] | model.store.layouts[0].shapes, tables[-1]
     if name in outer and block is None:
         return model.config.outer
     if name not in in_a_block or block is None or not 0 <= block < model.config.L:
@@ -228,10 +230,8 @@ def _chunk_of(model: Model, name: str, block: int | None) -> int:
 def weight(model: Model, name: str, block: int | None = None) -> Tensor:
     """A copy of a parameter as the forward pass uses it, by its name in train_gpt2.parameter_shapes."""
     l = _chunk_of(model, name, block)
-    found: Any = getattr(model.store.fetch(l, "forward").w, name.partition(".")[0])
-    if isinstance(found, lora.Adapted):
-        found = getattr(found, name.partition(".")[2]) if "." in name else found.merged()
-    found = found.clone()
+    found = attrgetter(name)(model.store.fetch(l, "forward").w)
+    found = found.merged() if isinstance(found, lora.Adapted) else found.clone()
     model.store.release(l)
     return found
 

@@ -31,6 +31,7 @@ from llmpy.host_work import on_rank_0
 from llmpy.tokenizer import GENERATION
 from train_gpt2 import Model, MuonLayout, Stored
 
+OWN_BATCHES = "your own batches"  # takes the place of the data's fingerprint, after llmpy.save
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 _FIELDS = {"version": int, "step": int, "updates": int, "position": int, "data": str, "settings": dict, "crc32": dict}
 # What an earlier release has left out of state.json, and of its settings

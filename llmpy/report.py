@@ -28,7 +28,6 @@ from llmpy.console import first_of, printable, warn
 from llmpy.data import Conversations, Files, Inputs
 from llmpy.flags import Settings
 from llmpy.memory import Prediction, size
-from llmpy.settings import PRESETS
 from llmpy.tokenizer import HFTokenizer, Tokenizer
 from profile_utils import Record
 from train_gpt2 import Config, Model
@@ -73,8 +72,6 @@ def _model_lines(s: Settings, model: Model) -> dict[str, str]:
     if s.lora:
         lines["lora"] = f"adapters of rank {s.lora} have {lora.count_trained(config, s.lora):,} parameters; "
         lines["lora"] += f"the model's own are frozen, in {s.dtype}"
-        if s.model in PRESETS:
-            warn(f"--lora freezes the random weights of {s.model}; give --model a trained model")
     if s.num_iterations and s.optimizer == "muon":
         lines["muon"] = f"updates the blocks' matrices, at a peak rate of {s.muon_lr_factor * s.learning_rate:.3g}; "
         lines["muon"] += f"AdamW updates the rest at {s.learning_rate:.3g}, which is the lr that each step shows"

@@ -6,7 +6,7 @@ Each record has a "chosen" and a "rejected" answer to one prompt. The model lear
 """
 
 import argparse
-import itertools
+import os
 import random
 import re
 import time
@@ -22,45 +22,8 @@ from llmpy import Answer, LanguageModel, UserError, dist, train_gpt2
 
 MICRO_BATCH = 2048  # tokens that pass through the model at a time. Lower it to save memory
 HELD_OUT = 200  # prompts, at most. Otherwise a tenth of them is held out
+PROMPT = ["prompt", "question", "instruction", "input", "context", "history"]  # a record may fill only one of these
 Pair = tuple[Answer, Answer]  # the chosen answer, and the rejected one
-
-
-def as_messages(value: Any, role: str) -> list[Any]:
-    """A field holds a list of messages, or the text of one, or a dialogue of Human: and Assistant: turns."""
-    if isinstance(value, str) and re.match(r"\s*Human:", value):
-        parts = re.split(r"(?:^|\n\n)(Human|Assistant):", value.strip().removesuffix("\n\nAssistant:"))
-        return [{"role": who.lower(), "content": text.strip()} for who, text in zip(parts[1::2], parts[2::2])]
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def chat_in(record: dict[str, Any], name: str, where: str) -> list[Any]:
-    """The messages that end with this answer. The prompt has a field of its own, or each answer repeats it."""
-    asked, messages = record.get("prompt") or record.get("question"), as_messages(record.get(name), "assistant")
-    if record.get(name) is None or not (asked or len(messages) > 1):
-        raise UserError(f'{where} has the fields {list(record)}; give "prompt", "chosen" and "rejected"')
-    prompt = as_messages(asked, "user") if asked and (isinstance(asked, list) or len(messages) == 1) else []
-    system = as_messages(record["system"], "system") if record.get("system") else []
-    for start in prompt, system:
-        messages = messages if messages[: len(start)] == start else start + messages
-    return messages
-
-
-def encode(model: LanguageModel, records: list[Any], limit: int) -> list[Pair]:
-    """The first `limit` pairs that can be used."""
-    pairs, left_out = list[Pair](), []
-    for where, chats, tools in itertools.takewhile(lambda _: len(pairs) < limit, records):
-        try:
-            chosen, rejected = (llmpy.encode_answer(model, messages, tools=tools) for messages in chats)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from error
-        if chosen and rejected and chats[0][:-1] == chats[1][:-1] and chosen != rejected:
-            pairs.append((chosen, rejected))
-        else:
-            left_out.append(where)
-    if left_out:
-        reason = "they exceed the model's context, or do not differ in just their last message"
-        print(f"{len(left_out)} records are left out, such as {left_out[0]}: {reason}")
-    return pairs
 
 
 def micro_batches(pairs: list[Pair], weights: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -98,6 +61,44 @@ def report(when: str, model: LanguageModel, pairs: list[Pair]) -> None:
         print(f"{when}: {accuracy} | log p of chosen {chosen.mean():.2f}, of rejected {rejected.mean():.2f}")
 
 
+def as_messages(value: Any, role: str) -> list[Any]:
+    """A field holds messages, or the text of one message, or a dialogue of Human: and Assistant: turns."""
+    if isinstance(value, str) and re.match(r"\s*Human:", value):
+        dialogue = value.strip().removesuffix("\n\nAssistant:") if role == "user" else value.strip()
+        parts = re.split(r"(?:^|\n\n)(Human|Assistant):", dialogue)
+        return [{"role": who.lower(), "content": text.strip()} for who, text in zip(parts[1::2], parts[2::2])]
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
+def chat_in(record: dict[str, Any], name: str, where: str) -> list[Any]:
+    """The messages that end with this answer. The prompt has a field of its own, or each answer repeats it."""
+    asked, answer = [record[x] for x in PROMPT if record.get(x)], record.get(name)
+    messages, system = as_messages(answer, "assistant"), record.get("system") or record.get("system_prompt")
+    if not isinstance(answer, str | list) or len(asked) > 1 or not (asked or len(messages) > 1):
+        fix = 'give the whole prompt in "prompt", and a text or a list of messages in "chosen" and in "rejected"'
+        raise UserError(f"{where} has values for {[x for x in record if record[x]]}; {fix}")
+    prompt = as_messages(asked[0], "user") if asked and (isinstance(asked[0], list) or len(messages) == 1) else []
+    for start in prompt, as_messages(system or [], "system"):  # each goes in front, unless it is there already
+        messages = messages if messages[: len(start)] == start else start + messages
+    return messages
+
+
+def encode(model: LanguageModel, records: list[Any]) -> list[Pair]:
+    pairs = []
+    for where, chats, tools in records:
+        try:
+            chosen, rejected = (llmpy.encode_answer(model, messages, tools=tools) for messages in chats)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        if not (chosen and rejected):
+            print(f"{where} is left out: it exceeds the model's context")
+        elif chats[0][:-1] != chats[1][:-1] or chosen == rejected or len(chosen.tokens) == 1:
+            print(f"{where} is left out: its prompts differ, or its answers are equal, or the chosen one is empty")
+        else:
+            pairs.append((chosen, rejected))
+    return pairs
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True, help="anything that train_gpt2.py's --model takes")
@@ -113,27 +114,30 @@ def main(argv: list[str] | None = None) -> None:
     lr = (2e-4 if args.lora else 1e-5) if args.learning_rate is None else args.learning_rate
     if not (args.num_iterations > 0 and args.batch_size > 0 and args.beta > 0 and lr >= 0):
         raise UserError("give --num_iterations, --batch_size, --beta and --learning_rate as numbers above 0")
-    if any((folder := args.output_dir.expanduser()).glob("[!.]*")):
-        raise UserError(f"{folder} is not empty; give another --output_dir")
+    if any((folder := args.output_dir.expanduser()).glob("[!.]*")) or str(folder) == "none":
+        raise UserError(f"--output_dir {folder} is not a new or empty folder; give one, as a recipe always saves")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("a recipe runs in one process; start it with python, and not with torchrun")
 
     # Read the records, and hold out some prompts with all their pairs. Every seed holds out the same ones
     by_prompt: dict[str, list[Any]] = {}
-    for where, record in llmpy.read_records(args.input_text, ["chosen", "rejected", "prompt", "question"]):
+    for where, record in llmpy.read_records(args.input_text, ["chosen", "rejected", *PROMPT]):
         chats = [chat_in(record, name, where) for name in ("chosen", "rejected")]
         by_prompt.setdefault(str(chats[0][:-1]), []).append((where, chats, record.get("tools")))
-    groups, n = random.Random(0).sample(list(by_prompt.values()), len(by_prompt)), min(len(by_prompt) // 10, HELD_OUT)
-    held_out, train = ([record for group in part for record in group] for part in (groups[:n], groups[n:]))
-    random.Random(args.seed).shuffle(train)
+    groups = random.Random(0).sample(list(by_prompt.values()), len(by_prompt))
+    n = min(len(groups) // 10, HELD_OUT)
+    records = [record for group in groups[n:] for record in group]
+    random.Random(args.seed).shuffle(records)
 
     model = llmpy.load(args.model, lora=args.lora, seed=args.seed, recompute=2)
-    held_out = encode(model, held_out, len(held_out))
-    train = encode(model, train, args.num_iterations * args.batch_size)
+    held_out = encode(model, [record for group in groups[:n] for record in group])
+    train = encode(model, records[: args.num_iterations * args.batch_size])
     if not train:
         raise UserError(f"{args.input_text} has no pair to train on; give records with two different answers")
     model.template.store()  # so that the saved model is asked in the form that it has learned
     model.window = max(model.window, *(len(x.prompt + x.tokens) - 1 for pair in train for x in pair))
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"{len(train)} pairs to train on, and {len(held_out)} held out. The first prompt and chosen answer:")
+    print(f"the run uses {len(train)} of {len(records)} training pairs, and holds out {len(held_out)}. The first:")
     print(*(repr(model.tokenizer.decode(ids)) for ids in (train[0][0].prompt, train[0][0].tokens)))
     report("before", model, held_out)
 

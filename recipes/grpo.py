@@ -7,6 +7,7 @@ from the answers' rewards. For your own task, replace `reward`.
 """
 
 import argparse
+import os
 import random
 import re
 import time
@@ -22,45 +23,45 @@ from llmpy import Answer, LanguageModel, UserError, dist, train_gpt2
 
 MICRO_BATCH = 2048  # tokens that pass through the model at a time. Lower it to save memory
 HELD_OUT = 200  # prompts, at most. Otherwise a tenth of them is held out
+PROMPT = ["prompt", "question", "instruction", "input", "context", "history"]  # a record fills just one of these
 
 
 def reward(text: str, expected: str) -> float:
-    """1 if the model's text has the same last number as the record's answer. An answer with no number must end it."""
-    said, wanted = (re.findall(r"(?<!\w)-?\d+(?:,\d{3})*(?:\.\d+)?", x) for x in (text, expected))
-    if wanted:
-        return float(bool(said) and float(said[-1].replace(",", "")) == float(wanted[-1].replace(",", "")))
-    return float(bool(re.search(rf"(?<!\w){re.escape(expected.strip().rstrip('.'))}\W*$", text, re.IGNORECASE)))
+    """1 or 0. If the record's answer is a number, it must be the text's last number. If not, it must be the text."""
+    number = r"(?<!\w)-?\d+(?:,\d{3})*(?:\.\d+)?"
+    expected = expected.rpartition("####")[2].strip()  # GSM8K writes its result after this mark
+    if re.fullmatch(number, expected) and (said := re.findall(number, text)):
+        return float(float(said[-1].replace(",", "")) == float(expected.replace(",", "")))
+    return float(text.strip().rstrip(".").lower() == expected.rstrip(".").lower())
 
 
 class Task(NamedTuple):
     messages: list[Any]
     expected: str
-    length: int  # of the prompt, in tokens
+    prompt: list[int]  # the ids of the messages
 
 
 def read_tasks(model: LanguageModel, path: str, sample_tokens: int) -> list[Task]:
-    """A prompt is a text, or a list of messages. A prompt that is repeated counts once."""
-    tasks: dict[str, Task] = {}
-    for where, record in llmpy.read_records(path, ["answer", "prompt", "question"]):
-        asked, expected = record.get("prompt") or record.get("question"), record.get("answer")
-        if not (asked and isinstance(expected, str | int | float) and str(expected).strip()):
-            raise UserError(
-                f'{where} has the fields {list(record)}; give a "prompt", and one text or number as "answer"'
-            )
-        if record.get("tools"):
-            raise UserError(f'{where} has "tools", and this recipe runs none; describe them in the prompt')
-        messages = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
-        messages = [{"role": "system", "content": record["system"]}, *messages] if record.get("system") else messages
+    """A prompt is a text, or a list of messages."""
+    tasks, records = dict[str, Task](), llmpy.read_records(path, ["answer", *PROMPT])
+    for where, record in records:
+        asked, expected = [record[x] for x in PROMPT if record.get(x)], record.get("answer")
+        if len(asked) != 1 or record.get("tools") or not isinstance(expected, str | int | float) or expected == "":
+            fix = 'give the whole prompt in "prompt", one text or number in "answer", and no "tools"'
+            raise UserError(f"{where} has values for {[x for x in record if record[x] not in (None, '')]}; {fix}")
+        messages = asked[0] if isinstance(asked[0], list) else [{"role": "user", "content": asked[0]}]
+        if system := record.get("system") or record.get("system_prompt"):
+            messages = [{"role": "system", "content": system}, *messages]
         try:
             empty = llmpy.encode_answer(model, [*messages, {"role": "assistant", "content": ""}])
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
-        if not empty or len(empty.prompt) + sample_tokens > model.config.maxT:
-            fix = "shorten the prompt, or lower --sample_tokens"
-            raise UserError(f"{where} and its answer would exceed the context of {model.config.maxT} tokens; {fix}")
-        tasks.setdefault(str(messages), Task(messages, str(expected), len(empty.prompt)))
+        if empty and len(empty.prompt) + sample_tokens <= model.config.maxT:
+            tasks.setdefault(str(messages), Task(messages, str(expected), empty.prompt))
+    if left_out := len(records) - len(tasks):
+        print(f"{left_out} records are left out: they repeat a prompt, or leave no room for --sample_tokens")
     if not tasks:
-        raise UserError(f'{path} is empty; give records that have a "prompt" and an "answer"')
+        raise UserError(f'{path} has no prompt to use; give records that have a short "prompt" and an "answer"')
     return list(tasks.values())
 
 
@@ -89,13 +90,14 @@ def grpo_step(model: LanguageModel, answers: list[Answer], rewards: Tensor, lr: 
 
 
 def report(when: str, model: LanguageModel, tasks: list[Task], count: int) -> None:
-    """The mean reward of the greedy answers, which is their accuracy if a reward is 0 or 1."""
-    if tasks:
-        parts = [attempt(model, tasks[i : i + 32], count, temperature=0) for i in range(0, len(tasks), 32)]
-        answers, rewards = [x for found, _ in parts for x in found], torch.cat([found for _, found in parts])
-        cut_off = f"{sum(x.is_cut_off for x in answers)} answers are cut off at {count} tokens"
-        print(f"{when}: held-out accuracy {rewards.mean():.1%} on {len(tasks)} prompts | {cut_off}")
-        print(f"    the first answer, where {tasks[0].expected[-40:]!r} is right: {answers[0].text!r}")
+    """Scores the greedy answers. The accuracy is the share of them whose reward is at least 1."""
+    if not tasks:
+        return print(f"{when}: nothing is scored, as fewer than ten prompts leave none to hold out")
+    parts = [attempt(model, tasks[i : i + 32], count, temperature=0) for i in range(0, len(tasks), 32)]
+    answers, rewards = [x for found, _ in parts for x in found], torch.cat([found for _, found in parts])
+    accuracy = f"held-out accuracy {(rewards >= 1).double().mean():.1%} on {len(tasks)} prompts"
+    print(f"{when}: {accuracy} | reward {rewards.mean():.3f} | {sum(x.is_cut_off for x in answers)} answers cut off")
+    print(f"    the first answer, where {tasks[0].expected[-40:]!r} is right: {answers[0].text!r}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -103,7 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", required=True, help="anything that train_gpt2.py's --model takes")
     parser.add_argument("--input_text", required=True, help="a JSON, JSON Lines, CSV or Parquet file of records")
     parser.add_argument("--output_dir", type=Path, default=time.strftime("runs/grpo-%Y-%m-%d-%H%M%S"))
-    parser.add_argument("--num_iterations", type=int, default=20, help="default: 20. With 0, it only reports")
+    parser.add_argument("--num_iterations", type=int, default=20, help="default: 20. 0 scores the held-out prompts")
     parser.add_argument("--batch_size", type=int, default=4, help="prompts in a step. Default: 4")
     parser.add_argument("--group", type=int, default=8, help="G, the answers to each prompt. Default: 8")
     parser.add_argument("--sample_tokens", type=int, default=32, help="the longest answer. Default: 32")
@@ -114,8 +116,10 @@ def main(argv: list[str] | None = None) -> None:
     lr = (5e-4 if args.lora else 2e-5) if args.learning_rate is None else args.learning_rate
     if not (args.group > 1 and args.batch_size > 0 and args.sample_tokens > 0 and args.num_iterations >= 0 and lr >= 0):
         raise UserError("give --group 2 or more, --batch_size and --sample_tokens 1 or more, and no negative number")
-    if any((folder := args.output_dir.expanduser()).glob("[!.]*")):
-        raise UserError(f"{folder} is not empty; give another --output_dir")
+    if any((folder := args.output_dir.expanduser()).glob("[!.]*")) or str(folder) == "none":
+        raise UserError(f"--output_dir {folder} is not a new or empty folder; give one, as a recipe always saves")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("a recipe runs in one process; start it with python, and not with torchrun")
 
     # Read the tasks, and hold out some. Every seed holds out the same ones
     model, rng = llmpy.load(args.model, lora=args.lora, seed=args.seed, recompute=2), random.Random(args.seed)
@@ -123,8 +127,10 @@ def main(argv: list[str] | None = None) -> None:
     tasks, n = random.Random(0).sample(tasks, len(tasks)), min(len(tasks) // 10, HELD_OUT)
     held_out, train = tasks[:n], rng.sample(tasks[n:], len(tasks) - n)
     model.template.store()  # so that the saved model is asked in the form that it has learned
-    model.window = max(model.window, *(task.length + args.sample_tokens for task in tasks))
-    print(f"{len(train)} prompts to train on, and {len(held_out)} held out")
+    model.window = max(model.window, *(len(task.prompt) + args.sample_tokens for task in tasks))
+    used = min(args.num_iterations * args.batch_size, len(train))
+    print(f"the run uses {used} of {len(train)} training prompts, and holds out {len(held_out)}. The first:")
+    print(repr(model.tokenizer.decode(train[0].prompt)))
     if args.num_iterations == 0:
         return report("the model", model, held_out, args.sample_tokens)
     folder.mkdir(parents=True, exist_ok=True)
@@ -137,8 +143,8 @@ def main(argv: list[str] | None = None) -> None:
             how = {"temperature": 1, "top_k": 0, "seed": rng.getrandbits(32)}
             answers, rewards = attempt(model, [x for x in chosen for _ in range(args.group)], args.sample_tokens, **how)
             grpo_step(model, answers, rewards.view(-1, args.group), lr)
-            length = sum(len(x.tokens) for x in answers) / len(answers)
-            print(f"step {step + 1} | loss {1 - rewards.mean():.6f} | {length:.1f} tokens an answer", flush=True)
+            mean, length = rewards.mean(), sum(len(x.tokens) for x in answers) / len(answers)
+            print(f"step {step + 1} | loss {1 - mean:.6f} | reward {mean:.3f} | {length:.1f} tokens", flush=True)
             if stop:
                 break
     if model.t == 0:

@@ -18,7 +18,7 @@ from dev import make_rooms
 from llmpy import Answer, UserError
 from recipes import dpo, grpo
 from tests.editing import SMALL
-from tests.helpers import ROOT, as_table, json_lines, pair, python, run, tensors
+from tests.helpers import ROOT, as_table, json_lines, pair, python, refusal, run, tensors
 
 
 def user(text):
@@ -83,9 +83,10 @@ def test_grpos_gradient(tokens, monkeypatch):
         ("It costs $1,250.00", "2 * 625 = 1250\n#### 1250", 1),
         ("It is -5", "5", 0),
         ("10-5", "5", 1),
-        ("The capital is paris.", "Paris", 1),
-        ("Not Paris, but Rome", "Paris", 0),
-        ("piano", "no", 0),
+        (" paris.", "Paris", 1),
+        ("not yes", "yes", 0),
+        ("2", "\\frac{1}{2}", 0),
+        ("Boeing 11", "Apollo 11", 0),
     ],
 )
 def test_the_default_reward(text, expected, reward):
@@ -129,7 +130,7 @@ def test_each_published_form_gives_the_same_pair(record, tmp_path):
     for path in tmp_path.iterdir():
         [(where, found)] = llmpy.read_records(path, list(record))
         chats = [dpo.chat_in(found, name, where) for name in ("chosen", "rejected")]
-        assert dpo.encode(model, [(where, chats, None)], 1) == [expected], path
+        assert dpo.encode(model, [(where, chats, None)]) == [expected], path
 
 
 def test_an_answer_that_is_json_stays_text(tmp_path):
@@ -170,6 +171,7 @@ def test_a_recipe_teaches_either_answer_and_its_model_chats(recipe, lora, start,
 def test_no_prompt_is_on_both_sides_and_unusable_pairs_are_counted(start, tmp_path, capsys, monkeypatch):
     records = [{"prompt": f"{i % 20}?", "chosen": "y", "rejected": "n" * (i // 20 + 1)} for i in range(60)]
     records += [{"prompt": "0?", "chosen": "y", "rejected": x} for x in ("y", "n" * 1024)]
+    records += [{"prompt": "0?", "chosen": "", "rejected": "n"}]
     (tmp_path / "a.jsonl").write_text(json_lines(records))
     seen = {"report": set(), "dpo_step": set()}
     monkeypatch.setattr(
@@ -180,22 +182,27 @@ def test_no_prompt_is_on_both_sides_and_unusable_pairs_are_counted(start, tmp_pa
     )
     go(dpo, start, tmp_path / "a.jsonl")
     assert len(seen["report"]) == 2 and len(seen["dpo_step"]) == 18 and not seen["report"] & seen["dpo_step"]
-    assert "2 records are left out" in capsys.readouterr().out
+    assert sorted(re.findall(r"line (\d+) is left out", capsys.readouterr().out)) == ["61", "62", "63"]
 
 
 @pytest.mark.parametrize(
     "recipe, text, options, message",
     [
-        (dpo, '{"prompt": "a", "chosen": "b"}', "", "line 1 has the fields"),
-        (dpo, '{"chosen": "a", "rejected": "b"}', "", "line 1 has the fields"),
-        (dpo, '{"prompt": "a", "chosen": "b", "rejected": 3}', "", "line 1: message 2 has no"),
+        (dpo, '{"prompt": "a", "chosen": "b"}', "", "line 1 has values for"),
+        (dpo, '{"chosen": "a", "rejected": "b"}', "", "line 1 has values for"),
+        (dpo, '{"prompt": "a", "chosen": "b", "rejected": [3]}', "", "line 1: give the messages"),
         (dpo, '"a"', "", "is not a record"),
         (dpo, "", "", "no pair to train on"),
         (dpo, "", "--beta 0", "above 0"),
-        (grpo, '{"prompt": "a"}', "", "line 1 has the fields"),
-        (grpo, '{"prompt": "a", "answer": 0}', "--sample_tokens 1024", "exceed the context"),
-        (grpo, '{"prompt": "a", "answer": 0, "tools": [{}]}', "", "runs none"),
-        (grpo, "", "", "is empty"),
+        (grpo, '{"prompt": "a"}', "", "line 1 has values for"),
+        (grpo, '{"prompt": "a", "answer": 0}', "--sample_tokens 1024", "no prompt to use"),
+        (grpo, '{"prompt": "Solve it.", "question": "a", "answer": 0}', "", "give the whole prompt"),
+        (dpo, '{"prompt": "Shorten it.", "input": "a", "chosen": "b", "rejected": "c"}', "", "give the whole prompt"),
+        (dpo, json.dumps(dict.fromkeys(["chosen", "rejected"], "Human: a\n\nAssistant:")), "", "no pair to train on"),
+        (dpo, "", "--output_dir none", "always saves"),
+        (dpo, "", "--input_text absent.parquet", "is not a file"),
+        (grpo, '{"prompt": "a", "answer": 0, "tools": [{}]}', "", 'no "tools"'),
+        (grpo, "", "", "no prompt to use"),
         (grpo, "", "--group 1", "--group 2 or more"),
     ],
 )
@@ -207,15 +214,32 @@ def test_bad_input_is_refused_before_anything_is_written(recipe, text, options, 
 
 
 @pytest.mark.parametrize("recipe", [dpo, grpo])
-def test_ctrl_c_saves_and_a_used_folder_is_refused(recipe, start, tmp_path, monkeypatch):
+def test_ctrl_c_saves_and_a_used_folder_is_refused(recipe, start, tmp_path, monkeypatch, capsys):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "05?", "chosen": "y", "rejected": "n", "answer": "y"}))
     name = recipe.__name__.split(".")[1] + "_step"
     step = getattr(recipe, name)
     monkeypatch.setattr(recipe, name, lambda *args: os.kill(os.getpid(), signal.SIGINT) or step(*args))
     go(recipe, start, tmp_path / "a.jsonl")
     assert (tmp_path / "out/step_000001").is_dir()
-    with pytest.raises(UserError, match="is not empty"):
+    with pytest.raises(UserError, match="not a new or empty folder"):
         go(recipe, start, tmp_path / "a.jsonl")
+    assert "give it to --model" in refusal(f"--resume 1 --output_dir {tmp_path / 'out'}", capsys)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="one process"):
+        go(recipe, start, tmp_path / "a.jsonl", f"--output_dir {tmp_path / 'other'}")
+
+
+@pytest.mark.parametrize("recipe", [dpo, grpo])
+def test_a_system_prompt_is_used_and_a_message_names_every_column(recipe, start, tmp_path, capsys):
+    record = {"system_prompt": "Hush.", "chosen": "y", "rejected": "n", "answer": "y"}
+    (tmp_path / "a.csv").write_text(as_table([record | {"problem": "05?"}]))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record | {"problem": "05?"}]), tmp_path / "a.parquet")
+    for name in "a.csv", "a.parquet":
+        with pytest.raises(UserError, match="has values for .*'problem'"):
+            go(recipe, start, tmp_path / name)
+    (tmp_path / "a.csv").write_text(as_table([record | {"Prompt": "05?"}]))
+    go(recipe, start, tmp_path / "a.csv", "--num_iterations 1")
+    assert r"'system:\nHush.<|endoftext|>user:\n05?" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["dpo", "grpo"])

@@ -74,12 +74,12 @@ def kind_of(path: Path, encoding: str, wanted: Wanted) -> str:
     return _KINDS.get(ending, PLAIN_TEXT)
 
 
-def read_records(path: Path, encoding: str, wanted: Wanted) -> Records:
-    """A file whose name does not say what it holds is read as JSON."""
+def read_records(path: Path, encoding: str, wanted: Wanted, every: bool = False) -> Records:
+    """A file whose name does not say what it holds is read as JSON. With `every`, no column is left out."""
     kind, columns = kind_of(path, encoding, wanted), [*itertools.chain(*wanted), *BESIDE_TURNS]
     if kind in ("Parquet", "Arrow"):
-        return _columnar_rows(path, kind, columns)
-    return _table_rows(path, encoding, wanted, columns) if kind == "table" else _json_values(path, encoding)
+        return _columnar_rows(path, kind, [] if every else columns)
+    return _table_rows(path, encoding, wanted, columns, every) if kind == "table" else _json_values(path, encoding)
 
 
 def _json_values(path: Path, encoding: str) -> Records:
@@ -143,7 +143,7 @@ def _has_no_quoting(lines: Iterator[str], width: int) -> bool:
     return has_a_stray_quote
 
 
-def _table_rows(path: Path, encoding: str, wanted: Wanted, columns: list[str]) -> Records:
+def _table_rows(path: Path, encoding: str, wanted: Wanted, columns: list[str], every: bool) -> Records:
     """The header is the first of 20 lines that has the wanted columns. That line also decides the delimiter."""
     top = list(itertools.islice(_lines(path, encoding), 20))
     for names, at, delimiter in itertools.product(wanted, range(len(top)), _DELIMITERS):
@@ -157,7 +157,8 @@ def _table_rows(path: Path, encoding: str, wanted: Wanted, columns: list[str]) -
         return
     if any(header.count(name) > 1 for name in names):
         raise UserError(f"{path} has more than one column of the same name, in {header}; rename all but one")
-    places, width = _places(header, columns), max(i for i, cell in enumerate(header) if cell) + 1
+    places = _places(header, [*columns, *header] if every else columns)
+    width = max(i for i, cell in enumerate(header) if cell) + 1
     how: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[at], "strict": True}
     if delimiter == "\t" and _has_no_quoting(itertools.islice(_lines(path, encoding), at + 1, None), width):
         how["quoting"] = csv.QUOTE_NONE

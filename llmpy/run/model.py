@@ -157,11 +157,13 @@ def new_store(config: Config, ranks: Ranks, s: Settings, k: Kernels | None) -> S
     """None, like `k`, if new_model has been edited. Then it makes its own store."""
     if s.offload != "none" and (k is None or "Store in train_gpt2.py" in architectures.find_edits(config).parts):
         raise UserError("--offload has a store of its own, which would ignore your edit to Store or new_model; drop it")
-    if s.lora and (k is None or vars(k)["chosen"].get("matmul") not in twins.OUR_MATMULS):
+    if s.lora and (k is None or vars(k)["chosen"].get("matmul") not in ("plain", "fused", "tiled", "Triton")):
         raise UserError("--lora has its own store and matmul, so it would skip your new_model or matmul; drop it")
     if k is None:
         return None
     if s.lora:
+        if s.model in PRESETS:
+            warn(f"--lora freezes the random weights of {s.model}; give --model a trained model")
         return lora.LoraStore(config, ranks, getattr(torch, s.dtype), k, s.lora, s.seed)
     how = train_gpt2.chunk_layouts(config, ranks, s.optimizer), ranks.device, getattr(torch, s.dtype), k
     return Store(*how, not s.inference_only) if s.offload == "none" else OffloadedStore(*how, not s.inference_only, s)
@@ -185,18 +187,14 @@ def apply_settings(model: Model, s: Settings) -> None:
         raise UserError(f"with your edits, --recompute {s.recompute} changes the gradient; {fix}")
     if s.lora:
         model.k = lora.with_adapters(model.k)
-        if edits.parts:
-            _check_edits_with_lora(model)
-
-
-def _check_edits_with_lora(model: Model) -> None:
-    try:
-        with architectures.seeded(model.t.device):
-            train_gpt2.forward_backward(model, torch.zeros(1, 2, dtype=torch.int64))
-    except (AttributeError, TypeError) as error:
-        fix = "give each matrix whole to k.matmul_forward, and its gradient to k.matmul_backward; or drop --lora"
-        raise UserError(f"--lora cannot follow how your edits use a matrix ({error}); {fix}") from error
-    model.store.zero_gradients()
+    if s.lora and edits.parts:  # any other use of an adapted matrix fails, so try one token now
+        try:
+            with architectures.seeded(model.t.device):
+                train_gpt2.forward_backward(model, torch.zeros(1, 2, dtype=torch.int64))
+        except (AttributeError, TypeError) as error:
+            fix = "give each matrix whole to k.matmul_forward, and its gradient to k.matmul_backward; or drop --lora"
+            raise UserError(f"--lora cannot follow how your edits use a matrix ({error}); {fix}") from error
+        model.store.zero_gradients()
 
 
 def _recomputes_rightly(model: Model) -> bool:

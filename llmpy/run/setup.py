@@ -11,7 +11,7 @@ from typing import Any
 from dist import Ranks, UserError
 from llmpy import data, flags, inference
 from llmpy.architectures import find_edits
-from llmpy.checkpoints import Checkpoint
+from llmpy.checkpoints import OWN_BATCHES, Checkpoint
 from llmpy.console import first_of, warn
 from llmpy.data import PLAIN_TEXT, Conversations, Files, Inputs, Reading, kind_of
 from llmpy.flags import Settings, flags_from
@@ -182,6 +182,8 @@ def has_same_data(s: Settings, inputs: Inputs, tokenizer: Tokenizer, found: Chec
     """Refuses other data than the run had. But if an earlier release misread the files, the run goes on."""
     if not inputs.train or inputs.train.fingerprint == found.state["data"]:
         return True
+    if found.state["data"] == OWN_BATCHES:
+        raise UserError(f"{found.path} is from llmpy.save, and has no record of its data; give it to --model instead")
     before, reading, files, path = found.settings, found.state["reading"], inputs.files, s.input_bin or s.input_text
     was = before["input_bin"] or before["input_text"] or "the standard library"
     changed = [x for x in flags_from("encoding", "end_of_text") if getattr(s, x) != before[x]]

@@ -2,5 +2,5 @@
 
 from llmpy.twins import fused
 from llmpy.twins.cases import TOLERANCE, disagreement, signature_of
-from llmpy.twins.choice import OUR_MATMULS, choose, functions, versions
+from llmpy.twins.choice import choose, functions, versions
 from llmpy.twins.fused import without_cudnn

@@ -21,7 +21,6 @@ from llmpy.twins.cases import OPS, Case, check
 from train_gpt2 import Config
 
 GROUPED_PARTS = {"repeat_kv", "attention"}  # the ops that grouped_attention calls, and that its twins skip
-OUR_MATMULS = ("plain", "fused", "tiled", "Triton")  # the other versions are a user's
 _NOT_COMPILED = ("encoder", "lookup", "matmul", "head", "grouped_attention", "muon")  # they have nothing to fuse
 Functions = dict[str, Callable[..., Any]]
 

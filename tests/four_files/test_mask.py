@@ -82,7 +82,7 @@ def test_a_step_with_nothing_to_score_changes_nothing():
 
 @pytest.mark.parametrize("mask", [MASK.long(), WEIGHTS[:, 0], torch.ones(4, 10, dtype=torch.bool), MASK.to("meta")])
 def test_a_wrong_mask_is_refused(mask):
-    with pytest.raises(UserError, match=r"give bool or float \(B, T\) on the CPU"):
+    with pytest.raises(UserError, match=r"give a bool or float tensor, \(B, T\), on the CPU"):
         train_gpt2.train_step(build(), [(IDS, mask)], 1e-2)
 
 
@@ -119,6 +119,7 @@ def test_weights_of_0_and_1_are_a_mask():
     masks = MASK, MASK.float(), MASK.bfloat16(), MASK.double().requires_grad_()
     first, *others = (train_gpt2.train_step(build(), [(IDS, mask)], 1e-2) for mask in masks)
     assert all(x.equal(first) and not x.requires_grad for x in others)
+    assert train_gpt2.train_step(build(), [[IDS, MASK]], 1e-2).equal(first), "a DataLoader gives a list for a pair"
 
 
 def test_a_weight_that_is_not_finite_skips_the_update():
