@@ -105,7 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", required=True, help="anything that train_gpt2.py's --model takes")
     parser.add_argument("--input_text", required=True, help="a JSON, JSON Lines, CSV or Parquet file of records")
     parser.add_argument("--output_dir", type=Path, default=time.strftime("runs/grpo-%Y-%m-%d-%H%M%S"))
-    parser.add_argument("--num_iterations", type=int, default=20, help="default: 20. 0 scores the held-out prompts")
+    parser.add_argument("--num_iterations", type=int, default=40, help="default: 40. 0 scores the held-out prompts")
     parser.add_argument("--batch_size", type=int, default=4, help="prompts in a step. Default: 4")
     parser.add_argument("--group", type=int, default=8, help="G, the answers to each prompt. Default: 8")
     parser.add_argument("--sample_tokens", type=int, default=32, help="the longest answer. Default: 32")
