@@ -356,7 +356,7 @@ class KernelTimes:
             line = f"  {name:27}{total / n:9.2f} ms {total / whole:6.1%}"
             line += f" {len(works) / n:4.0f} calls" if works else ""
             if None in works:
-                line += "   changed, so its bytes and FLOPs are not known"
+                line += "   edited, or changed by --lora, so its bytes and FLOPs are not known"
             elif works and self._limits:
                 work, seconds = Work(*map(sum, zip(*works))), max(total / 1000, 1e-9)
                 line += f" {work.nbytes / seconds / 1e9:7,.1f} GB/s {work.flops / seconds / 1e9:9,.1f} GFLOP/s"
