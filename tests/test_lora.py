@@ -36,6 +36,7 @@ from tests.helpers import (
     refusal,
     run,
     settings_for,
+    slow,
     tensors,
     train,
 )
@@ -175,7 +176,7 @@ def test_a_budget_never_chooses_offload():
         memory.fit(settings_for(config, "--lora 8 --memory_budget 1GB"), memory.MemoryPredictor(config, CPU, 1))
 
 
-@pytest.mark.parametrize("architecture", ["", "--architecture qwen2 --config NKV=1"])
+@pytest.mark.parametrize("architecture", ["", slow("--architecture qwen2 --config NKV=1")])
 def test_a_run_resumes_and_is_the_same_on_two_ranks(architecture, tokens, tmp_path):
     train(f"{tokens} {architecture} --num_iterations 3", tmp_path / "base")
     options = f"{tokens} {EIGHT_STEPS} --model {tmp_path / 'base'} --lora 2"

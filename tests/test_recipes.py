@@ -250,6 +250,7 @@ def test_a_recipe_uses_only_the_documented_api(name):
     assert len(used) > 8 and [x for x in used if x not in page] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "grpo"])
 def test_a_copy_runs_beside_the_installed_package_on_our_data(name, start, wheel, tmp_path):
     shutil.copy(ROOT / f"recipes/{name}.py", tmp_path / "mine.py")

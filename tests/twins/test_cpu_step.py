@@ -21,10 +21,13 @@ def pretend(monkeypatch, name, capability):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
 @pytest.mark.parametrize(
     "name, capability, expected",
-    [("AMD EPYC", "AVX512", 8), ("AMD EPYC", "AVX2", 2), ("AMD EPYC", "DEFAULT", 0), ("Intel Xeon", "AVX512", 0)],
+    [("AMD EPYC", "AVX512", 9), ("AMD EPYC", "AVX2", 3), ("AMD EPYC", "DEFAULT", 0), ("Intel Xeon", "AVX512", 0)],
 )
 def test_each_cpus_rule_gives_autograds_gradient(name, capability, expected, monkeypatch, capsys):
-    """With AMD's AVX-512: three of the block's matrices and the head's first chunk, each both ways."""
+    """With AMD's AVX-512: three of the block's matrices and the head's first chunk, each both ways.
+
+    The head's second chunk has only 8 rows, so it goes to oneDNN as a sample's rows do: forward, and with AVX2 too.
+    """
     pretend(monkeypatch, name, capability)
     model, reference = pair(WIDE, "--loss_chunk 40", "float32", scale=0.02)
     with torch.profiler.profile() as profile:
